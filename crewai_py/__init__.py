@@ -1,0 +1,1 @@
+"""Teams of AI agents, on the standard library alone."""

@@ -1,0 +1,56 @@
+"""What a model is."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from crewai_py.errors import ConfigError
+from crewai_py.llm.messages import Message, Reply, Request
+from crewai_py.run.blocking import run_blocking
+
+Prompt: TypeAlias = str | Sequence[Message | Mapping[str, Any]]
+
+
+class BaseLLM:
+    """A model. Subclass it and write `complete`. One instance serves many runs at once."""
+
+    model: str = "custom"
+    """Its name in events, errors and `Limits(prices=)`."""
+    native_tools: bool = False
+    """Whether `complete` reads `request.tools`. If not, agents describe their tools in text."""
+    context_window: int | None = None
+    """Its size in tokens, if known, so that a history is cut before a server has to refuse it."""
+
+    async def complete(self, request: Request) -> Reply:
+        """Answer one request, or raise `ModelError`."""
+        raise NotImplementedError(f"{type(self).__name__} must define `async def complete`.")
+
+    def check(self) -> None:
+        """Raise `ConfigError` if no call can work, as with a missing key. It does no I/O.
+
+        A kickoff calls it on all of its models before it calls any of them.
+        """
+
+    def call(self, messages: Prompt) -> str:
+        """Send a text, or dicts of `role` and `content`, and wait for the reply's text."""
+        return run_blocking(self.complete(Request(as_messages(messages)))).text
+
+
+def as_messages(prompt: Prompt) -> list[Message]:
+    if isinstance(prompt, str):
+        return [Message("user", prompt)]
+    return [each if isinstance(each, Message) else _from_dict(each) for each in prompt]
+
+
+def _from_dict(given: Any) -> Message:
+    if (
+        not isinstance(given, Mapping)
+        or given.get("role") not in ("system", "user", "assistant")
+        or not isinstance(given.get("content"), str)
+    ):
+        raise ConfigError(
+            'A message is {"role": "system", "user" or "assistant", "content": text}, '
+            f"or a Message for images and tool calls. Got {str(given)[:200]}."
+        )
+    return Message(given["role"], given["content"])

@@ -1,0 +1,1 @@
+"""The run: its gate, events, limits and results."""

@@ -1,0 +1,126 @@
+"""How a blocking call wraps the async engine.
+
+The coroutine runs on an event loop in a daemon thread, borrowed for this call alone, so it does
+not matter whether the caller's thread has a running loop, and nested calls cannot deadlock.
+Meanwhile the calling thread takes jobs: the user's plain functions run there, with no loop of
+ours in sight, which is what sqlite3 connections and Django's ORM need. Loops are kept between
+calls because connections belong to a loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import os
+import queue
+import threading
+from collections.abc import Coroutine, Iterator
+from typing import Any, Generic, TypeVar
+
+from crewai_py.run.threads import Job
+
+T = TypeVar("T")
+
+_MAX_IDLE_LOOPS = 8
+_CLEANUP_SECONDS = 2.0  # How long Ctrl-C waits for the run to close its sockets.
+_POLL_SECONDS = 0.2  # On Windows, Ctrl-C does not interrupt an endless wait.
+
+_idle_loops: list[asyncio.AbstractEventLoop] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle_loops.clear)
+
+_current: contextvars.ContextVar[BlockingCall[Any] | None] = contextvars.ContextVar(
+    "crewai_py.blocking_call", default=None
+)
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run `coroutine` to its end from any thread. Ctrl-C cancels it."""
+    call = BlockingCall(coroutine)
+    with contextlib.closing(call):
+        for _ in call.serve():
+            pass
+    return call.result()
+
+
+def waiting_caller() -> BlockingCall[Any] | None:
+    """The blocking call that the running code serves, if its thread is there to take jobs."""
+    call = _current.get()
+    # A tool that starts a loop of its own inherits the variable, but holds up the caller.
+    if call and call.loop is asyncio.get_running_loop() and not call.finished.is_set():
+        return call
+    return None
+
+
+class BlockingCall(Generic[T]):
+    """One coroutine on a borrowed loop, and the jobs that it has for the calling thread."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
+        self.loop = _borrow_loop()
+        self.finished = threading.Event()
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._task: asyncio.Task[T]
+        context = contextvars.copy_context()
+        context.run(_current.set, self)
+        self.loop.call_soon_threadsafe(self._start, coroutine, context)
+
+    def submit(self, job: Job) -> None:
+        self._jobs.put(job)
+
+    def serve(self) -> Iterator[None]:
+        """Run jobs, in order, until the coroutine ends. Yields after each."""
+        while True:
+            try:
+                job = self._jobs.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                continue
+            if job is None:
+                return
+            job()
+            yield
+
+    def result(self) -> T:
+        return self._task.result()
+
+    def close(self) -> None:
+        """Cancel the coroutine if it is still running, and let it clean up."""
+        if self.finished.is_set():
+            return
+        self.loop.call_soon_threadsafe(lambda: self._task.cancel())
+        if self.finished.wait(_CLEANUP_SECONDS):
+            # Listeners still hear how the run ended; cancelled jobs skip themselves.
+            while not self._jobs.empty() and (job := self._jobs.get()):
+                job()
+
+    def _start(self, coroutine: Coroutine[Any, Any, T], context: contextvars.Context) -> None:
+        self._task = self.loop.create_task(coroutine, context=context)
+        self._task.add_done_callback(self._end)
+
+    def _end(self, task: asyncio.Task[T]) -> None:
+        if not task.cancelled():
+            task.exception()  # After Ctrl-C nobody asks, and asyncio would complain.
+        if len(_idle_loops) < _MAX_IDLE_LOOPS:
+            _idle_loops.append(self.loop)
+        else:
+            self.loop.stop()
+        self.finished.set()
+        self._jobs.put(None)
+
+
+def _borrow_loop() -> asyncio.AbstractEventLoop:
+    try:
+        return _idle_loops.pop()
+    except IndexError:
+        loop = asyncio.new_event_loop()
+        threading.Thread(target=_run_loop, args=(loop,), name="crewai_py loop", daemon=True).start()
+        return loop
+
+
+def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:  # It cleans up as asyncio.run does.
+        while True:
+            # An async tool's sys.exit() is on its task too, and reaches the caller from there.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                runner.get_loop().run_forever()
+                return

@@ -1,0 +1,39 @@
+import os
+import re
+
+import pytest
+
+MODEL_SETTINGS = re.compile(
+    r".*_(API_KEY|BASE_URL|API_BASE|PROXY)|(OPENAI|OLLAMA|AZURE|ANTHROPIC|XAI|GOOGLE)_.*"
+    r"|MODEL|MODEL_NAME|BASE_URL|API_BASE",
+    re.IGNORECASE,
+)
+
+
+@pytest.fixture(autouse=True)
+def no_settings_from_the_machine(monkeypatch):
+    """No test may find the developer's keys, models or proxies."""
+    for name in list(os.environ):
+        if MODEL_SETTINGS.fullmatch(name):
+            monkeypatch.delenv(name)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if not any(item.get_closest_marker(mark) for mark in ("live", "docker")):
+        _forbid_skipping_in_ci(report)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    _forbid_skipping_in_ci(report)
+    return report
+
+
+def _forbid_skipping_in_ci(report):
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"CI must provide what this test needs: {report.longrepr}"
