@@ -18,7 +18,7 @@ import threading
 from collections.abc import Coroutine, Iterator
 from typing import Any, Generic, TypeVar
 
-from crewai_py.run.threads import Job
+from crewai_py._threads import Job
 
 T = TypeVar("T")
 
