@@ -1,0 +1,154 @@
+"""HTTP/1.1 as bytes (RFC 9112): writing a request's head and reading a reply. No I/O."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Generator, Mapping
+from typing import TypeVar
+
+from crewai_py.errors import ConfigError
+from crewai_py.net.errors import NetError
+
+T = TypeVar("T")
+Steps = Generator[None, None, T]  # Yields whenever it needs more bytes.
+
+MAX_HEAD_BYTES = 64 * 1024
+MAX_HEADERS = 200
+
+_TOKEN = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
+_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
+_STATUS_LINE = re.compile(r"HTTP/(1\.[01]) ([1-9][0-9][0-9])(?: .*)?")
+_CHUNK_SIZE = re.compile(r"([0-9A-Fa-f]{1,16})[ \t]*(?:;.*)?")
+_LENGTH = re.compile(r"([0-9]{1,18})(?: *, *\1)*")
+
+
+def encode_head(method: str, path: str, headers: Mapping[str, str]) -> bytes:
+    if not _TOKEN.fullmatch(method):
+        raise ConfigError("An HTTP method must be one word, such as GET.")
+    head = f"{method} {path} HTTP/1.1\r\n"
+    for name, value in headers.items():
+        if not _TOKEN.fullmatch(name):
+            raise ConfigError("A header's name is not valid. Use letters, digits and hyphens.")
+        if not isinstance(value, str) or not _VALUE.fullmatch(value):
+            raise ConfigError(
+                f"The {name} header must be one line of Latin-1 text. If it holds a key, "
+                "look for a line break or an invisible character that was copied with it."
+            )
+        head += f"{name}: {value}\r\n"
+    return f"{head}\r\n".encode("latin-1")
+
+
+class ReplyParser:
+    """Reads one reply from bytes cut anywhere, in time linear in their number."""
+
+    def __init__(self, method: str, origin: str) -> None:
+        self.status = 0  # Until the head is whole.
+        self.headers: dict[str, str] = {}
+        self.length: int | None = None  # Of the body as sent, if known in advance.
+        self.started = self.done = False
+        self._origin = origin
+        self._keep_alive = self._ends_at_close = False
+        self._buffer = bytearray()
+        self._room = MAX_HEAD_BYTES  # For lines, until the next body byte.
+        self._body: list[bytearray] = []
+        self._steps = self._reply(method)
+
+    @property
+    def reusable(self) -> bool:
+        """Whether the connection may carry another exchange."""
+        return self.done and self._keep_alive and not self._buffer
+
+    def feed(self, data: bytes) -> bytes:
+        """The part of the body that is in `data`."""
+        self.started = True
+        self._buffer += data
+        next(self._steps, None)
+        body = b"".join(self._body)
+        self._body.clear()
+        return body
+
+    def finish(self, *, clean: bool) -> None:
+        """The connection has ended, in good order or not."""
+        if not (clean and self._ends_at_close):
+            when = "in the middle of its reply" if self.started else "without answering"
+            raise NetError(f"{self._origin} closed the connection {when}.", reason="closed")
+        self.done = True
+
+    def _reply(self, method: str) -> Steps[None]:
+        status = 100
+        while status < 200:  # Interim replies share one allowance of bytes, so they must end.
+            first = _STATUS_LINE.fullmatch((yield from self._line()))
+            if not first or first[2] == "101":
+                raise self._invalid("does not start as HTTP/1.1 does; check the scheme and port")
+            version, status = first[1], int(first[2])
+            headers = yield from self._fields()
+        self.status, self.headers = status, headers
+        connection = headers.get("connection", "").lower()
+        self._keep_alive = version == "1.1" and "close" not in connection
+        if method in ("HEAD", "CONNECT") or status in (204, 304):
+            self.length = 0
+        elif "transfer-encoding" in headers:
+            self._keep_alive &= "content-length" not in headers  # With both, trust neither end.
+            yield from self._chunks()
+        elif "content-length" in headers:
+            if not (length := _LENGTH.fullmatch(headers["content-length"])):
+                raise self._invalid("has an invalid Content-Length")
+            self.length = int(length[1])
+            yield from self._take(self.length)
+        else:
+            self._keep_alive, self._ends_at_close = False, True
+            yield from self._take(2**64)
+        self.done = True
+
+    def _fields(self) -> Steps[dict[str, str]]:
+        fields: dict[str, str] = {}
+        name = ""
+        for _ in range(MAX_HEADERS + 1):
+            if not (line := (yield from self._line())):
+                return fields
+            if name and line[0] in " \t":  # A folded line goes on with the one before.
+                fields[name] += " " + line.strip(" \t")
+                continue
+            name, colon, value = line.partition(":")
+            if not colon:
+                raise self._invalid("has a header with no colon")
+            name, value = name.lower(), value.strip(" \t")
+            fields[name] = f"{fields[name]}, {value}" if name in fields else value
+        raise self._invalid(f"has more than {MAX_HEADERS} headers")
+
+    def _chunks(self) -> Steps[None]:
+        if self.headers["transfer-encoding"].lower() != "chunked":
+            raise self._invalid("has a Transfer-Encoding other than chunked")
+        while True:
+            self._room = MAX_HEAD_BYTES
+            if not (line := _CHUNK_SIZE.fullmatch((yield from self._line()))):
+                raise self._invalid("has an invalid chunk size")
+            if not (size := int(line[1], 16)):
+                break
+            yield from self._take(size)
+            if (yield from self._line()):
+                raise self._invalid("has a chunk that is longer than announced")
+        yield from self._fields()  # Trailers, which nobody here needs.
+
+    def _line(self) -> Steps[str]:
+        searched = 0
+        while (end := self._buffer.find(b"\n", searched, self._room)) < 0:
+            if (searched := len(self._buffer)) >= self._room:
+                raise self._invalid(f"has more than {MAX_HEAD_BYTES:,} bytes of headers")
+            yield
+        line = self._buffer[:end].decode("latin-1").removesuffix("\r")
+        del self._buffer[: end + 1]  # A bytearray drops its front without moving the rest.
+        self._room -= end + 1
+        return line
+
+    def _take(self, count: int) -> Steps[None]:
+        while True:
+            piece = self._buffer[:count]
+            del self._buffer[:count]
+            self._body.append(piece)
+            if not (count := count - len(piece)):
+                return
+            yield
+
+    def _invalid(self, fault: str) -> NetError:
+        return NetError(f"The reply from {self._origin} {fault}.", reason="protocol")
