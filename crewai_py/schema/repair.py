@@ -1,0 +1,173 @@
+"""Repairs what models commonly get wrong, where the schema leaves exactly one reading.
+
+The input is never edited, and whatever needs no repair is returned as the same object. What
+cannot be repaired stays as it came, so the problems that remain speak of what the model wrote.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+from crewai_py.schema.applicators import (
+    Scope,
+    Visit,
+    closest,
+    dynamic_target,
+    member_nodes,
+    widened,
+    wrong_kind,
+)
+from crewai_py.schema.assertions import mismatch
+from crewai_py.schema.document import Node
+from crewai_py.schema.readings import could_be_an_item, readings
+from crewai_py.schema.validator import Validation
+from crewai_py.schema.values import identity, is_whole_float, kind_of, not_json
+
+# As in the validator, a step yields the step that it waits for, to stay off Python's stack.
+Step = Generator["Step", Any, Any]
+
+_NUMERIC = frozenset({"integer", "number", "boolean"})
+
+
+def repaired(value: Any, validation: Validation) -> Any:
+    root = validation.document.root
+    if not_json(value) or not (validation.visit(root, value).problems or _has_whole_float(value)):
+        return value
+    stack, result = [_Repair(validation).fit(root, value, ())], None
+    while stack:
+        try:
+            stack.append(stack[-1].send(result))
+            result = None
+        except StopIteration as done:
+            stack.pop()
+            result = done.value
+    return result
+
+
+def _has_whole_float(value: Any) -> bool:
+    """3.0 is a valid integer to JSON Schema, but `range(3.0)` fails, so it still becomes 3."""
+    if isinstance(value, list | dict):
+        return any(map(_has_whole_float, value.values() if isinstance(value, dict) else value))
+    return is_whole_float(value)
+
+
+class _Repair:
+    def __init__(self, validation: Validation) -> None:
+        self._visit = validation.visit
+        self._done: dict[object, tuple[Any, Any]] = {}  # each with its input, to hold the `id`
+
+    def fit(self, node: Node, value: Any, scope: Scope) -> Step:
+        which = id(value) if isinstance(value, list | dict) else (type(value), value)
+        key = (node, which, scope)
+        if key not in self._done:
+            # Entered first, or a scalar would be wrapped for ever in an array of such arrays.
+            self._done[key] = value, value
+            self._done[key] = value, (yield from self._fit(node, value, widened(scope, node)))
+        return self._done[key][1]
+
+    def _fit(self, node: Node, value: Any, scope: Scope) -> Step:
+        keywords = node.keywords
+        if mismatch(node, value):
+            value = yield from self._retyped(node, value, scope)
+        types = keywords.get("type", ())
+        if is_whole_float(value) and "integer" in types and "number" not in types:
+            value = int(value)
+        if isinstance(value, list | dict):
+            value = yield from self._members(node, value, scope)
+        for part in _parts(node, value, scope):
+            value = yield self.fit(part, value, scope)
+        for union in ("anyOf", "oneOf"):
+            if union in keywords:
+                value = yield from self._union(keywords[union], value, scope)
+        if "if" in keywords:
+            failed = self._visit(keywords["if"], value, scope).problems
+            if branch := keywords.get("else" if failed else "then"):
+                value = yield self.fit(branch, value, scope)
+        return value
+
+    def _retyped(self, node: Node, value: Any, scope: Scope) -> Step:
+        types = node.keywords.get("type", ())
+        if _is_number(value) and _NUMERIC.intersection(types):
+            return value
+        options = [*readings(value), *_respellings(node, value)]
+        if found := _distinct(option for option in options if not mismatch(node, option)):
+            return found[0] if len(found) == 1 else value
+        if "array" in types and could_be_an_item(value):
+            wrapped = yield from self._members(node, [value], scope)
+            if not self._visit(node, wrapped, scope).problems:
+                return wrapped
+        return value
+
+    def _members(self, node: Node, value: Any, scope: Scope) -> Step:
+        members, changed = {}, False
+        for key, given in value.items() if isinstance(value, dict) else enumerate(value):
+            if given is None and self._means_absent(node, key, scope):
+                changed = True
+                continue
+            members[key] = given
+            for member_node in member_nodes(node, key):
+                members[key] = yield self.fit(member_node, members[key], scope)
+            changed |= members[key] is not given
+        if not changed:
+            return value
+        return members if isinstance(value, dict) else list(members.values())
+
+    def _means_absent(self, node: Node, key: Any, scope: Scope) -> bool:
+        """Whether null here stands for a property left out, as in OpenAI's strict mode."""
+        declared = node.keywords.get("properties", {}).get(key)
+        optional = declared and key not in node.keywords.get("required", ())
+        return bool(optional and self._visit(declared, None, scope).problems)
+
+    def _union(self, branches: list[Node], value: Any, scope: Scope) -> Step:
+        before = [self._visit(branch, value, scope) for branch in branches]
+        fitting = [visit for visit in before if not visit.problems]
+        if not fitting and _is_number(value) and any(map(_takes_numbers, before)):
+            return value  # a wrong number, not a string
+        after = []
+        for visit in fitting or before:
+            result = yield self.fit(visit.node, value, scope)
+            after.append(self._visit(visit.node, result, scope))
+        valid = [visit.value for visit in after if not visit.problems]
+        if not valid:
+            best = closest(after)
+            return best.value if isinstance(best.value, list | dict) else value
+        if any(result is value for result in valid):
+            return value
+        # Wrapping is the last resort: for `int | list[int]`, "12" is 12.
+        found = _distinct([result for result in valid if not isinstance(result, list)] or valid)
+        return found[0] if len(found) == 1 else value
+
+
+def _parts(node: Node, value: Any, scope: Scope) -> Iterator[Node]:
+    """The other nodes that the value must fit too."""
+    keywords = node.keywords
+    if "$ref" in keywords:
+        yield keywords["$ref"]
+    if "$dynamicRef" in keywords:
+        yield dynamic_target(scope, keywords["$dynamicRef"])
+    yield from keywords.get("allOf", ())
+    if isinstance(value, dict):
+        yield from (sub for k, sub in keywords.get("dependentSchemas", {}).items() if k in value)
+
+
+def _respellings(node: Node, value: Any) -> list[str]:
+    """The choices that differ from the value only in case or in the space around it."""
+    choices = node.keywords.get("const") or node.keywords.get("enum")
+    if not choices or not isinstance(value, str):
+        return []
+    folded = value.strip().casefold()
+    return [c for c in choices.values if isinstance(c, str) and c.casefold() == folded]
+
+
+def _distinct(values: Iterable[Any]) -> list[Any]:
+    found = list(values)
+    return found[:1] if found[1:] and len(set(map(identity, found))) == 1 else found
+
+
+def _is_number(value: Any) -> bool:
+    return kind_of(value) in ("integer", "number")
+
+
+def _takes_numbers(failed: Visit) -> bool:
+    return not wrong_kind(failed) or any(_NUMERIC.intersection(p.expected) for p in failed.problems)
