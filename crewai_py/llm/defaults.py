@@ -1,0 +1,32 @@
+"""The model that the environment offers."""
+
+from __future__ import annotations
+
+from crewai_py.llm.presets import PRESETS
+from crewai_py.llm.provider import LLM
+from crewai_py.llm.routing import from_environment, split_model
+
+_MODEL_VARIABLES = ("MODEL", "MODEL_NAME", "OPENAI_MODEL_NAME")
+_URL_VARIABLES = ("BASE_URL", "OPENAI_API_BASE", "OPENAI_BASE_URL", "API_BASE")
+
+
+def default_llm() -> LLM | None:
+    """The model that `MODEL` names, else one for the first known key that is set. No I/O."""
+    if not (model := from_environment(_MODEL_VARIABLES)):
+        return _for_a_key()
+    url = from_environment(_URL_VARIABLES)
+    preset, _ = split_model(model, has_url=bool(url))
+    if preset.name == "openai":  # The key goes with the URL, whoever's address that is.
+        key = from_environment(preset.key_variables)
+        return LLM(model, base_url=url or None, api_key=key or None)
+    if preset.hosted:  # Another provider's key must not go to an address meant for OpenAI.
+        url = from_environment(("BASE_URL", "API_BASE"))
+    return LLM(model, base_url=url or None)
+
+
+def _for_a_key() -> LLM | None:
+    # BASE_URL and API_BASE are not read here: with no MODEL, they belong to some other program.
+    for preset in PRESETS.values():
+        if preset.default_model and from_environment(preset.key_variables[:1]):
+            return LLM(f"{preset.name}/{preset.default_model}")
+    return None

@@ -1,0 +1,91 @@
+"""Where a key comes from, kept out of sight."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeAlias
+
+from crewai_py._threads import in_thread
+from crewai_py.errors import ConfigError, CrewError, ModelError
+from crewai_py.llm.routing import from_environment
+
+KeySource: TypeAlias = str | Callable[[], str] | Callable[[], Awaitable[str]]
+
+
+class Key:
+    """A text, a function that is asked before each request, or a variable of the environment.
+
+    A function may also have `check()`, which raises `ConfigError` when it cannot work, and
+    `reject(token)`, which hears that the server refused a token.
+    """
+
+    __slots__ = ("_source", "variables")
+
+    def __init__(self, source: KeySource | None, variables: tuple[str, ...]) -> None:
+        if reveal := getattr(source, "get_secret_value", None):  # pydantic's SecretStr
+            source = reveal()
+        if not (source is None or isinstance(source, str) or callable(source)):
+            raise ConfigError(
+                f"api_key= must be a text or a function that returns one, "
+                f"not {type(source).__name__}."
+            )
+        self._source = source or from_environment(variables)
+        self.variables = variables
+
+    def __bool__(self) -> bool:
+        return callable(self._source) or bool(self._text())
+
+    @property
+    def is_function(self) -> bool:
+        return callable(self._source)
+
+    def check(self) -> None:
+        if not callable(self._source):
+            self._text()
+        elif check := getattr(self._source, "check", None):
+            check()
+
+    async def get(self) -> str:
+        if not callable(self._source):
+            return self._text()
+        try:
+            token: object = await in_thread(self._source)  # A plain function may block.
+            if inspect.isawaitable(token):
+                token = await token
+        except CrewError:
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"The api_key= function raised {type(error).__name__}.", reason="auth"
+            ) from error
+        if not isinstance(token, str) or not token.strip():
+            raise ConfigError("The api_key= function must return the token, as a non-empty str.")
+        return _checked(token)
+
+    def reject(self, token: str) -> None:
+        if reject := getattr(self._source, "reject", None):
+            reject(token)
+
+    def _text(self) -> str:
+        # Looking again lets `load_dotenv()` come after the model was declared.
+        return _checked(str(self._source) or from_environment(self.variables))
+
+
+def _checked(key: str) -> str:
+    if not re.fullmatch(r"[ -~]*", key := key.strip()):
+        raise ConfigError(
+            "The API key holds a line break or a character outside ASCII. Copy it again."
+        )
+    return key
+
+
+def scrub(text: str, secrets: Iterable[str]) -> str:
+    """Servers quote the key that they refuse."""
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
+        # A placeholder such as "ollama" or "x" is no secret, and is part of ordinary words.
+        if len(secret) >= 8 or not secret.isalpha():
+            edge = r"\b" if len(secret) < 8 and secret.isalnum() else ""
+            text = re.sub(edge + re.escape(secret) + edge, "[hidden]", text)
+    return text

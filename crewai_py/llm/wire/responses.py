@@ -1,0 +1,181 @@
+"""OpenAI's Responses, used without state: nothing is stored, and each turn replays the last."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from crewai_py.llm.failures import Failure, from_document
+from crewai_py.llm.hits import SearchHit
+from crewai_py.llm.messages import FinishReason, Message, Reply, ToolCall
+from crewai_py.llm.presets import Preset
+from crewai_py.llm.wire import common, schemas
+from crewai_py.llm.wire.common import Call, Json, count, given, text
+from crewai_py.run.usage import Usage
+
+SEARCH = {"tools": [{"type": "web_search"}], "include": ["web_search_call.action.sources"]}
+
+_CUT_SHORT: dict[str, FinishReason] = {"max_output_tokens": "length", "content_filter": "refusal"}
+
+
+def build(call: Call) -> Json:
+    options, tools, schema = call.options, call.request.tools, call.schema
+    typed = schema and schema.get("type") == "object" and schemas.named(schema)
+    return given(
+        model=call.model,
+        instructions=call.system,
+        input=[item for message in call.turns for item in _items(message)],
+        tools=[{"type": "function", **common.function_tool(t), "strict": False} for t in tools],
+        tool_choice="none" if tools and not call.tools else None,
+        text={"format": {"type": "json_schema", **typed}} if typed else None,
+        temperature=options.temperature,
+        top_p=options.top_p,
+        max_output_tokens=options.max_tokens,
+        reasoning=given(effort=options.reasoning_effort),
+        store=False,
+        include=["reasoning.encrypted_content"],
+        stream=call.stream or None,
+    )
+
+
+def _items(message: Message) -> list[Json]:
+    if message.role == "assistant":
+        return _assistant(message)
+    if message.role == "tool":
+        call_id = common.answered(message).id
+        return [{"type": "function_call_output", "call_id": call_id, "output": _content(message)}]
+    return [{"role": "user", "content": _content(message)}]
+
+
+def _content(message: Message) -> str | list[Json]:
+    if not message.images:
+        return message.content
+    parts = [{"type": "input_image", "image_url": image.as_url} for image in message.images]
+    return [{"type": "input_text", "text": message.content}, *parts] if message.content else parts
+
+
+def _assistant(message: Message) -> list[Json]:
+    if not message.content and not message.tool_calls:
+        return []  # Reasoning that nothing follows is refused.
+    output = list((message.provider_data or {}).get("output", ()))
+    while output and output[-1]["type"] == "reasoning":
+        output.pop()
+    if common.is_unedited(message, _said(output), _calls(output)):
+        return output
+    items = [item for item in output if item["type"] == "reasoning"]
+    if message.content:
+        phases = [item.get("phase") for item in output if item["type"] == "message"]
+        items.append(given(role="assistant", content=message.content, phase=(phases or [""])[-1]))
+    return items + [
+        {
+            "type": "function_call",
+            "call_id": call.id,
+            "name": call.name,
+            "arguments": common.arguments_as_text(call),
+        }
+        for call in message.tool_calls
+    ]
+
+
+def _parts(output: Sequence[Json], item_type: str, field: str = "content") -> Iterator[Json]:
+    return (part for item in output if item["type"] == item_type for part in item.get(field) or ())
+
+
+def _said(output: Sequence[Json], kind: str = "output_text", field: str = "text") -> str:
+    return "".join(text(part[field]) for part in _parts(output, "message") if part["type"] == kind)
+
+
+def _calls(output: Sequence[Json]) -> tuple[ToolCall, ...]:
+    return tuple(
+        common.tool_call(item["name"], item.get("arguments"), item.get("call_id"))
+        for item in output
+        if item["type"] == "function_call"
+    )
+
+
+class Reader(common.Reader):
+    """A stream ends with the whole response, so its events only feed the listener."""
+
+    def __init__(self, preset: Preset) -> None:
+        super().__init__(preset)
+        self._response: Json = {}
+        self._done: list[Json] = []
+
+    def whole(self, document: Json) -> None:
+        self._response = document
+
+    def event(self, event: Json) -> None:
+        match text(event.get("type")).removeprefix("response."):
+            case "output_text.delta":
+                self.emit(event["delta"])
+            case "reasoning_text.delta" | "reasoning_summary_text.delta":
+                self.emit(event["delta"], "reasoning")
+            case "output_item.done":
+                self._done.append(event["item"])
+            case "completed" | "incomplete" | "failed" as status:
+                self._response = {"status": status, "output": [], **event["response"]}
+                self.finished = self.closed = True
+
+    def reply(self) -> Reply:
+        response = self._response
+        if response.get("status") not in (None, "completed", "incomplete"):
+            raise from_document(response.get("error") or f"The response is {response['status']}")
+        # Some hosts leave the final response's output empty, and others skip an item's event.
+        output = max(self._done, list(response["output"] or ()), key=len)
+        calls, refusal = _calls(output), _said(output, "refusal", "refusal")
+        finish: FinishReason = "refusal" if refusal else "tool_calls" if calls else "stop"
+        if response.get("status") == "incomplete":
+            cause = (response.get("incomplete_details") or {}).get("reason")
+            finish = _CUT_SHORT.get(text(cause), "other")
+        thoughts = list(_parts(output, "reasoning")) or _parts(output, "reasoning", "summary")
+        usage = response.get("usage")
+        return Reply(
+            text=_said(output),
+            tool_calls=calls,
+            finish_reason=finish,
+            usage=Usage(
+                count(usage, "input_tokens"),
+                count(usage, "output_tokens"),
+                count(usage, "input_tokens_details", "cached_tokens"),
+                count(usage, "output_tokens_details", "reasoning_tokens"),
+            ),
+            reasoning=refusal or "".join(text(part.get("text")) for part in thoughts),
+            provider_data=given(output=output),
+        )
+
+
+def hits(reply: Reply) -> list[SearchHit]:
+    """The pages that the answer cites, then the others that the search saw."""
+    output = (reply.provider_data or {}).get("output", ())
+    searches = [item for item in output if item["type"] == "web_search_call"]
+    found = [
+        SearchHit(text(note.get("title")), text(note["url"]), _line_before(part["text"], note))
+        for part in _parts(output, "message")
+        for note in part.get("annotations") or ()
+        if note["type"] == "url_citation"
+    ] + [
+        SearchHit(text(source.get("title")), text(source["url"]))
+        for search in searches
+        for source in (search.get("action") or {}).get("sources") or ()
+        if source.get("url")
+    ]
+    if not found and all(search.get("status") == "failed" for search in searches):
+        raise Failure("The model answered without a search of the web")
+    return found
+
+
+def _line_before(answer: str, citation: Json) -> str:
+    """The model's words on a page: this format carries none of the page's own."""
+    return answer[: count(citation, "start_index")].rpartition("\n")[2].strip(" (-*")
+
+
+WIRE = common.Wire(
+    "/responses",
+    build,
+    Reader,
+    optional={
+        **{name: name for name in ("temperature", "top_p", "store")},
+        "include": "include|encrypted.content",
+        "reasoning": "reasoning.?effort|reasoning",
+        "text.format": f"text.format|response.format|{schemas.WORDS}",
+    },
+)
