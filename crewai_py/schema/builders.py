@@ -86,7 +86,7 @@ def _text(form: str, make: Callable[[str], Any]) -> Part:
     return made({"type": "string", "format": form}, make)
 
 
-_DECIMAL = {"type": "string", "pattern": r"^-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?$"}
+_DECIMAL = {"type": "string", "pattern": r"^-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]{1,6})?$"}
 ANYTHING = Part({})
 SCALARS: dict[Any, Part] = {
     Any: ANYTHING,

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from dataclasses import MISSING
 from decimal import Decimal
 from typing import Any
 
 from crewai_py.schema.builders import Part, Schema, construct
 from crewai_py.schema.encoding import to_json
+from crewai_py.schema.records import OPTIONAL, Field
 
 _BOUNDS: dict[str, tuple[str, str, Callable[[Any, Any], bool]]] = {
     "ge": ("minimum", "at least", operator.ge),
@@ -23,6 +25,21 @@ _SIZES = {"string": "Length", "array": "Items", "object": "Properties"}
 def is_field_info(marker: Any) -> bool:
     """Whether this is what pydantic's `Field(...)` returns, or something like it."""
     return all(hasattr(marker, name) for name in ("default", "default_factory", "description"))
+
+
+def field_info(field: Field) -> Any:
+    """The `Field(...)` that holds this field's default, as that default or inside `Annotated`."""
+    if field.default is not MISSING:
+        return field.default if is_field_info(field.default) else None
+    return next(filter(is_field_info, getattr(field.annotation, "__metadata__", ())), None)
+
+
+def default_of(info: Any) -> Any:
+    """The default that a pydantic `Field(...)` stands for; `OPTIONAL` if a factory makes it."""
+    if info.default_factory not in (None, MISSING):
+        return OPTIONAL
+    absent = info.default is ... or type(info.default).__name__ == "PydanticUndefinedType"
+    return MISSING if absent or getattr(info, "is_required", bool)() else info.default
 
 
 def annotated(part: Part, marker: Any) -> Part:

@@ -61,10 +61,6 @@ def _choices(values: list[Any]) -> Choices:
     return Choices({identity(v): v for v in values}, tuple(excerpt(v, 100) for v in values))
 
 
-def _pattern(source: str) -> Pattern:
-    return Pattern(source, compile_pattern(source).search)
-
-
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
@@ -124,7 +120,6 @@ _PREPARE: dict[str, Callable[[Any], Any]] = {
     "type": lambda names: tuple(_listed(names)),
     "enum": _choices,
     "const": lambda value: _choices([value]),
-    "pattern": _pattern,
 }
 
 
@@ -151,9 +146,13 @@ def _malformed(place: str, advice: str) -> ConfigError:
 
 
 class Document:
-    """The nodes of one schema, from `root`. It works from a queue, so any depth is safe."""
+    r"""The nodes of one schema, from `root`. It works from a queue, so any depth is safe.
 
-    def __init__(self, schema: Any) -> None:
+    `pattern_flags` says what `\d`, `\w` and `\b` cover; in ECMA-262 that is only ASCII.
+    """
+
+    def __init__(self, schema: Any, pattern_flags: int = re.ASCII) -> None:
+        self._pattern_flags = pattern_flags
         self.nodes: dict[int, Node] = {}
         """By the `id` of the subschema that each was made from."""
         self._queue: list[tuple[Node, Any]] = []
@@ -219,9 +218,14 @@ class Document:
         if keyword in SCHEMA_LIST:
             return [self._node(each, f"{place}/{i}", node) for i, each in enumerate(value)]
         if keyword in SCHEMA_MAP:
-            key = _pattern if keyword == "patternProperties" else str
+            key = self._pattern if keyword == "patternProperties" else str
             return {key(k): self._node(each, f"{place}/{k}", node) for k, each in value.items()}
+        if keyword == "pattern":
+            return self._pattern(value)
         return _PREPARE[keyword](value) if keyword in _PREPARE else value
+
+    def _pattern(self, source: str) -> Pattern:
+        return Pattern(source, compile_pattern(source, self._pattern_flags).search)
 
     def _link(self, node: Node, keyword: str) -> None:
         reference, place = node.keywords[keyword], f"{node.place}/{keyword}"

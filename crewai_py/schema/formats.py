@@ -47,7 +47,7 @@ def _date(text: str) -> object:
 
 
 def _time(text: str) -> bool:
-    found = _like(r"(\d\d:\d\d):([0-5]\d|60)(?:\.\d+)?(Z|[+-]\d\d:[0-5]\d)")(text.upper())
+    found = _like(r"((?!24)\d\d:\d\d):([0-5]\d|60)(?:\.\d+)?(Z|[+-]\d\d:[0-5]\d)")(text.upper())
     if not found:
         return False
     minute = datetime.fromisoformat(f"2000-01-01T{found[1]}{found[3]}")

@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal, NewType, TypeVar, get_args, get_orig
 
 from crewai_py.schema import builders, records
 from crewai_py.schema.builders import ANYTHING, SCALARS, Part, Schema
-from crewai_py.schema.constraints import annotated, is_field_info
+from crewai_py.schema.constraints import annotated, default_of, field_info, is_field_info
 from crewai_py.schema.document import ONE_SCHEMA, SCHEMA_LIST, SCHEMA_MAP
 from crewai_py.schema.encoding import key_text, to_json
 from crewai_py.schema.problems import InvalidValue
@@ -52,17 +52,17 @@ class Reader:
         self.definitions: dict[str, Schema] = {}
         self.mistakes: list[str] = []
         self._named_types: list[_Named] = []  # searched by equality, as a hint may not hash
-        self._local_classes: dict[str, type] = {}
+        self._neighbours: dict[tuple[str, str], dict[str, type]] = {}
 
     def read(self, hint: Any, where: str) -> Part:
         origin, arguments = get_origin(hint) or hint, get_args(hint)
         if (inner := _stands_for(hint)) is not MISSING:
             return self.read(inner, where)
-        if origin is Annotated:
+        if origin is Annotated and arguments:
             return self._annotated(self.read(arguments[0], where), arguments[1:], where)
-        if origin in (typing.Union, types.UnionType):
+        if origin in (typing.Union, types.UnionType) and arguments:
             return builders.union([self.read(member, where) for member in arguments])
-        if origin is Literal:
+        if origin is Literal and arguments:
             return self._choice(arguments, where)
         if type(origin).__name__ == "TypeAliasType":
             return self._named(hint, origin.__name__, lambda: self._alias(origin, arguments, where))
@@ -84,7 +84,9 @@ class Reader:
             if field.description:
                 part = part.noting({"description": field.description})
             if is_field_info(default):
-                part, default = self._annotated(part, [default], where), default_of(default)
+                part = self._annotated(part, [default], where)
+            if (info := field_info(field)) is not None:
+                default = default_of(info)
             if default is MISSING:
                 required.append(field.name)
             parts[field.name] = part.noting(_shown_default(default))
@@ -116,7 +118,7 @@ class Reader:
         if hasattr(cls, "model_json_schema") and hasattr(cls, "model_validate"):
             return self._model(cls, where)
         if records.is_record(cls):
-            return self._named(hint, cls.__name__, lambda: self._record(cls, arguments))
+            return self._named(hint, cls.__name__, lambda: self._record(cls, arguments, where))
         return None
 
     def _annotated(self, part: Part, markers: Sequence[Any], where: str) -> Part:
@@ -172,16 +174,19 @@ class Reader:
         bindings = dict(zip(alias.__type_params__, arguments, strict=False))
         return self.read(records.substitute(hints["value"], bindings), where)
 
-    def _record(self, cls: type, arguments: Sequence[Any]) -> Part:
-        if "<locals>" in cls.__qualname__:
-            self._local_classes[cls.__name__] = cls
+    def _record(self, cls: type, arguments: Sequence[Any], where: str) -> Part:
+        where = where or cls.__name__
+        # Classes from one function can name each other even after it has returned.
+        known = self._neighbours.setdefault(
+            (cls.__module__, cls.__qualname__.rpartition(".")[0]), {}
+        )
+        known[cls.__name__] = cls
         try:
-            known = self._local_classes if "<locals>" in cls.__qualname__ else {}
             fields = records.fields_of(cls, arguments, known)
         except (NameError, AttributeError, SyntaxError, TypeError) as error:
             fix = "Define or import its types at the top level of its module, at run time"
-            return self._mistake(cls.__name__, f"an annotation cannot be read ({error}). {fix}")
-        return _described(self.fields(fields, lambda given: cls(**given), cls.__name__), cls)
+            return self._mistake(where, f"an annotation cannot be read ({error}). {fix}")
+        return _described(self.fields(fields, lambda given: cls(**given), where), cls)
 
     def _model(self, cls: Any, where: str) -> Part:
         def make(value: Any) -> Any:
@@ -218,14 +223,6 @@ class Reader:
             elif keyword not in ("title", "$defs", "discriminator", "$ref"):
                 tidy[keyword] = value
         return tidy
-
-
-def default_of(info: Any) -> Any:
-    """The default that a pydantic `Field(...)` stands for; `OPTIONAL` if a factory makes it."""
-    if info.default_factory not in (None, MISSING):
-        return OPTIONAL
-    absent = info.default is ... or type(info.default).__name__ == "PydanticUndefinedType"
-    return MISSING if absent or getattr(info, "is_required", bool)() else info.default
 
 
 def _shown_default(default: Any) -> Schema:

@@ -47,11 +47,10 @@ _CATEGORIES = {
 }
 
 
-def compile_pattern(pattern: str) -> re.Pattern[str]:
+def compile_pattern(pattern: str, flags: int) -> re.Pattern[str]:
     """Raises `ValueError` for a pattern that is broken, or beyond what `re` can do."""
     try:
-        # ASCII gives \d, \w and \b their ECMA-262 meaning.
-        return re.compile(_TOKEN.sub(lambda token: _rewrite(token[0]), pattern), re.ASCII)
+        return re.compile(_TOKEN.sub(lambda token: _rewrite(token[0]), pattern), flags)
     except (re.error, OverflowError) as error:
         raise ValueError(getattr(error, "msg", error)) from None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -42,11 +43,13 @@ def could_be_an_item(value: Any) -> bool:
 
 
 def _number(text: str) -> Iterator[int | float]:
-    exact = Decimal(text)
-    if not text.lstrip("-").isdigit() and Decimal(repr(float(text))) == exact:
-        yield float(text)
-    elif exact == int(exact):
+    exact, nearest = Decimal(text), float(text)
+    if not math.isfinite(nearest):
+        return
+    if exact == int(exact):
         yield int(exact)
+    elif exact == Decimal(repr(nearest)):
+        yield nearest
 
 
 def _structure(text: str) -> Any:

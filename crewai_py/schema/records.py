@@ -42,7 +42,7 @@ def qualifier(hint: Any) -> str:
 
 def docstring(cls: type) -> str:
     """The class's own docstring, and not the signature that Python writes in for a missing one."""
-    text = vars(cls).get("__doc__") or ""
+    text = cls.__doc__ or ""
     return "" if text.startswith(f"{cls.__name__}(") else inspect.cleandoc(text)
 
 

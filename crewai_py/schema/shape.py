@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import copy
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING
 from typing import Any
 
 from crewai_py.errors import ConfigError
 from crewai_py.schema.builders import ANYTHING, Part, Rejected
-from crewai_py.schema.constraints import is_field_info
+from crewai_py.schema.constraints import default_of, field_info
 from crewai_py.schema.document import Document
 from crewai_py.schema.formats import PYTHON_FORMATS, RFC_FORMATS
-from crewai_py.schema.hints import Reader, default_of
+from crewai_py.schema.hints import Reader
 from crewai_py.schema.problems import invalid, lines
 from crewai_py.schema.records import OPTIONAL, Field
 from crewai_py.schema.repair import repaired
@@ -45,7 +46,7 @@ class Shape:
         It loads as a dict of the values given. Only the defaults that a pydantic `Field(...)`
         holds are filled in, since the function would get the `Field` itself.
         """
-        infos = {each.name: each.default for each in fields if is_field_info(each.default)}
+        infos = {each.name: info for each in fields if (info := field_info(each)) is not None}
 
         def make(given: dict[str, Any]) -> dict[str, Any]:
             for name, info in infos.items():
@@ -92,11 +93,12 @@ class Shape:
             ) from None
         if reader.mistakes:
             raise ConfigError("\n".join(dict.fromkeys(reader.mistakes)))
-        if "$ref" in schema:  # providers want to see the type at the root
-            schema = dict(schema)
-            schema = reader.definitions[schema.pop("$ref").rpartition("/")[2]] | schema
+        if target := reader.definitions.get(str(schema.get("$ref")).removeprefix("#/$defs/")):
+            # Providers want to see the type at the root, not a reference to it.
+            schema = target | {k: value for k, value in schema.items() if k != "$ref"}
         if reader.definitions:
             schema = schema | {"$defs": reader.definitions}
         # Not through the cache: a union's builder finds its members' nodes by identity.
-        self._document, self._formats = Document(schema), PYTHON_FORMATS
+        # A pattern on a Python type means what it does to pydantic: `\w` takes "ë".
+        self._document, self._formats = Document(schema, re.UNICODE), PYTHON_FORMATS
         self.schema = json.loads(json.dumps(schema))

@@ -1,0 +1,134 @@
+"""The real pydantic, annotated_types and typing_extensions."""
+
+import json
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from typing import Annotated, Literal, TypeVar
+
+import pytest
+
+from crewai_py.errors import ConfigError
+from crewai_py.schema import Field, InvalidValue, Shape, to_json
+
+pytestmark = pytest.mark.interop
+
+
+@pytest.fixture
+def pydantic():
+    return pytest.importorskip("pydantic")
+
+
+def test_a_strict_model_with_aliases_survives_the_trip(pydantic):
+    class Address(pydantic.BaseModel):
+        title: str
+
+    class Person(pydantic.BaseModel, strict=True, extra="forbid"):
+        full_name: str = pydantic.Field(alias="fullName")
+        age: int
+        seen: tuple[date, datetime, datetime, timedelta]
+        owes: Decimal
+        home: Address | None = None
+
+    seen = (date.min, datetime(2025, 1, 31), datetime.now(UTC), timedelta(days=-400, seconds=0.5))
+    ada = Person(fullName="Ada", age=36, seen=seen, owes=Decimal("1.10"), home=Address(title="x"))
+    shape = Shape(Person)
+    assert shape.load(to_json(ada)) == ada
+    assert shape.load(to_json(ada) | {"age": 36.0}) == ada
+    assert json.dumps(shape.schema).count('"title"') == 2  # the property, and that it is required
+    assert "$defs" not in shape.schema
+
+
+def test_recursive_models_of_one_name_do_not_clash(pydantic):
+    def tree(kind):
+        class Tree(pydantic.BaseModel):
+            value: kind
+            children: list["Tree"] = pydantic.Field(default_factory=list)
+
+        return Tree
+
+    numbers, days = tree(int), tree(date)
+
+    @dataclass
+    class Forest:
+        a: numbers
+        b: list[days] | int
+
+    forest = Forest(
+        numbers(value=1, children=[numbers(value=2)]),
+        [days(value=date.min, children=[days(value=date.max)])],
+    )
+    assert list(Shape(Forest).schema["$defs"]) == ["Tree", "Tree_"]
+    assert Shape(Forest).load(to_json(forest)) == forest
+
+
+def test_a_validators_error_reads_like_any_other(pydantic):
+    class Cat(pydantic.BaseModel):
+        kind: Literal["cat"]
+        lives: int
+
+        @pydantic.field_validator("lives")
+        def at_most_nine(cls, lives):
+            if lives > 9:
+                raise ValueError("a cat has nine at most")
+            return lives
+
+    class Dog(pydantic.BaseModel):
+        kind: Literal["dog"]
+
+    class Home(pydantic.BaseModel):
+        pets: list[Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]]
+
+    with pytest.raises(InvalidValue) as caught:
+        Shape(list[Home]).load([{"pets": [{"kind": "dog"}, {"kind": "Cat", "lives": "10"}]}])
+    assert caught.value.problems == ["[0].pets[1].lives: a cat has nine at most"]
+
+
+def test_a_models_pattern_keeps_pydantics_meaning(pydantic):
+    class Person(pydantic.BaseModel):
+        name: str = pydantic.Field(pattern=r"^\w+$")
+
+    assert Shape(Person).load({"name": "Zoë"}) == Person(name="Zoë")
+    assert Shape(Annotated[str, pydantic.Field(pattern=r"^\w+$")]).load("Zoë") == "Zoë"
+
+
+def test_a_model_with_no_schema_is_a_config_error(pydantic):
+    class Odd(pydantic.BaseModel, arbitrary_types_allowed=True):
+        lock: memoryview
+
+    with pytest.raises(ConfigError, match="Odd has no JSON Schema"):
+        Shape(Odd)
+
+
+def test_fields_and_constraints_are_honoured(pydantic):
+    marks = pytest.importorskip("annotated_types")
+    shape = Shape.of_fields(
+        [
+            Field("a", str, pydantic.Field(description="First", pattern="^a", max_length=3)),
+            Field("b", pydantic.PositiveInt, pydantic.Field(2)),
+            Field("c", Annotated[list[int], marks.Len(0, 2)], pydantic.Field(default_factory=list)),
+            Field("d", Annotated[int, pydantic.Field(default=4, le=5)]),
+        ]
+    )
+    assert shape.schema["properties"] == {
+        "a": {"type": "string", "description": "First", "pattern": "^a", "maxLength": 3},
+        "b": {"type": "integer", "exclusiveMinimum": 0, "default": 2},
+        "c": {"type": "array", "items": {"type": "integer"}, "maxItems": 2},
+        "d": {"type": "integer", "maximum": 5, "default": 4},
+    }
+    assert shape.load({"a": "a"}) == {"a": "a", "b": 2, "c": [], "d": 4}
+
+
+def test_typing_extensions_work():
+    extensions = pytest.importorskip("typing_extensions")
+    T = TypeVar("T")
+    Many = extensions.TypeAliasType("Many", list[T], type_params=(T,))
+    Deep = extensions.TypeAliasType("Deep", int | list["Deep"])
+
+    class Row(extensions.TypedDict):
+        days: extensions.ReadOnly[Many[date]]
+        deep: extensions.NotRequired[Deep]
+
+    assert Shape(Row).schema["required"] == ["days"]
+    given = {"days": ["0001-01-01"], "deep": [["1"]]}
+    assert Shape(Row).load(given) == {"days": [date.min], "deep": [[1]]}
