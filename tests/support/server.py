@@ -233,8 +233,9 @@ def trusting_context():
 @contextlib.contextmanager
 def refusing_url():
     """The URL of a port that refuses connections, and that nothing else can take meanwhile."""
-    with socket.socket() as sock:
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket() as sock:
         sock.bind(("127.0.0.1", 0))
+        sock.connect(listener.getsockname())  # macOS is silent on a port that is merely bound.
         yield f"http://127.0.0.1:{sock.getsockname()[1]}"
 
 
