@@ -14,6 +14,8 @@ from crewai_py.net.errors import NetError
 from crewai_py.net.wire import ReplyParser
 
 _MAX_UNREAD_BYTES = 256 * 1024  # Beyond this, a slow reader slows the server.
+# asyncio allocates 256 KiB for each read, which malloc maps and unmaps: a quarter of our CPU time.
+_READ_BYTES = 64 * 1024
 
 
 class Connection(asyncio.Protocol):
@@ -28,8 +30,9 @@ class Connection(asyncio.Protocol):
     @property
     def settled(self) -> bool:
         """Open, with nothing left to send or to read."""
-        unsent = sum([layer.get_write_buffer_size() for layer in self._layers if not self.closed])
-        return not (self.closed or self._unread or unsent)
+        if self.closed or self._unread:
+            return False
+        return not any(layer.get_write_buffer_size() for layer in self._layers)
 
     async def start_tls(self, context: ssl.SSLContext, host: str) -> None:
         loop = asyncio.get_running_loop()
@@ -69,6 +72,8 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._layers.append(cast(asyncio.Transport, transport))
+        if hasattr(transport, "max_size"):
+            transport.max_size = _READ_BYTES
 
     def data_received(self, data: bytes) -> None:
         if self.idle:  # Usually a 408, and never the answer to the next request.

@@ -119,6 +119,8 @@ def _refused(target: Target, proxy: Target, why: str) -> NetError:
 def _unreachable(target: Target, proxy: Target | None, error: OSError) -> NetError:
     if isinstance(error, socket.gaierror):
         why = "the name does not resolve"
+    elif isinstance(error, ConnectionRefusedError):  # Its errno misleads on Windows.
+        why = "connection refused"
     elif isinstance(error, TimeoutError):
         why = "no connection in time"
     else:

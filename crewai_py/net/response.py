@@ -126,5 +126,5 @@ class Response:
 
 
 def _failing(error: NetError) -> Iterator[bytes]:
-    yield from ()
+    yield from ()  # Makes this a generator, which raises when it is read.
     raise error

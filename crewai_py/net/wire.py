@@ -15,6 +15,9 @@ Steps = Generator[None, None, T]  # Yields whenever it needs more bytes.
 MAX_HEAD_BYTES = 64 * 1024
 MAX_HEADERS = 200
 
+_SPACE = " \t\r"
+_LINE_END = re.compile(rb"\n")
+_BLANK_LINE = re.compile(rb"\n\r?\n")
 _TOKEN = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
 _VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
 _STATUS_LINE = re.compile(r"HTTP/(1\.[01]) ([1-9][0-9][0-9])(?: .*)?")
@@ -77,7 +80,7 @@ class ReplyParser:
     def _reply(self, method: str) -> Steps[None]:
         status = 100
         while status < 200:  # Interim replies share one allowance of bytes, so they must end.
-            first = _STATUS_LINE.fullmatch((yield from self._line()))
+            first = _STATUS_LINE.fullmatch((yield from self._until(_LINE_END)))
             if not first or first[2] == "101":
                 raise self._invalid("does not start as HTTP/1.1 does; check the scheme and port")
             version, status = first[1], int(first[2])
@@ -101,45 +104,49 @@ class ReplyParser:
         self.done = True
 
     def _fields(self) -> Steps[dict[str, str]]:
+        self._buffer[:0] = b"\n"  # So that no fields at all end in a blank line too.
+        lines = (yield from self._until(_BLANK_LINE)).split("\n")[1:]
+        if len(lines) > MAX_HEADERS:
+            raise self._invalid(f"has more than {MAX_HEADERS} headers")
         fields: dict[str, str] = {}
         name = ""
-        for _ in range(MAX_HEADERS + 1):
-            if not (line := (yield from self._line())):
-                return fields
+        for line in lines:
             if name and line[0] in " \t":  # A folded line goes on with the one before.
-                fields[name] += " " + line.strip(" \t")
+                fields[name] += " " + line.strip(_SPACE)
                 continue
             name, colon, value = line.partition(":")
             if not colon:
                 raise self._invalid("has a header with no colon")
-            name, value = name.lower(), value.strip(" \t")
+            name, value = name.lower(), value.strip(_SPACE)
             fields[name] = f"{fields[name]}, {value}" if name in fields else value
-        raise self._invalid(f"has more than {MAX_HEADERS} headers")
+        return fields
 
     def _chunks(self) -> Steps[None]:
         if self.headers["transfer-encoding"].lower() != "chunked":
             raise self._invalid("has a Transfer-Encoding other than chunked")
         while True:
             self._room = MAX_HEAD_BYTES
-            if not (line := _CHUNK_SIZE.fullmatch((yield from self._line()))):
+            if not (line := _CHUNK_SIZE.fullmatch((yield from self._until(_LINE_END)))):
                 raise self._invalid("has an invalid chunk size")
             if not (size := int(line[1], 16)):
                 break
             yield from self._take(size)
-            if (yield from self._line()):
+            if (yield from self._until(_LINE_END)):
                 raise self._invalid("has a chunk that is longer than announced")
         yield from self._fields()  # Trailers, which nobody here needs.
 
-    def _line(self) -> Steps[str]:
+    def _until(self, ending: re.Pattern[bytes]) -> Steps[str]:
         searched = 0
-        while (end := self._buffer.find(b"\n", searched, self._room)) < 0:
-            if (searched := len(self._buffer)) >= self._room:
+        while not (found := ending.search(self._buffer, searched, self._room)):
+            if len(self._buffer) >= self._room:
                 raise self._invalid(f"has more than {MAX_HEAD_BYTES:,} bytes of headers")
+            searched = len(self._buffer) - 2  # The ending may be cut in two.
             yield
-        line = self._buffer[:end].decode("latin-1").removesuffix("\r")
-        del self._buffer[: end + 1]  # A bytearray drops its front without moving the rest.
-        self._room -= end + 1
-        return line
+        start, end = found.span()
+        text = self._buffer[:start].decode("latin-1").removesuffix("\r")
+        del self._buffer[:end]  # A bytearray drops its front without moving the rest.
+        self._room -= end
+        return text
 
     def _take(self, count: int) -> Steps[None]:
         while True:

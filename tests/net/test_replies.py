@@ -85,7 +85,7 @@ def test_the_content_type_is_taken_apart(content_type, expected):
         ("protocol", OK + b"Content-Encoding: br\r\n\r\nhello"),
         ("protocol", OK + b"Content-Encoding: gzip\r\n\r\nhello"),
         ("protocol", OK + b"Content-Encoding: gzip\r\n\r\n" + gzip.compress(b"hello")[:-4]),
-        ("protocol", [OK + b"A: b\r\n" * 201, STALL]),
+        ("protocol", OK + b"A: b\r\n" * 201 + b"\r\n"),
         ("protocol", [OK + b"A: " + b"b" * 70_000, STALL]),
         ("protocol", [CHUNKED + b"1;" + b"b" * 70_000, STALL]),
         ("protocol", [b"HTTP/1.1 100 Continue\r\n\r\n" * 3000, STALL]),
@@ -187,6 +187,13 @@ def test_an_answer_that_comes_while_we_are_still_sending_is_read(tls):
     reply = Response(raw=[early, lambda sock: done.wait(20), STALL])
     with serve(reply, tls=tls, read_body=False) as server:
         asyncio.run(main(server))
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_an_early_answer_survives_the_reset_that_follows_it(tls):
+    with serve(Response(413, body="big", close=True), tls=tls, read_body=False) as server:
+        response = get(server.url, "POST", body=bytes(8_000_000), ssl_context=trusting_context())
+    assert (response.status, response.body) == (413, b"big")
 
 
 @pytest.mark.parametrize(
