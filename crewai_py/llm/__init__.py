@@ -8,12 +8,16 @@ if TYPE_CHECKING:
     from crewai_py.llm.anthropic import Anthropic
     from crewai_py.llm.base import BaseLLM
     from crewai_py.llm.defaults import default_llm
+    from crewai_py.llm.embeddings import Embedder, Embeddings
+    from crewai_py.llm.fallback import Fallback
     from crewai_py.llm.hits import SearchHit
     from crewai_py.llm.images import Image
     from crewai_py.llm.messages import Delta, Message, Reply, Request, ToolCall, ToolSpec
+    from crewai_py.llm.oauth import XAIOAuth
     from crewai_py.llm.ollama import Ollama
     from crewai_py.llm.openai import XAI, OpenAI
     from crewai_py.llm.provider import LLM
+    from crewai_py.llm.web_search import search_web, search_web_async
 
 __all__ = [
     "LLM",
@@ -21,6 +25,9 @@ __all__ = [
     "Anthropic",
     "BaseLLM",
     "Delta",
+    "Embedder",
+    "Embeddings",
+    "Fallback",
     "Image",
     "Message",
     "Ollama",
@@ -30,7 +37,10 @@ __all__ = [
     "SearchHit",
     "ToolCall",
     "ToolSpec",
+    "XAIOAuth",
     "default_llm",
+    "search_web",
+    "search_web_async",
 ]
 
 __getattr__, __dir__ = lazy_names(
@@ -39,11 +49,15 @@ __getattr__, __dir__ = lazy_names(
         ".anthropic": "Anthropic",
         ".base": "BaseLLM",
         ".defaults": "default_llm",
+        ".embeddings": "Embedder Embeddings",
+        ".fallback": "Fallback",
         ".hits": "SearchHit",
         ".images": "Image",
         ".messages": "Delta Message Reply Request ToolCall ToolSpec",
+        ".oauth": "XAIOAuth",
         ".ollama": "Ollama",
         ".openai": "OpenAI XAI",
         ".provider": "LLM",
+        ".web_search": "search_web search_web_async",
     },
 )

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from crewai_py._checks import expect_count
 from crewai_py.llm.failures import Failure
 from crewai_py.llm.hits import SearchHit
 from crewai_py.llm.messages import Message, Reply
-from crewai_py.llm.options import check_number
 from crewai_py.llm.presets import Preset
 from crewai_py.llm.provider import LLM
 from crewai_py.llm.streaming import Relay
@@ -24,11 +24,16 @@ class Anthropic(LLM):
     _home = "anthropic"
 
     def __init__(
-        self, model: str, *, thinking: bool | int | None = None, cache: bool = True, **options: Any
+        self,
+        model: str = "",
+        *,
+        thinking: bool | int | None = None,
+        cache: bool = True,
+        **options: Any,
     ) -> None:
         super().__init__(model, **options)
-        if not isinstance(thinking, bool):
-            check_number("thinking", thinking, least=1024, whole=True)
+        if not isinstance(thinking, bool | None):
+            expect_count(thinking, "thinking=, if not True or False,", least=1024)
         self._options = replace(self._options, thinking=thinking)
         if cache:
             self._preset = replace(self._preset, body={"cache_control": {"type": "ephemeral"}})
@@ -39,13 +44,14 @@ class Anthropic(LLM):
     async def _answer(self, call: Call, relay: Relay) -> Reply:
         """A turn that runs the server's own tools may pause, and goes on when it is sent back."""
         reply = await super()._answer(call, relay)
-        for _ in range(_MAX_PAUSES):
-            if not messages.is_paused(reply.provider_data):
-                return reply
+        pauses = 0
+        while messages.is_paused(reply.provider_data):
+            if (pauses := pauses + 1) > _MAX_PAUSES:
+                raise Failure(f"The turn was still not over after {_MAX_PAUSES} pauses")
             so_far = Message("assistant", reply.text, provider_data=reply.provider_data)
             resumed = call.with_messages([*call.request.messages, so_far])
             reply = messages.joined(reply, await super()._answer(resumed, relay))
-        raise Failure(f"The turn was still not over after {_MAX_PAUSES} pauses")
+        return reply
 
     async def _search(self, query: str, limit: int) -> list[SearchHit]:
         call = Call(self.model, search_request(query, limit), self._options, self._preset)

@@ -13,6 +13,9 @@ from crewai_py.llm.routing import from_environment
 
 KeySource: TypeAlias = str | Callable[[], str] | Callable[[], Awaitable[str]]
 
+# Given to servers that need no key. Hiding them would only garble a message.
+_PLACEHOLDERS = ("ollama", "none", "empty", "dummy", "test", "fake", "local")
+
 
 class Key:
     """A text, a function that is asked before each request, or a variable of the environment.
@@ -83,9 +86,7 @@ def _checked(key: str) -> str:
 
 def scrub(text: str, secrets: Iterable[str]) -> str:
     """Servers quote the key that they refuse."""
-    for secret in sorted(filter(None, secrets), key=len, reverse=True):
-        # A placeholder such as "ollama" or "x" is no secret, and is part of ordinary words.
-        if len(secret) >= 8 or not secret.isalpha():
-            edge = r"\b" if len(secret) < 8 and secret.isalnum() else ""
-            text = re.sub(edge + re.escape(secret) + edge, "[hidden]", text)
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) > 3 and secret.lower() not in _PLACEHOLDERS:
+            text = text.replace(secret, "[hidden]")
     return text

@@ -38,7 +38,7 @@ class Ollama(LLM):
 
     _home = "ollama"
 
-    def __init__(self, model: str, *, thinking: bool | None = None, **options: Any) -> None:
+    def __init__(self, model: str = "", *, thinking: bool | None = None, **options: Any) -> None:
         super().__init__(model, **options)
         if not isinstance(thinking, bool | None):
             raise ConfigError(
@@ -129,14 +129,8 @@ async def _card(endpoint: Endpoint, model: str) -> Card | None:
 
 
 async def _installed(endpoint: Endpoint) -> list[str]:
-    try:
+    with endpoint.explaining("Ollama"):
         names = await endpoint.json("/api/tags", None, ollama.model_names)
-    except Failure as caught:
-        failure = caught
-        if failure.reason == "timeout":
-            failure.reason = "unreachable"
-    else:
-        cards = {name: await _card(endpoint, name) or Card() for name in names}
-        chatty = (name for name in names if cards[name].can("completion"))
-        return sorted(chatty, key=lambda name: "tools" not in cards[name].capabilities)
-    raise endpoint.explain(failure, "Ollama")
+    cards = {name: await _card(endpoint, name) or Card() for name in names}
+    chatty = (name for name in names if cards[name].can("completion"))
+    return sorted(chatty, key=lambda name: "tools" not in cards[name].capabilities)

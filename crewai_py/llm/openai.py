@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Literal
 
-from crewai_py.errors import ConfigError
+from crewai_py._checks import expect_choice
 from crewai_py.llm.failures import Failure
 from crewai_py.llm.hits import SearchHit
 from crewai_py.llm.presets import Preset
@@ -21,11 +21,15 @@ class OpenAI(LLM):
     _home = "openai"
 
     def __init__(
-        self, model: str, *, api: Literal["completions", "responses"] | None = None, **options: Any
+        self,
+        model: str = "",
+        *,
+        api: Literal["completions", "responses"] | None = None,
+        **options: Any,
     ) -> None:
         super().__init__(model, **options)
-        if api not in (None, "completions", "responses"):
-            raise ConfigError(f'api= must be "completions" or "responses". Got {api!r}.')
+        if api is not None:
+            expect_choice(api, ("completions", "responses"), "api=")
         self._api_is_fixed = api is not None
         self._preset = replace(self._preset, api=api or self._preset.api)
 

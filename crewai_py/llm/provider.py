@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
+from crewai_py._checks import expect_count
 from crewai_py._keywords import suggestion
 from crewai_py.errors import ConfigError
 from crewai_py.llm import routing
@@ -17,7 +18,7 @@ from crewai_py.llm.failures import Failure
 from crewai_py.llm.hits import SearchHit
 from crewai_py.llm.keys import KeySource
 from crewai_py.llm.messages import Message, Reply, Request
-from crewai_py.llm.options import Options, check_number, stop_texts
+from crewai_py.llm.options import Options, stop_texts
 from crewai_py.llm.presets import COMPATIBLE, PRESETS, Preset
 from crewai_py.llm.streaming import Relay, receive
 from crewai_py.llm.transport import Endpoint, log
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 # The server will not take back its own reasoning, as after an edit of the history.
 _STALE_REASONING = re.compile(
     r"bound to a different conversation|invalid.{0,5}signature|encrypted.content"
-    r"|required following item|reasoning_content|messages\W+\d+\W.{0,20}reasoning",
+    r"|required following item|not persisted|reasoning_content|messages\W+\d+\W.{0,20}reasoning",
     re.IGNORECASE,
 )
 
@@ -46,6 +47,11 @@ class LLM(BaseLLM):
 
     def __new__(cls, model: str = "", *_: object, **options: Any) -> Self:
         if cls is not LLM:
+            if not hasattr(cls, "_home"):
+                raise ConfigError(
+                    f"{cls.__name__} cannot extend LLM, which only chooses a provider. "
+                    "Extend OpenAI, Anthropic or Ollama, or BaseLLM for a model of your own."
+                )
             return super().__new__(cls)
         route = routing.split_model(model, has_url=bool(options.get("base_url")))
         self = object.__new__(getattr(importlib.import_module("crewai_py.llm"), route[0].client))
@@ -76,7 +82,8 @@ class LLM(BaseLLM):
         **unknown: Any,
     ) -> None:
         self._refuse(unknown)
-        check_number("context_window", context_window, least=1, whole=True)
+        if context_window is not None:
+            expect_count(context_window, "context_window=", least=1)
         preset, self.model = self._route or self._own_route(model, base_url)
         self._preset, url = routing.locate(preset, self.model, base_url, api_version)
         self.native_tools = native_tools
@@ -92,13 +99,7 @@ class LLM(BaseLLM):
             extra_body=extra_body or {},
         )
         self._endpoint = Endpoint(
-            self._preset,
-            url,
-            api_key=api_key,
-            headers=headers,
-            timeout=timeout,
-            max_retries=max_retries,
-            ssl_context=ssl_context,
+            self._preset, url, api_key, headers, timeout, max_retries, ssl_context
         )
 
     @property
@@ -120,15 +121,20 @@ class LLM(BaseLLM):
         stops = tuple(dict.fromkeys([*stop_texts(request.stop), *self._options.stop]))
         call = Call(self.model, replace(request, stop=stops), self._options, self._preset)
         relay = Relay(request.listener, stops)
-        try:
+        with self._endpoint.explaining(self.model):
             if call.tools and not self.native_tools:
                 raise Failure("It has no native tool calling", "no_tools")
-            return await relay.finish(await self._answer(call, relay))
-        except Failure as caught:
-            failure = caught
-        if failure.reason == "no_tools" and call.request.tools:
-            self.native_tools = False
-        raise self._endpoint.explain(failure, self.model)
+            try:
+                return await relay.finish(await self._answer(call, relay))
+            except Failure as failure:
+                if failure.reason == "no_tools" and request.tools:
+                    self.native_tools = False
+                raise
+
+    async def _search_web(self, query: str, limit: int) -> list[SearchHit] | None:
+        """For `search_web`: the provider's hits, unchecked, or None if it has no search."""
+        with self._endpoint.explaining(self.model):
+            return await self._search(query, limit)
 
     async def _answer(self, call: Call, relay: Relay) -> Reply:
         """Ask, giving up whatever the server objects to. What it then accepts is remembered."""
@@ -173,7 +179,8 @@ class LLM(BaseLLM):
         known = self._preset
         learned = tuple(path for path in after.refuses if path not in known.refuses)
         for path in learned:
-            log.warning("%s does not accept %r, so it is left out from now on.", self.model, path)
+            tell = log.info if "stop" in path else log.warning  # Stops still work, on our side.
+            tell("%s does not accept %r, so it is left out from now on.", self.model, path)
         api = known.api if after.api == before.api else after.api
         refuses = known.refuses + learned
         self._preset = replace(known, api=api, renames=after.renames, refuses=refuses)
@@ -187,7 +194,6 @@ class LLM(BaseLLM):
         return f"{who} {preset.api}"
 
     async def _search(self, query: str, limit: int) -> list[SearchHit] | None:
-        """The hits of the provider's own web search, or None if it has none."""
         return None
 
     def _own_route(self, model: str, base_url: str | None) -> tuple[Preset, str]:
@@ -203,8 +209,9 @@ class LLM(BaseLLM):
                 if issubclass(each, LLM)
                 for name in inspect.getfullargspec(each.__init__).kwonlyargs
             ]
+            hint = suggestion(keyword, ["model", *known])
             raise ConfigError(
-                f"{type(self).__name__}() has no keyword {keyword!r}. {suggestion(keyword, known)} "
+                f"{type(self).__name__}() has no keyword {keyword!r}. {hint} "
                 "A provider's own parameters go in extra_body={...}."
             )
 

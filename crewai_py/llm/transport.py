@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import contextlib
 import logging
 import random
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from crewai_py import net
+from crewai_py._checks import expect_count, expect_positive
 from crewai_py.errors import ConfigError, ModelError, ModelFailure
 from crewai_py.llm import failures
 from crewai_py.llm.failures import Failure
 from crewai_py.llm.keys import Key, KeySource, scrub
-from crewai_py.llm.options import check_number
 from crewai_py.llm.presets import Preset
 from crewai_py.llm.wire.common import encode, parse, understanding
 
@@ -48,17 +49,16 @@ class Endpoint:
         self,
         preset: Preset,
         url: str,
-        *,
         api_key: KeySource | None = None,
         headers: Mapping[str, str] | None = None,
         timeout: float | None = None,
-        max_retries: int | None = None,
+        max_retries: int = 2,
         ssl_context: ssl.SSLContext | None = None,
     ) -> None:
-        check_number("timeout", timeout, least=0.001)
-        check_number("max_retries", max_retries, least=0, whole=True)
+        expect_positive(timeout, "timeout=")
+        expect_count(max_retries, "max_retries=")
         self.timeout = timeout or 600.0
-        self.max_retries = 2 if max_retries is None else max_retries
+        self.max_retries = max_retries
         self.key = Key(api_key, preset.key_variables)
         self._preset = preset
         self._ssl = ssl_context
@@ -183,13 +183,18 @@ class Endpoint:
         values = (value for name, value in pairs if _SECRET_NAME.search(name))
         return [token, *(value.rpartition(" ")[2] for value in values)]
 
-    def explain(self, failure: Failure, model: str) -> ModelError:
-        """The server's own words, then the fix. Raise it outside `except`, to chain nothing."""
-        status = f" (HTTP {failure.status})" if failure.status not in (None, 200) else ""
-        said = failure.message.strip()
-        stop = "" if said.endswith((".", "?", "!")) else "."
-        text = f"{model} at {self.url} failed{status}: {said}{stop} {self._fix(failure, model)}"
-        return ModelError(text.strip(), reason=failure.reason, status=failure.status)
+    @contextlib.contextmanager
+    def explaining(self, model: str) -> Iterator[None]:
+        """Turns a `Failure` into the error that users see: the server's words, then the fix."""
+        try:
+            yield
+        except Failure as failure:
+            failure.__context__ = None  # A decoding error holds the whole reply, keys and all.
+            status = f" (HTTP {failure.status})" if failure.status not in (None, 200) else ""
+            said = failure.message.strip()
+            said += "" if said.endswith((".", "?", "!")) else "."
+            text = f"{model} at {self.url} failed{status}: {said} {self._fix(failure, model)}"
+            raise ModelError(text.strip(), reason=failure.reason, status=failure.status) from None
 
     def _fix(self, failure: Failure, model: str) -> str:
         preset = self._preset

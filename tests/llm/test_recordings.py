@@ -84,7 +84,9 @@ def test_every_recording_gives_its_expected_result(api, split):
 @pytest.mark.parametrize("api", FILES)
 def test_the_parser_reads_a_stream_that_comes_byte_by_byte(api, every):
     """A socket may join small writes again, so this feeds the parser itself."""
-    streams = [row for row in recordings(FILES[api]) if "stream" in row["headers"]["content-type"]]
+    streams = [
+        row for row in recordings(FILES[api]) if "event-stream" in row["headers"]["content-type"]
+    ]
     for row in streams[::every]:
         decoder = Decoder(WIRES[api].reader(COMPATIBLE), "text/event-stream")
         try:

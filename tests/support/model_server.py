@@ -136,7 +136,11 @@ def _words(text):
 
 
 def _arguments(call):
-    return call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments)
+    return (
+        call.arguments
+        if isinstance(call.arguments, str)
+        else json.dumps(call.arguments, ensure_ascii=False)
+    )
 
 
 def _finish(reply, **words):
@@ -171,7 +175,8 @@ def _completion(reply):
 
 def _completion_events(reply):
     whole = _completion(reply)
-    deltas = [{"reasoning_content": word} for word in _words(reply.reasoning)]
+    deltas = [{"role": "assistant"}]
+    deltas += [{"reasoning_content": word} for word in _words(reply.reasoning)]
     deltas += [{"content": word} for word in _words(reply.text)]
     for index, call in enumerate(reply.tool_calls):
         pieces = [{"id": call.id, "type": "function", "function": {"name": call.name}}]
@@ -180,7 +185,8 @@ def _completion_events(reply):
     last = {"index": 0, "delta": {}, "finish_reason": whole["choices"][0]["finish_reason"]}
     chunks = [{"choices": [{"index": 0, "delta": delta}]} for delta in deltas]
     chunks += [{"choices": [last]}, {"choices": [], "usage": whole["usage"]}]
-    return [*sse(*chunks), "data: [DONE]\n\n"]
+    head = {"id": "chat_1", "object": "chat.completion.chunk", "created": 0, "model": "fake"}
+    return [*sse(*(head | chunk for chunk in chunks)), "data: [DONE]\n\n"]
 
 
 def _response(reply):

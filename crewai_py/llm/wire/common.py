@@ -158,8 +158,9 @@ def answered(message: Message) -> ToolCall:
 
 
 def is_unedited(message: Message, said: str, calls: Sequence[ToolCall]) -> bool:
-    """Whether the history still holds the reply as the server gave it."""
-    return message.content == well_formed(said) and list(message.tool_calls) == list(calls)
+    """Whether the history still holds the reply as the server gave it, fit to be sent back."""
+    same = message.content == well_formed(said) and list(message.tool_calls) == list(calls)
+    return same and all(isinstance(call.arguments, dict) for call in calls)
 
 
 def arguments_as_text(call: ToolCall) -> str:

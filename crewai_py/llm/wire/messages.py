@@ -98,7 +98,8 @@ def _blocks(message: Message) -> list[Json]:
 
 def _assistant(message: Message) -> list[Json]:
     blocks = (message.provider_data or {}).get("content", ())
-    if blocks and common.is_unedited(message, _said(blocks), _calls(blocks)):
+    ids_fit = all(_call_id(call) == call.id for call in message.tool_calls)
+    if blocks and ids_fit and common.is_unedited(message, _said(blocks), _calls(blocks)):
         kept = [block for block in blocks if block["type"] != "text" or block["text"]]
         return [] if all(block["type"] in _THINKING for block in kept) else kept
     rebuilt = _text(message.content) + [

@@ -49,7 +49,9 @@ def _items(message: Message) -> list[Json]:
 def _content(message: Message) -> str | list[Json]:
     if not message.images:
         return message.content
-    parts = [{"type": "input_image", "image_url": image.as_url} for image in message.images]
+    parts = [
+        {"type": "input_image", "image_url": i.as_url, "detail": "auto"} for i in message.images
+    ]
     return [{"type": "input_text", "text": message.content}, *parts] if message.content else parts
 
 
@@ -173,7 +175,7 @@ WIRE = common.Wire(
     build,
     Reader,
     optional={
-        **{name: name for name in ("temperature", "top_p", "store")},
+        **{name: name for name in ("temperature", "top_p")},
         "include": "include|encrypted.content",
         "reasoning": "reasoning.?effort|reasoning",
         "text.format": f"text.format|response.format|{schemas.WORDS}",

@@ -1,0 +1,83 @@
+"""Web search by the model's own provider."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections.abc import Iterator
+
+from crewai_py._checks import expect_count, expect_text
+from crewai_py._keywords import strict_keywords
+from crewai_py.errors import ConfigError, ModelError
+from crewai_py.llm.adapters import as_llm
+from crewai_py.llm.base import BaseLLM
+from crewai_py.llm.fallback import Fallback
+from crewai_py.llm.hits import SearchHit
+from crewai_py.llm.provider import LLM
+from crewai_py.net import AddressGuard, NetError
+from crewai_py.run.blocking import run_blocking
+
+_MAX_CHECKED = 100  # Each hit costs a lookup of its name.
+
+
+@strict_keywords
+def search_web(
+    llm: BaseLLM | str, query: str, limit: int = 5, *, guard: AddressGuard | None = None
+) -> list[SearchHit]:
+    """At most `limit` pages, from OpenAI, Anthropic, xAI or Ollama Cloud.
+
+    Hits that `guard` refuses, by default all but public addresses, are left out.
+    """
+    return run_blocking(search_web_async(llm, query, limit, guard=guard))
+
+
+@strict_keywords
+async def search_web_async(
+    llm: BaseLLM | str, query: str, limit: int = 5, *, guard: AddressGuard | None = None
+) -> list[SearchHit]:
+    """`search_web` as a coroutine."""
+    expect_text(query, "search_web(query=)", required=True)
+    expect_count(limit, "search_web(limit=)", least=1)
+    model = as_llm(llm, "search_web(llm=)")
+    errors = []
+    for member in _providers(model):
+        try:
+            if (hits := await member._search_web(query, limit)) is not None:
+                return await _permitted(hits, limit, guard or AddressGuard())
+        except ModelError as error:
+            errors.append(error)
+    if errors:
+        message = "\n".join(map(str, errors))
+        raise ModelError(message, reason=errors[0].reason, status=errors[0].status)
+    raise ConfigError(
+        f"The provider of {model and model.model!r} has no web search. OpenAI, Anthropic, xAI "
+        'and Ollama Cloud ("ollama_cloud/...") have one; with any other, use WebSearchTool.'
+    )
+
+
+def _providers(model: BaseLLM | None) -> Iterator[LLM]:
+    if isinstance(model, LLM):
+        yield model
+    elif isinstance(model, Fallback):
+        for member in model.models:
+            yield from _providers(member)
+
+
+async def _permitted(hits: list[SearchHit], limit: int, guard: AddressGuard) -> list[SearchHit]:
+    first_of_each: dict[str, SearchHit] = {}
+    for hit in hits[:_MAX_CHECKED]:
+        first_of_each.setdefault(hit.url, hit)
+    waiting = iter(first_of_each.values())
+    kept: list[SearchHit] = []
+    while batch := list(itertools.islice(waiting, limit - len(kept))):
+        verdicts = await asyncio.gather(*(_is_permitted(hit, guard) for hit in batch))
+        kept += itertools.compress(batch, verdicts)
+    return kept
+
+
+async def _is_permitted(hit: SearchHit, guard: AddressGuard) -> bool:
+    try:
+        await guard.check(hit.url)
+    except NetError:
+        return False
+    return True
