@@ -1,1 +1,122 @@
-"""Teams of AI agents, on the standard library alone."""
+"""Teams of AI agents, on the standard library alone. Each name loads on first use."""
+
+from typing import TYPE_CHECKING
+
+from crewai_py._lazy import lazy_names
+
+if TYPE_CHECKING:
+    from crewai_py.agent import Agent
+    from crewai_py.agentic import AgenticLoop
+    from crewai_py.conversation import Conversation
+    from crewai_py.crew import Crew
+    from crewai_py.errors import (
+        ConfigError,
+        CrewError,
+        GuardrailError,
+        LimitExceeded,
+        ModelError,
+        OutputError,
+        RunBusy,
+        RunCancelled,
+        StopRun,
+        ToolError,
+    )
+    from crewai_py.facts import Fact
+    from crewai_py.grounding import grounded
+    from crewai_py.guardrails import Guardrail
+    from crewai_py.hooks import Hooks
+    from crewai_py.llm.base import BaseLLM
+    from crewai_py.llm.provider import LLM
+    from crewai_py.process.batch import BatchOutput, Row
+    from crewai_py.process.declaration import Process
+    from crewai_py.prompts import Prompts
+    from crewai_py.run.cancel import CancelToken
+    from crewai_py.run.context import RunContext
+    from crewai_py.run.events import Event, Progress
+    from crewai_py.run.limits import Limits
+    from crewai_py.run.logs import RedactingFilter
+    from crewai_py.run.outputs import CrewOutput, TaskOutput, ToolTrace
+    from crewai_py.run.rates import RateLimit
+    from crewai_py.run.stream import RunStream
+    from crewai_py.run.usage import Usage
+    from crewai_py.task import Stage, Task
+    from crewai_py.tools.base import Tool, tool
+    from crewai_py.tools.context import ToolContext, ToolResult
+
+__all__ = [
+    "LLM",
+    "Agent",
+    "AgenticLoop",
+    "BaseLLM",
+    "BatchOutput",
+    "CancelToken",
+    "ConfigError",
+    "Conversation",
+    "Crew",
+    "CrewError",
+    "CrewOutput",
+    "Event",
+    "Fact",
+    "Guardrail",
+    "GuardrailError",
+    "Hooks",
+    "LimitExceeded",
+    "Limits",
+    "ModelError",
+    "OutputError",
+    "Process",
+    "Progress",
+    "Prompts",
+    "RateLimit",
+    "RedactingFilter",
+    "Row",
+    "RunBusy",
+    "RunCancelled",
+    "RunContext",
+    "RunStream",
+    "Stage",
+    "StopRun",
+    "Task",
+    "TaskOutput",
+    "Tool",
+    "ToolContext",
+    "ToolError",
+    "ToolResult",
+    "ToolTrace",
+    "Usage",
+    "grounded",
+    "tool",
+]
+
+__getattr__, __dir__ = lazy_names(
+    __name__,
+    {
+        ".agent": "Agent",
+        ".agentic": "AgenticLoop",
+        ".conversation": "Conversation",
+        ".crew": "Crew",
+        ".errors": "ConfigError CrewError GuardrailError LimitExceeded ModelError "
+        "OutputError RunBusy RunCancelled StopRun ToolError",
+        ".facts": "Fact",
+        ".grounding": "grounded",
+        ".guardrails": "Guardrail",
+        ".hooks": "Hooks",
+        ".llm.base": "BaseLLM",
+        ".llm.provider": "LLM",
+        ".process.batch": "BatchOutput Row",
+        ".process.declaration": "Process",
+        ".prompts": "Prompts",
+        ".run.cancel": "CancelToken",
+        ".run.context": "RunContext",
+        ".run.events": "Event Progress",
+        ".run.limits": "Limits",
+        ".run.logs": "RedactingFilter",
+        ".run.outputs": "CrewOutput TaskOutput ToolTrace",
+        ".run.rates": "RateLimit",
+        ".run.stream": "RunStream",
+        ".run.usage": "Usage",
+        ".task": "Stage Task",
+        ".tools.base": "Tool tool",
+        ".tools.context": "ToolContext ToolResult",
+    },
+)

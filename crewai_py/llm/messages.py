@@ -12,6 +12,8 @@ from crewai_py.run.usage import Usage
 Role = Literal["system", "user", "assistant", "tool"]
 FinishReason = Literal["stop", "tool_calls", "length", "refusal", "other"]
 
+Purpose = Literal["task", "delegation", "plan", "judge", "evaluate", "assign", "review"]
+
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
@@ -69,8 +71,9 @@ class Request:
     listener: Callable[[Delta], Awaitable[None]] | None = None
     """When set, stream: await it with each piece of the reply."""
     task: str = ""
-    """The name of the task that asks. Like `agent`, it is never sent to a server."""
+    """The name of the task that asks. Like `agent` and `purpose`, it is never sent."""
     agent: str = ""
+    purpose: Purpose = "task"
 
     @property
     def text(self) -> str:

@@ -59,8 +59,15 @@ class BlockingCall(Generic[T]):
     def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
         self.loop = _borrow_loop()
         self.finished = threading.Event()
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._thread = threading.get_ident()
+        self._served = False
         self._task: asyncio.Task[T]
+        # A call nested on one thread serves the outer call's listeners too, so they stay live.
+        outer = _current.get()
+        nested = outer and outer._thread == self._thread and not outer._served
+        self._jobs: queue.SimpleQueue[Job] = (
+            outer._jobs if outer and nested else queue.SimpleQueue()
+        )
         context = contextvars.copy_context()
         context.run(_current.set, self)
         self.loop.call_soon_threadsafe(self._start, coroutine, context)
@@ -70,13 +77,11 @@ class BlockingCall(Generic[T]):
 
     def serve(self) -> Iterator[None]:
         """Run jobs, in order, until the coroutine ends. Yields after each."""
-        while True:
+        while not self._served:
             try:
                 job = self._jobs.get(timeout=_POLL_SECONDS)
             except queue.Empty:
                 continue
-            if job is None:
-                return
             job()
             yield
 
@@ -90,8 +95,8 @@ class BlockingCall(Generic[T]):
         self.loop.call_soon_threadsafe(lambda: self._task.cancel())
         if self.finished.wait(_CLEANUP_SECONDS):
             # Listeners still hear how the run ended; cancelled jobs skip themselves.
-            while not self._jobs.empty() and (job := self._jobs.get()):
-                job()
+            for _ in self.serve():
+                pass
 
     def _start(self, coroutine: Coroutine[Any, Any, T], context: contextvars.Context) -> None:
         self._task = self.loop.create_task(coroutine, context=context)
@@ -105,7 +110,7 @@ class BlockingCall(Generic[T]):
         else:
             self.loop.stop()
         self.finished.set()
-        self._jobs.put(None)
+        self._jobs.put(lambda: setattr(self, "_served", True))
 
 
 def _borrow_loop() -> asyncio.AbstractEventLoop:

@@ -1,0 +1,35 @@
+"""Fills `{name}` in a text. Every other brace, as in JSON or code, is left alone."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from crewai_py._keywords import suggestion
+from crewai_py.errors import ConfigError
+
+_NAME = r"[^\W\d][\w-]*"
+_PLACE = re.compile(rf"\{{\{{(?P<literal>{_NAME})\}}\}}|\{{(?P<name>{_NAME})\}}")
+
+
+def placeholders(template: str) -> list[str]:
+    return [found["name"] for found in _PLACE.finditer(template) if found["name"]]
+
+
+def fill(template: str, values: Mapping[str, Any], where: str) -> str:
+    """One pass, so braces in a value stay text. `{{name}}` gives a literal `{name}`."""
+
+    def replacement(found: re.Match[str]) -> str:
+        name = found["name"]
+        if not name:
+            return f"{{{found['literal']}}}"
+        if name not in values:
+            near = suggestion(name, [str(key) for key in values]) + " " if values else ""
+            raise ConfigError(
+                f"{where} needs the input {name!r}, which was not given. {near}"
+                f"Pass inputs={{{name!r}: ...}}, or write {{{{{name}}}}} to keep the braces."
+            )
+        return str(values[name])
+
+    return _PLACE.sub(replacement, template) if "{" in template else template

@@ -1,0 +1,63 @@
+"""A crew: agents and tasks, and the ways to run them."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Unpack
+
+from crewai_py._keywords import strict_keywords
+from crewai_py.process.casting import Casting
+from crewai_py.process.declaration import CrewDeclaration
+from crewai_py.process.scheduler import CrewRun
+from crewai_py.run.blocking import run_blocking
+from crewai_py.run.outputs import CrewOutput
+from crewai_py.run.start import Launch, RunOptions
+from crewai_py.run.stream import RunStream
+
+if TYPE_CHECKING:
+    from crewai_py.process.batch import BatchOptions, BatchOutput
+
+Inputs = Mapping[str, Any]
+
+
+@strict_keywords
+class Crew(CrewDeclaration):
+    """A declaration, with no state: it serves any number of runs at once.
+
+    Its keywords are described in `CrewDeclaration`, and those of a kickoff in `RunOptions`.
+    """
+
+    def __repr__(self) -> str:
+        return f"Crew(agents={self.agents!r}, tasks={self.tasks or self.stages!r})"
+
+    def kickoff(self, inputs: Inputs | None = None, **options: Unpack[RunOptions]) -> CrewOutput:
+        """Run the tasks and wait. It works from any thread, even one with a running event loop."""
+        return run_blocking(self.kickoff_async(inputs, **options))
+
+    async def kickoff_async(
+        self, inputs: Inputs | None = None, **options: Unpack[RunOptions]
+    ) -> CrewOutput:
+        return await self._prepare(inputs, options).run()
+
+    def kickoff_stream(
+        self, inputs: Inputs | None = None, *, hold: bool = False, **options: Unpack[RunOptions]
+    ) -> RunStream:
+        """The run's events and tokens. With `hold`, an answer comes only once it has passed."""
+        return RunStream(self._prepare(inputs, options).run, hold)
+
+    def kickoff_for_each(
+        self, inputs: Iterable[Inputs], **options: Unpack[BatchOptions]
+    ) -> BatchOutput:
+        """One run for each item of `inputs`, which is read only as fast as rows are started."""
+        return run_blocking(self.kickoff_for_each_async(inputs, **options))
+
+    async def kickoff_for_each_async(
+        self, inputs: Iterable[Inputs] | AsyncIterable[Inputs], **options: Unpack[BatchOptions]
+    ) -> BatchOutput:
+        from crewai_py.process.batch import Batch
+
+        return await Batch(Casting(self), inputs, options).run()
+
+    def _prepare(self, inputs: Inputs | None, options: RunOptions) -> CrewRun:
+        launch = Launch({} if inputs is None else inputs, options)
+        return CrewRun(Casting(self), launch)

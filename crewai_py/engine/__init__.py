@@ -1,0 +1,1 @@
+"""One task, from its prompt through turns, tools and checks to its published output."""

@@ -1,0 +1,118 @@
+"""Agents and tasks made ready for one run: inputs filled in, defaults chosen, mistakes found."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from crewai_py.agent import Agent
+from crewai_py.agentic import AgenticLoop
+from crewai_py.errors import LimitExceeded
+from crewai_py.guardrails import Guardrail
+from crewai_py.hooks import Hooks
+from crewai_py.llm.base import BaseLLM
+from crewai_py.llm.images import Image
+from crewai_py.llm.messages import Message
+from crewai_py.prompts import Prompts, render
+from crewai_py.run.events import StepKind
+from crewai_py.run.start import set_reporting
+from crewai_py.run.step import Step
+from crewai_py.schema import Shape
+from crewai_py.task import Task
+from crewai_py.tools.base import Tool, loose_name
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    """An agent in one run."""
+
+    agent: Agent
+    role: str
+    goal: str
+    system: str
+    llm: BaseLLM
+    prompts: Prompts
+    hooks: Sequence[Hooks]
+    step_callback: Callable[..., Any] | None
+
+    def step(self, parent: Step, kind: StepKind, name: str, **scope: Any) -> Step:
+        """A step in which this agent works. Pass it to `work` when its turn comes."""
+        step = parent.child(kind, name, agent=self.role, **scope)
+        if self.agent.verbose or self.agent.logger:
+            set_reporting(step, self.agent.verbose, self.agent.logger)
+        return step
+
+    async def work(self, step: Step, work: Callable[[Step], Awaitable[T]]) -> T:
+        """Take one of this agent's steps through its gate, within the agent's time."""
+        if seconds := self.agent.max_execution_time:
+            message = (
+                f"The agent {self.role!r} reached its max_execution_time of {seconds} seconds."
+            )
+            step.expire_in(seconds, LimitExceeded(message, limit="max_execution_time"))
+        return await step.gate(work)
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """A task in one run."""
+
+    task: Task
+    name: str
+    description: str
+    expected_output: str
+    worker: Worker | None
+    """None until a manager chooses."""
+    tools: Sequence[Tool] | None
+    loop: AgenticLoop | None
+    shape: Shape | None
+    guardrails: list[tuple[Guardrail, BaseLLM | None]]
+    """Each with its own judge, if it names one."""
+    images: Sequence[Image]
+    output_file: Path | None
+
+    def tools_of(self, worker: Worker) -> Sequence[Tool]:
+        return worker.agent.tools if self.tools is None else self.tools
+
+    def loop_of(self, worker: Worker) -> AgenticLoop | None:
+        return self.loop or worker.agent.loop
+
+
+@dataclass(slots=True)
+class Team:
+    """What the jobs of one run share."""
+
+    coworkers: Sequence[Worker]
+    workers: Mapping[Agent, Worker]
+    """Every agent that may be called on, managers and evaluators included."""
+    max_delegation_depth: int
+    cache_all: bool
+    task_callback: Callable[..., Any] | None
+    history: Sequence[Message] = ()
+    """The earlier turns of a conversation."""
+    message: str = ""
+    """This turn's message, unless a task has it as `{message}`."""
+    plan: str = ""
+
+
+def roster(workers: Sequence[Worker], prompts: Prompts) -> str:
+    lines = (render(prompts.coworker, role=each.role, goal=each.goal) for each in workers)
+    return "\n".join(" ".join(line.split()).removesuffix(":") for line in lines)
+
+
+def find_worker(role: str, workers: Sequence[Worker]) -> Worker | None:
+    """By role, whatever the case, quotes and spacing; or the only role that it is a part of."""
+    wanted = loose_name(role)
+    exact = [each for each in workers if loose_name(each.role) == wanted]
+    words = {loose_name(word) for word in role.split()} - {"", "the"}
+    near = [each for each in workers if words and words <= set(map(loose_name, each.role.split()))]
+    found = exact or near
+    return found[0] if len(found) == 1 else None
+
+
+def no_such_worker(role: str, workers: Sequence[Worker], prompts: Prompts) -> str:
+    choices = ", ".join(each.role for each in workers)
+    return render(prompts.coworker_unknown, name=repr(role[:100]), choices=choices)

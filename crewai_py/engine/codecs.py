@@ -1,0 +1,143 @@
+"""Native calling and ReAct: two spellings of one conversation.
+
+The transcript holds calls and results as structured messages. A codec writes them the way its
+model can read, and reads a reply back into a `Decision`, so the loop can change codec midway.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from crewai_py.engine.reading.arguments import example_input
+from crewai_py.engine.reading.decisions import Answer, AskAgain, Decision, UseTools
+from crewai_py.engine.reading.react import is_react, read_react
+from crewai_py.engine.reading.text_calls import (
+    CALL_TAG,
+    read_bare_calls,
+    read_tagged_calls,
+    whole_json,
+)
+from crewai_py.engine.reading.thinking import without_thinking
+from crewai_py.llm.messages import Message, Reply, Request, ToolSpec
+from crewai_py.prompts import Prompts, render
+
+IsTool = Callable[[str], bool]
+
+
+class NativeCodec:
+    """Also serves an agent with no tools. It still reads calls that arrive as text."""
+
+    def write(self, request: Request) -> Request:
+        return request
+
+    def read(self, reply: Reply, is_tool: IsTool) -> Decision:
+        cut_off = reply.finish_reason == "length"
+        text = without_thinking(reply.text)
+        if reply.tool_calls:
+            decision: Decision = UseTools(reply.tool_calls, (text or "").strip())
+        elif text is None or not text.strip():
+            return AskAgain("cut_off" if cut_off or text is None else "empty")
+        else:
+            decision = self._read_text(text.strip(), is_tool)
+        if cut_off and isinstance(decision, UseTools):
+            last = decision.calls[-1].arguments
+            # Only a whole object shows that the arguments were finished.
+            return decision if last and isinstance(last, dict) else AskAgain("cut_off")
+        return Answer(decision.text, cut_off) if isinstance(decision, Answer) else decision
+
+    def _read_text(self, text: str, is_tool: IsTool) -> Decision:
+        if (value := whole_json(text)) is not None:
+            calls = read_bare_calls(value, is_tool)
+            return UseTools(calls) if calls else Answer(text)
+        if tag := CALL_TAG.search(text):
+            before = self._read_react(text[: tag.start()], is_tool)
+            if not isinstance(before, Answer | UseTools):
+                return read_tagged_calls(text, tag)
+        return self._read_react(text, is_tool) or Answer(text)
+
+    def _read_react(self, text: str, is_tool: IsTool) -> Decision | None:
+        """The form was not asked for, so a "Final answer:" in an essay is part of the essay."""
+        if ":" not in text:
+            return None
+        decision = read_react(text, is_tool)
+        if isinstance(decision, UseTools) and is_tool(decision.calls[0].name):
+            return decision
+        if decision is None or not is_react(text):
+            return None
+        return AskAgain("empty", text) if isinstance(decision, AskAgain) else decision
+
+
+class ReactCodec(NativeCodec):
+    def __init__(self, prompts: Prompts) -> None:
+        self._prompts = prompts
+        self._stop: tuple[str, ...] = ()
+
+    def write(self, request: Request) -> Request:
+        messages = [self._as_text(message) for message in request.messages]
+        offered = request.tools if request.tool_choice == "auto" else ()
+        if offered:
+            given = [messages.pop(0).content] if messages[0].role == "system" else []
+            messages.insert(0, Message("system", "\n\n".join([*given, self._manual(offered)])))
+        stop = self._stop if offered else ()
+        return dataclasses.replace(
+            request, messages=joined(messages), tools=(), tool_choice="auto", stop=stop
+        )
+
+    def read(self, reply: Reply, is_tool: IsTool) -> Decision:
+        decision = super().read(reply, is_tool)
+        # A stop sequence would also cut, unseen, an answer that has such a line. So only a model
+        # that has wasted tokens on an invented observation gets one.
+        if isinstance(decision, UseTools) and "\nObservation:" in reply.text:
+            self._stop = ("\nObservation:",)
+        return decision
+
+    def _read_react(self, text: str, is_tool: IsTool) -> Decision | None:
+        return read_react(text, is_tool)
+
+    def _manual(self, tools: Sequence[ToolSpec]) -> str:
+        entries = (
+            render(
+                self._prompts.react_tool,
+                name=tool.name,
+                description=tool.description,
+                schema=as_json(tool.parameters),
+            )
+            for tool in tools
+        )
+        return render(
+            self._prompts.react,
+            tools="\n".join(entries),
+            example_tool=tools[0].name,
+            example_input=example_input(tools[0]),
+        )
+
+    def _as_text(self, message: Message) -> Message:
+        if message.role == "tool":
+            return Message("user", render(self._prompts.observation, result=message.content))
+        if not message.tool_calls:
+            return message
+        # Written afresh, so that the model sees the right form whatever form it used.
+        actions = [
+            f"Action: {call.name}\nAction Input: {as_json(call.arguments)}"
+            for call in message.tool_calls
+        ]
+        return Message("assistant", "\n".join([message.content, *actions]).strip())
+
+
+def joined(messages: Sequence[Message]) -> list[Message]:
+    """With neighbouring user messages made one: many chat templates insist on taking turns."""
+    result: list[Message] = []
+    for message in messages:
+        if result and message.role == result[-1].role == "user":
+            before = result.pop()
+            images = (*before.images, *message.images)
+            message = Message("user", f"{before.content}\n\n{message.content}", images)
+        result.append(message)
+    return result
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,234 @@
+"""The agent loop: ask the model, run the tools that it calls, and go on until it answers."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, assert_never
+
+from crewai_py.engine.cast import Worker
+from crewai_py.engine.codecs import NativeCodec, ReactCodec, as_json
+from crewai_py.engine.feed import Feed
+from crewai_py.engine.model_call import call_model
+from crewai_py.engine.reading.decisions import Answer, AskAgain, Decision, UseTools
+from crewai_py.engine.reading.structured import read_structured
+from crewai_py.engine.toolbox import Toolbox, ToolMemory, listed
+from crewai_py.engine.transcript import CHARACTERS_PER_TOKEN, Brief, Transcript, cut
+from crewai_py.errors import LimitExceeded, ModelError, OutputError
+from crewai_py.llm.messages import Message, Purpose, Request, ToolCall
+from crewai_py.prompts import render
+from crewai_py.run.step import Step
+from crewai_py.schema import InvalidValue, Shape
+
+MAX_MISSES = 3  # Replies in a row with nothing to act on.
+MAX_SHRINKS = 8
+_PROMPT_SHARE = 0.8  # Of a context window; the rest is for the reply and for a wrong estimate.
+
+Schema = Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    decision: Decision
+    provider_data: Mapping[str, Any] | None = None
+
+
+class AgentLoop:
+    """One agent on one brief. It keeps its transcript, so a retry loses no tool result."""
+
+    def __init__(
+        self,
+        step: Step,
+        worker: Worker,
+        brief: Brief,
+        purpose: Purpose,
+        toolbox: Toolbox | None = None,
+        feed: Feed | None = None,
+    ) -> None:
+        self._step, self._worker, self._purpose, self._feed = step, worker, purpose, feed
+        self._prompts = worker.prompts
+        self._toolbox = toolbox or Toolbox(worker, (), ToolMemory())
+        self._transcript = Transcript(worker.system, brief, worker.prompts)
+        mode = worker.agent.tool_mode
+        in_text = mode == "react" or (mode == "auto" and not worker.llm.native_tools)
+        has_tools = bool(self._toolbox.everything())
+        self._codec = ReactCodec(self._prompts) if in_text and has_tools else NativeCodec()
+        self._call_ids: set[str] = set()
+        self._room: int | None = None
+        """The characters that the transcript may take, once the model has refused more."""
+        self._warned_of_cut = False
+
+    def tell(self, text: str) -> None:
+        self._transcript.add(Message("user", text))
+
+    async def answer(self, schema: Schema | None = None, *, tools: bool = True) -> Answer:
+        misses = 0
+        for _ in range(self._worker.agent.max_iter):
+            turn = await self._turn(schema, tools)
+            decision = turn.decision
+            if isinstance(decision, UseTools) and not tools:
+                decision = AskAgain("answer_now", decision.said)
+            match decision:
+                case Answer():
+                    return self._answered(decision, turn)
+                case UseTools():
+                    misses = 0
+                    if result := await self._use_tools(decision, turn):
+                        return result
+                case AskAgain(reason, said):
+                    told = render(getattr(self._prompts, reason))
+                    self._transcript.add(Message("assistant", said), Message("user", told))
+                    if (misses := misses + 1) == MAX_MISSES:
+                        break
+                case _:
+                    assert_never(decision)
+        return await self._insist(schema, confused=misses > 0)
+
+    async def typed_answer(
+        self,
+        shape: Shape,
+        repairs: int,
+        *,
+        tools: bool = True,
+        read: Callable[[str, Shape], Any] = read_structured,
+    ) -> tuple[str, Any]:
+        """The answer as JSON text and as a value of `shape`. It is valid, or this raises."""
+        for repairs_left in range(repairs, -1, -1):
+            answer = await self.answer(shape.schema, tools=tools)
+            try:
+                data = read(answer.text, shape)
+                return as_json(data), shape.load(data)
+            except InvalidValue as invalid:
+                problems = (
+                    invalid.problems + ["your reply was cut off: be briefer"] * answer.cut_off
+                )
+            if repairs_left:
+                feedback = listed(problems)
+                self._step.emit("structured_repair", name="schema", content={"feedback": feedback})
+                self.tell(render(self._prompts.repair, problems=feedback))
+                # With tools off the server can enforce the schema. But a model that has not yet
+                # used its tools gets one more chance to, or it could only make its values up.
+                tools = tools and not self._toolbox.used and repairs_left > 1
+        raise OutputError(
+            f"{self._who()} gave no valid JSON in {repairs + 1} attempts:\n{listed(problems)}\n"
+            "The last reply is in this error's `raw`. Raise max_repairs=, or simplify the type.",
+            raw=answer.text,
+            problems=problems,
+        )
+
+    async def _insist(self, schema: Schema | None, confused: bool) -> Answer:
+        """Out of turns: ask once more, with tools off."""
+        if self._toolbox.everything():
+            self.tell(render(self._prompts.answer_now))
+        turn = await self._turn(schema, tools=False)
+        if isinstance(turn.decision, Answer):
+            if not confused:
+                self._step.warn(f"{self._who()} reached max_iter, and was made to answer.")
+            return self._answered(turn.decision, turn)
+        if confused:
+            raise OutputError(
+                f"{self._who()} kept giving replies with no answer and no usable tool call. "
+                "If they were cut off, raise the model's max_tokens; or try another tool_mode.",
+                raw=turn.decision.said,
+            )
+        raise LimitExceeded(
+            f"{self._who()} had no answer after max_iter={self._worker.agent.max_iter} turns. "
+            "Raise max_iter, or split the task.",
+            limit="max_iter",
+        )
+
+    def _answered(self, answer: Answer, turn: Turn) -> Answer:
+        self._transcript.add(Message("assistant", answer.text, provider_data=turn.provider_data))
+        return answer
+
+    async def _use_tools(self, decision: UseTools, turn: Turn) -> Answer | None:
+        """Returns the result of a tool that ends the task."""
+        if self._feed:
+            self._feed.discard()
+        results = await self._toolbox.run(self._step, [self._with_id(c) for c in decision.calls])
+        calls = [call for call, _ in results]
+        messages = [
+            Message("assistant", decision.said, (), calls, provider_data=turn.provider_data)
+        ]
+        for call, outcome in results:
+            shown = cut(outcome.text, self._worker.agent.max_tool_output, self._prompts)
+            if shown is not outcome.text and not outcome.final:
+                self._step.warn(f"A result of {call.name!r} was cut to max_tool_output.")
+            messages.append(Message("tool", shown or '""', answers=call, failed=outcome.failed))
+        self._transcript.add(*messages)
+        return next((Answer(outcome.text) for _, outcome in results if outcome.final), None)
+
+    def _with_id(self, call: ToolCall) -> ToolCall:
+        while not call.id or call.id in self._call_ids:
+            call = dataclasses.replace(call, id=f"{call.id or 'call'}_{len(self._call_ids) + 1}")
+        self._call_ids.add(call.id)
+        return call
+
+    async def _turn(self, schema: Schema | None, tools: bool) -> Turn:
+        step = self._step.child("llm_call")
+        step.name, step.attrs["purpose"] = self._worker.llm.model, self._purpose
+        return await step.gate(functools.partial(self._ask, schema=schema, tools=tools))
+
+    async def _ask(self, step: Step, schema: Schema | None, tools: bool) -> Turn:
+        """One reply, in whatever codec and at whatever length the model turns out to accept."""
+        shrinks = 0
+        while True:
+            request = self._request(step, schema, tools)
+            try:
+                reply = await call_model(step, self._worker, request)
+            except ModelError as error:
+                if error.reason == "bad_call":
+                    return Turn(AskAgain("bad_call"))
+                if error.reason == "overflow" and shrinks < MAX_SHRINKS and self._shrink(step):
+                    shrinks += 1
+                elif error.reason == "no_tools" and request.tools and self._may_fall_back():
+                    self._codec = ReactCodec(self._prompts)
+                else:
+                    raise
+            else:
+                if self._feed:
+                    self._feed.end_reply()
+                return Turn(self._codec.read(reply, self._toolbox.has), reply.provider_data)
+
+    def _request(self, step: Step, schema: Schema | None, tools: bool) -> Request:
+        offered = self._toolbox.offered() if tools else []
+        if window := self._worker.llm.context_window:
+            reserved = len(str(offered)) if offered else 0
+            self._fit(step, int(window * _PROMPT_SHARE) * CHARACTERS_PER_TOKEN - reserved)
+        if self._room is not None:
+            self._fit(step, self._room)
+        if self._feed:
+            self._feed.begin_reply(react=isinstance(self._codec, ReactCodec))
+        specs = offered or self._toolbox.everything()
+        request = Request(
+            self._transcript.messages(),
+            tools=specs,
+            tool_choice="none" if specs and not offered else "auto",
+            # Some servers stop calling tools when they are given a schema as well.
+            output_schema=None if offered else schema,
+            listener=self._feed.hear if self._feed and self._feed.live else None,
+            task=step.scope.task,
+            agent=self._worker.role,
+            purpose=self._purpose,
+        )
+        return self._codec.write(request)
+
+    def _shrink(self, step: Step) -> bool:
+        self._room = self._transcript.size() // 2
+        return self._fit(step, self._room)
+
+    def _fit(self, step: Step, room: int) -> bool:
+        shrunk = self._transcript.shrink(room)
+        if shrunk and not self._warned_of_cut:
+            self._warned_of_cut = True
+            step.warn(f"{self._who()} had its history cut to fit the model's context window.")
+        return shrunk
+
+    def _may_fall_back(self) -> bool:
+        return self._worker.agent.tool_mode == "auto"
+
+    def _who(self) -> str:
+        task = self._step.scope.task
+        return f"The agent {self._worker.role!r}" + (f" on {task!r}" if task else "")

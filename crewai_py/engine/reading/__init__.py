@@ -1,0 +1,1 @@
+"""Parsers for what models really write. They do no I/O."""

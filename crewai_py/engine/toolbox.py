@@ -1,0 +1,209 @@
+"""An agent's tools in one task. Every call that a model makes gets exactly one result here."""
+
+from __future__ import annotations
+
+import abc
+import copy
+import dataclasses
+import functools
+import itertools
+import json
+from collections import ChainMap
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from crewai_py.engine.cast import Worker
+from crewai_py.engine.codecs import as_json
+from crewai_py.engine.reading.arguments import read_arguments
+from crewai_py.engine.tool_call import Outcome, after_hooks, run_tool
+from crewai_py.errors import ConfigError, ToolError
+from crewai_py.llm.messages import ToolCall, ToolSpec
+from crewai_py.prompts import render
+from crewai_py.run.context import call_back, name_of, notify
+from crewai_py.run.outputs import ToolTrace
+from crewai_py.run.parallel import side_by_side, wave_step
+from crewai_py.run.step import Step
+from crewai_py.schema import InvalidValue, to_json
+from crewai_py.tools.base import Tool, loose_name, model_name
+
+MAX_PARALLEL_CALLS = 16
+MAX_PROBLEMS_TOLD = 10
+
+
+@dataclass(slots=True)
+class ToolMemory:
+    """What a task knows of its tool calls. Its retries and delegates share it."""
+
+    cache: ChainMap[tuple[int, str], Outcome] = field(default_factory=ChainMap)
+    """The task's own results, over those that earlier waves committed."""
+    cache_all: bool = False
+    in_doubt: set[str] = field(default_factory=set)
+    """The names of the tools that are withheld."""
+
+    def branch(self) -> ToolMemory:
+        """For work that runs beside other work: it reads what is here, and adds only its own."""
+        return ToolMemory(self.cache.new_child(), self.cache_all, set(self.in_doubt))
+
+    def merge(self, branch: ToolMemory, *, doubts: bool = True) -> None:
+        for key, outcome in branch.cache.maps[0].items():
+            self.cache.setdefault(key, outcome)
+        if doubts:
+            self.in_doubt |= branch.in_doubt
+
+
+class AgentTool(Tool, abc.ABC):
+    """A tool whose work is other steps of the run, and not an effect of its own."""
+
+    @abc.abstractmethod
+    async def perform(self, step: Step, arguments: dict[str, Any]) -> Outcome: ...
+
+
+class Toolbox:
+    def __init__(self, worker: Worker, tools: Sequence[Tool], memory: ToolMemory) -> None:
+        self._worker, self._memory = worker, memory
+        self._specs = [(tool, tool.spec) for tool in tools]
+        self._by_name = {
+            loose_name(name): tool for tool, spec in self._specs for name in (tool.name, spec.name)
+        }
+        self._seen: dict[tuple[str, str], str] = {}
+        self.used = False
+
+    def offered(self) -> list[ToolSpec]:
+        return [spec for tool, spec in self._specs if tool.name not in self._memory.in_doubt]
+
+    def everything(self) -> list[ToolSpec]:
+        return [spec for _, spec in self._specs]
+
+    def has(self, name: str) -> bool:
+        return self._find(name) is not None
+
+    async def run(self, parent: Step, calls: Sequence[ToolCall]) -> list[tuple[ToolCall, Outcome]]:
+        """Each call, tidied for the history, with its outcome. Neighbours overlap if they may."""
+        results: list[tuple[ToolCall, Outcome]] = []
+        for parallel, neighbours in itertools.groupby(calls, self._may_overlap):
+            for group in [list(neighbours)] if parallel else [[call] for call in neighbours]:
+                wave = wave_step(parent, len(group))
+                steps = [wave.child("call", self._label(call)) for call in group]
+                jobs = list(map(functools.partial, itertools.repeat(self._answer), steps, group))
+                answered = await side_by_side(wave, jobs, MAX_PARALLEL_CALLS)
+                results += [await self._conclude(parent, *each) for each in answered]
+        return results
+
+    def _find(self, name: str) -> Tool | None:
+        # Some models put a namespace first, as in "functions.search".
+        found = (self._by_name.get(loose_name(each)) for each in (name, name.rpartition(".")[2]))
+        return next(filter(None, found), None)
+
+    def _label(self, call: ToolCall) -> str:
+        tool = self._find(call.name)
+        return tool.name if tool else ""
+
+    def _may_overlap(self, call: ToolCall) -> bool:
+        tool = self._find(call.name)
+        return tool is not None and tool.parallel
+
+    async def _answer(self, step: Step, call: ToolCall) -> tuple[ToolCall, Outcome, ToolTrace]:
+        tool = self._find(call.name)
+        try:
+            if tool is None or tool.name in self._memory.in_doubt:
+                raise ToolError(self._unavailable(call.name, tool))
+            arguments, loaded = await self._vet(step, tool, call)
+        except ToolError as refusal:
+            outcome = Outcome(str(refusal), failed=True)
+            trace = ToolTrace(tool.name if tool else call.name, call.arguments, outcome.text, True)
+            step.emit("tool_refused", content={"arguments": call.arguments, "error": outcome.text})
+        else:
+            outcome, trace = await self._perform(step, tool, arguments, loaded)
+        trace = dataclasses.replace(trace, agent=self._worker.role)
+        step.trail.append(trace)
+        # Servers refuse a history with arguments that are not an object, or with an odd name.
+        arguments = trace.arguments if isinstance(trace.arguments, dict) else {}
+        name = tool.spec.name if tool else model_name(call.name or "unknown")
+        return ToolCall(name, arguments, call.id), outcome, trace
+
+    def _unavailable(self, name: str, withheld: Tool | None) -> str:
+        prompts = self._worker.prompts
+        if withheld:
+            return render(prompts.tool_in_doubt, name=withheld.spec.name)
+        choices = ", ".join(spec.name for spec in self.offered()) or "none"
+        return render(prompts.tool_unknown, name=repr(name[:100]), choices=choices)
+
+    async def _vet(self, step: Step, tool: Tool, call: ToolCall) -> tuple[dict[str, Any], Any]:
+        """The arguments as JSON and as Python values, valid and past the hooks; or `ToolError`."""
+        arguments, loaded = self._load(tool, call.arguments)
+        for hook in filter(None, (hooks.before_tool for hooks in self._worker.hooks)):
+            shown = ToolCall(tool.name, copy.deepcopy(arguments), call.id)
+            ask = functools.partial(self._ask_hook, hook, shown)
+            verdict = await step.child("hook", name_of(hook)).gate(ask)
+            if isinstance(verdict, str):
+                raise ToolError(verdict)
+            arguments, loaded = self._load(tool, verdict)
+        return arguments, loaded
+
+    def _load(self, tool: Tool, given: Any) -> tuple[dict[str, Any], Any]:
+        spec, shape = tool.spec, tool._signature.shape
+        try:
+            arguments = shape.coerce(read_arguments(given, spec))
+            return arguments, shape.load(copy.deepcopy(arguments))  # The tool may change its copy.
+        except InvalidValue as invalid:
+            values = {"problems": listed(invalid.problems), "schema": as_json(spec.parameters)}
+            told = render(self._worker.prompts.tool_arguments, name=spec.name, **values)
+            raise ToolError(told) from None
+
+    async def _ask_hook(self, hook: Any, call: ToolCall, step: Step) -> dict[str, Any] | str:
+        """The arguments to go on with, or why not to."""
+        try:
+            verdict = await call_back(step, "hook", hook, call)
+        except ToolError as refusal:
+            return str(refusal)
+        if verdict is False:
+            return render(self._worker.prompts.tool_blocked, name=call.name)
+        if verdict is None or verdict is True or isinstance(verdict, dict):
+            return dict(to_json(verdict if isinstance(verdict, dict) else call.arguments))
+        raise ConfigError(
+            f"The hook {name_of(hook)} returned a {type(verdict).__name__}. Return None, False or "
+            "a dict of arguments, or raise ToolError to tell the model why not."
+        )
+
+    async def _perform(
+        self, parent: Step, tool: Tool, arguments: dict[str, Any], loaded: Any
+    ) -> tuple[Outcome, ToolTrace]:
+        self.used = True
+        if isinstance(tool, AgentTool):
+            outcome = await tool.perform(parent, arguments)
+            outcome = await after_hooks(parent, self._worker, tool, arguments, outcome)
+            return outcome, _trace(tool, arguments, outcome, delegated=True)
+        cacheable = tool.cache or self._memory.cache_all
+        key = (id(tool), json.dumps(arguments, sort_keys=True) if cacheable else "")
+        if cacheable and (cached := self._memory.cache.get(key)):
+            parent.emit("tool_cached", content={"arguments": arguments, "output": cached.text})
+            return cached, _trace(tool, arguments, cached, cached=True)
+        step = parent.child("tool", tool.name)
+        outcome = await run_tool(step, self._worker, tool, arguments, loaded)
+        if outcome.in_doubt:
+            self._memory.in_doubt.add(tool.name)
+        if cacheable and not outcome.failed:
+            self._memory.cache[key] = outcome
+        return outcome, _trace(tool, arguments, outcome, step=step.key, duration=step.duration)
+
+    async def _conclude(
+        self, step: Step, call: ToolCall, outcome: Outcome, trace: ToolTrace
+    ) -> tuple[ToolCall, Outcome]:
+        await notify(step, self._worker.step_callback, trace)
+        key = (call.name, as_json(sorted(call.arguments.items())))
+        repeated, self._seen[key] = self._seen.get(key) == outcome.text, outcome.text
+        if repeated and not outcome.final:
+            text = render(self._worker.prompts.tool_repeated, result=outcome.text)
+            outcome = dataclasses.replace(outcome, text=text)
+        return call, outcome
+
+
+def _trace(tool: Tool, arguments: Any, outcome: Outcome, **details: Any) -> ToolTrace:
+    return ToolTrace(tool.name, arguments, outcome.text, outcome.failed, **details)
+
+
+def listed(problems: Sequence[str]) -> str:
+    """Problems for a model to read, bounded in size however much was wrong."""
+    lines = [f"- {problem[:300]}" for problem in problems[:MAX_PROBLEMS_TOLD]]
+    return "\n".join(lines + ["- and more"] * (len(problems) > MAX_PROBLEMS_TOLD))

@@ -1,0 +1,1 @@
+"""Who runs when: sequence, waves, stages, a manager, batches."""

@@ -1,0 +1,254 @@
+"""One crew over many rows of inputs."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+import itertools
+import time
+from collections import Counter
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from dataclasses import dataclass, field
+from typing import Any, Literal, overload
+
+from crewai_py._checks import expect, expect_callable, expect_count, expect_instance
+from crewai_py._threads import in_thread
+from crewai_py.errors import CrewError, LimitExceeded, ModelError
+from crewai_py.process.casting import Casting
+from crewai_py.process.scheduler import CrewRun
+from crewai_py.run.console import SCREEN
+from crewai_py.run.limits import Limits
+from crewai_py.run.outputs import CrewOutput
+from crewai_py.run.parallel import side_by_side, wave_step
+from crewai_py.run.start import Launch, RunOptions, conduct, open_run, set_limits
+from crewai_py.run.step import Step
+from crewai_py.run.usage import Usage
+
+Inputs = Mapping[str, Any]
+Status = Literal["completed", "failed", "stopped"]
+
+_END: Any = object()
+_LOG_SECONDS = 10
+
+
+class BatchOptions(RunOptions, total=False):
+    """The keywords of `kickoff_for_each`. Row `n` of a batch with `run_id="x"` is the run "x-n"."""
+
+    concurrency: int
+    """Rows at once; 4 by default."""
+    limits: Limits | None
+    """One budget for all the rows. The crew's own `limits` still hold for each."""
+    fail_fast: bool
+    """Start no new row once one has failed."""
+    on_row: Callable[[Row], Any] | None
+    """Gets each row as it ends."""
+    keep: bool
+    """If false, the result holds counts and no rows, so memory stays flat. Use `on_row`."""
+    progress: bool
+    """Show the counts on standard error. By default the crew's `verbose`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    index: int
+    inputs: Inputs
+    status: Status
+    """A row is "stopped", not "failed", when the batch's budget or the account ran out."""
+    output: CrewOutput | None = None
+    error: CrewError | None = None
+
+    @property
+    def raw(self) -> str:
+        """Like `value`, it raises the row's error rather than pass for an empty answer."""
+        return self._answer().raw
+
+    @property
+    def value(self) -> Any:
+        return self._answer().value
+
+    def _answer(self) -> CrewOutput:
+        if self.output is None:
+            raise self.error or CrewError(f"Row {self.index} was stopped before it had an answer.")
+        return self.output
+
+
+@dataclass
+class BatchOutput(Sequence[Row]):
+    """The rows that were started, in the order of their inputs."""
+
+    rows: list[Row] = field(default_factory=list, repr=False)
+    counts: Counter[Status] = field(default_factory=Counter)
+    token_usage: Usage = field(default_factory=Usage)
+    stopped: CrewError | None = None
+    """Why the batch ended before its inputs did."""
+    remaining: Any = field(default=(), repr=False)
+    """The inputs of stopped and unread rows: an iterator to give to another batch."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @overload
+    def __getitem__(self, index: int) -> Row: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Row]: ...
+    def __getitem__(self, index: int | slice) -> Row | list[Row]:
+        return self.rows[index]
+
+
+class Batch:
+    def __init__(
+        self,
+        casting: Casting,
+        rows: Iterable[Inputs] | AsyncIterable[Inputs],
+        options: BatchOptions,
+    ) -> None:
+        own = BatchOptions.__optional_keys__ - RunOptions.__optional_keys__
+        self._launch = Launch({}, options, also=own)
+        many = isinstance(rows, Iterable | AsyncIterable) and not isinstance(rows, str | Mapping)
+        expect(many, "kickoff_for_each()", "a list or other iterable of dicts", rows)
+        self._concurrency = options.get("concurrency", 4)
+        expect_count(self._concurrency, "kickoff_for_each(concurrency=)", least=1)
+        expect_instance(options.get("limits"), Limits, "kickoff_for_each(limits=)")
+        expect_callable(options.get("on_row"), "kickoff_for_each(on_row=)")
+        self._casting, self._options, self._rows = casting, options, rows
+        self._source: Iterator[Inputs] | AsyncIterator[Inputs] | None = None
+        self._turn = asyncio.Lock()
+        self._indices = itertools.count()
+        self._unfinished: dict[int, Inputs] = {}
+        self._crash: Exception | None = None
+        self._logged = time.monotonic()
+        self._result = BatchOutput()
+
+    async def run(self) -> BatchOutput:
+        step = open_run(self._launch, self._casting.crew.name, "batch")
+        self._budget = set_limits(step, self._options.get("limits"))
+        self._casting.require_prices(step)
+        step.rescope(alone=step.scope.alone and self._concurrency == 1)
+        try:
+            await conduct(step, self._options, [], self._work)
+            if self._crash:
+                raise CrewError(
+                    f"The batch's inputs or on_row raised {self._crash!r}."
+                ) from self._crash
+        except CrewError as error:
+            self._result.stopped = error
+            if not isinstance(error, LimitExceeded) or error is not step.stopped:
+                error.run_id, error.partial = step.scope.run_id, self._result
+                raise
+        finally:
+            self._finish(step)
+        return self._result
+
+    async def _work(self, step: Step) -> None:
+        lanes = [functools.partial(self._lane, step)] * self._concurrency
+        await side_by_side(wave_step(step, len(lanes)), lanes)
+
+    async def _lane(self, step: Step) -> None:
+        while not (self._result.stopped or self._crash):
+            async with self._turn:
+                inputs = await self._as_caller(step, self._next)
+                if inputs is _END:
+                    return
+                index = next(self._indices)
+            self._unfinished[index] = inputs
+            if refusal := self._budget and self._budget.refusal():
+                self._result.stopped = self._result.stopped or refusal
+            if not self._result.stopped:
+                await self._record(step, await self._row(step, index, inputs))
+
+    def _next(self) -> Any:
+        if self._source is None:
+            self._source = (
+                aiter(self._rows) if isinstance(self._rows, AsyncIterable) else iter(self._rows)
+            )
+        if isinstance(self._source, AsyncIterator):
+            return anext(self._source, _END)
+        return next(self._source, _END)
+
+    async def _as_caller(self, step: Step, function: Callable[[], Any]) -> Any:
+        """On the thread that started the batch, whose cursor or file the function may be using."""
+        caller = step.scope.caller
+        try:
+            result = await in_thread(function, caller.submit) if caller else function()
+            return await result if inspect.isawaitable(result) else result
+        except Exception as error:
+            self._crash = self._crash or error
+            return _END
+
+    async def _row(self, step: Step, index: int, inputs: Inputs) -> Row:
+        options = RunOptions(run_id=f"{step.scope.run_id}-{index}")
+        try:
+            output = await CrewRun(self._casting, Launch(inputs, options, batch=step)).run()
+        except CrewError as error:
+            if error.partial:
+                self._result.token_usage += error.partial.token_usage
+            step.check()
+            spent = self._is_spent(error)
+            if spent or self._options.get("fail_fast"):
+                self._result.stopped = self._result.stopped or error
+            return Row(index, inputs, "stopped" if spent else "failed", error=error)
+        self._result.token_usage += output.token_usage
+        return Row(index, inputs, "completed", output)
+
+    def _is_spent(self, error: CrewError) -> bool:
+        """Whether every later row would meet the same end."""
+        if isinstance(error, ModelError):
+            return error.reason in ("quota", "auth")
+        if not (self._budget and isinstance(error, LimitExceeded)):
+            return False
+        refusals = map(self._budget.refusal, ("model_calls", "tool_calls"))
+        return any(refusal and refusal.limit == error.limit for refusal in refusals)
+
+    async def _record(self, step: Step, row: Row) -> None:
+        if row.status != "stopped":
+            del self._unfinished[row.index]
+        if row.status == "failed":
+            step.scope.logger.warning("Row %d failed with %s.", row.index, type(row.error).__name__)
+        self._result.counts[row.status] += 1
+        if self._options.get("keep", True):
+            self._result.rows.append(row)
+        self._show_progress()
+        if on_row := self._options.get("on_row"):
+            async with self._turn:
+                await self._as_caller(step, functools.partial(on_row, row))
+
+    def _finish(self, step: Step) -> None:
+        result = self._result
+        result.rows.sort(key=lambda row: row.index)
+        unfinished = [self._unfinished[index] for index in sorted(self._unfinished)]
+        unread = self._rows if self._source is None else self._source
+        if isinstance(unread, AsyncIterable):
+            result.remaining = _chain_async(unfinished, unread)
+        else:
+            result.remaining = itertools.chain(unfinished, unread)
+        if result.stopped:
+            step.scope.logger.warning("The batch stopped early: %s.", type(result.stopped).__name__)
+        self._show_progress(last=True)
+
+    def _show_progress(self, *, last: bool = False) -> None:
+        if not self._options.get("progress", self._casting.crew.verbose):
+            return
+        counts, usage = self._result.counts, self._result.token_usage
+        total = f"/{len(self._rows)}" if isinstance(self._rows, Sequence) else ""
+        text = f"{counts['completed']}{total} rows done, {counts['failed']} failed"
+        text += f", {usage.total_tokens:,} tokens"
+        SCREEN.status(self, None if last else text)
+        if last or (not SCREEN.live and time.monotonic() - self._logged > _LOG_SECONDS):
+            self._logged = time.monotonic()
+            SCREEN.line(text)
+
+
+async def _chain_async(first: list[Inputs], rest: AsyncIterable[Inputs]) -> AsyncIterator[Inputs]:
+    for inputs in first:
+        yield inputs
+    async for inputs in rest:
+        yield inputs

@@ -1,0 +1,165 @@
+"""The hierarchical process: a manager hands out a task, whole or in parts, and checks the work."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+from crewai_py.engine.cast import Job, Team, Worker, find_worker, no_such_worker, roster
+from crewai_py.engine.checks import Check, Verdict
+from crewai_py.engine.perform import perform
+from crewai_py.engine.questions import ask_for, shape_of
+from crewai_py.engine.reading.structured import read_structured
+from crewai_py.engine.toolbox import ToolMemory
+from crewai_py.engine.transcript import Brief
+from crewai_py.prompts import render
+from crewai_py.run.findings import with_findings
+from crewai_py.run.outputs import TaskOutput
+from crewai_py.run.parallel import side_by_side, wave_step
+from crewai_py.run.step import Step
+from crewai_py.schema import InvalidValue, Shape
+
+
+@dataclass
+class Share:
+    agent: str
+    instructions: str = ""
+
+
+@dataclass
+class Assignment:
+    assignments: list[Share]
+
+
+@dataclass(kw_only=True)
+class Review:
+    feedback: Annotated[str, "What must change, if anything."] = ""
+    approved: bool
+
+
+@dataclass(frozen=True)
+class Manager:
+    worker: Worker
+    team: Team
+    max_reviews: int
+    max_workers: int
+
+    async def manage(self, step: Step, job: Job, brief: Brief, memory: ToolMemory) -> TaskOutput:
+        if job.worker:
+            review = self._review(brief)
+            return await perform(step, job, job.worker, self.team, brief, memory, review)
+        shares = await self._assign(step, brief)
+        if len(shares) == 1:
+            (output,) = await self._hand_out(step, job, brief, memory, shares)
+            return output
+        # The task's type and checks are for the whole, which the manager puts together.
+        part = replace(job, shape=None, guardrails=[], loop=None)
+        parts = await self._hand_out(step, part, brief, memory, shares)
+        found = "".join(f"\n- {fact}" for each in parts for fact in each.facts)
+        whole = replace(
+            brief,
+            context=[*brief.context, *((each.agent, each.raw) for each in parts)],
+            facts=(brief.facts + found).strip(),
+            instructions=render(self.worker.prompts.combine),
+        )
+        return await perform(step, replace(job, tools=()), self.worker, self.team, whole, memory)
+
+    async def _hand_out(
+        self, step: Step, job: Job, brief: Brief, memory: ToolMemory, shares: dict[Worker, str]
+    ) -> list[TaskOutput]:
+        async def work(worker: Worker, memory: ToolMemory, step: Step) -> TaskOutput:
+            own = replace(brief, instructions=shares[worker])
+            review, aside = self._review(own), len(shares) > 1
+            output = await perform(step, job, worker, self.team, own, memory, review, aside=aside)
+            step.content["output"] = output.raw
+            return with_findings(output, step)
+
+        wave = wave_step(step, len(shares), self.max_workers)
+        memories, jobs = [], []
+        for worker, instructions in shares.items():
+            delegation = worker.step(wave, "delegation", worker.role)
+            delegation.content["request"] = instructions or brief.description
+            memories.append(memory.branch())
+            task = functools.partial(work, worker, memories[-1])
+            jobs.append(functools.partial(worker.work, delegation, task))
+        outputs = await side_by_side(wave, jobs, self.max_workers)
+        for branch in memories:
+            memory.merge(branch)
+        return outputs
+
+    async def _assign(self, parent: Step, brief: Brief) -> dict[Worker, str]:
+        coworkers, prompts = self.team.coworkers, self.worker.prompts
+        if len(coworkers) == 1:
+            return {coworkers[0]: ""}
+        question = render(
+            prompts.assign,
+            coworkers=roster(coworkers, prompts),
+            description=f"{brief.description}\n{brief.message}".strip(),
+            expected_output=brief.expected_output,
+        )
+
+        async def ask(step: Step) -> Any:
+            shape = _assignment_shape(tuple(each.role for each in coworkers))
+            chosen = await ask_for(
+                step, self.worker, question, shape, "assign", repairs=2, read=self._read_assignment
+            )
+            step.attrs["agents"] = [share["agent"] for share in chosen["assignments"]]
+            return chosen
+
+        by_role = {each.role: each for each in coworkers}
+        shares: dict[Worker, str] = {}
+        for share in (await parent.child("assignment").gate(ask))["assignments"]:
+            worker = by_role[share["agent"]]
+            shares[worker] = f"{shares.get(worker, '')}\n{share.get('instructions', '')}".strip()
+        return shares
+
+    def _read_assignment(self, text: str, _: Shape) -> Any:
+        """With each role as the crew spells it. A bare role is an assignment too."""
+        coworkers = self.team.coworkers
+        data = _shares_in(text) if "{" in text else [{"agent": text}]
+        for share in data:
+            if not (worker := find_worker(share["agent"], coworkers)):
+                raise InvalidValue(no_such_worker(share["agent"], coworkers, self.worker.prompts))
+            share["agent"] = worker.role
+        return {"assignments": data}
+
+    def _review(self, brief: Brief) -> Check | None:
+        async def judge(output: TaskOutput, step: Step) -> Verdict:
+            question = render(
+                self.worker.prompts.review,
+                description=f"{brief.description}\n{brief.message}".strip(),
+                instructions=brief.instructions,
+                expected_output=brief.expected_output,
+                answer=output.raw,
+            )
+            review = await ask_for(step, self.worker, question, shape_of(Review), "review")
+            return Verdict(review.approved, review.feedback or "It does not do the task.")
+
+        check = Check(self.worker.role, judge, self.max_reviews, self.worker, advisory=True)
+        return check if self.max_reviews else None
+
+
+def _shares_in(text: str) -> list[dict[str, str]]:
+    try:
+        return list(read_structured(text, shape_of(Assignment))["assignments"])
+    except InvalidValue as invalid:
+        try:
+            return [read_structured(text, shape_of(Share))]
+        except InvalidValue:
+            raise invalid from None
+
+
+@functools.lru_cache(maxsize=64)
+def _assignment_shape(roles: Sequence[str]) -> Shape:
+    """The roles are an enum, so that a server which enforces schemas allows no other name."""
+    share = {
+        "type": "object",
+        "properties": {"agent": {"enum": list(roles)}, "instructions": {"type": "string"}},
+        "required": ["agent"],
+    }
+    shares = {"type": "array", "items": share, "minItems": 1, "maxItems": 2 * len(roles)}
+    return Shape(
+        {"type": "object", "properties": {"assignments": shares}, "required": ["assignments"]}
+    )

@@ -1,0 +1,137 @@
+"""The user's functions: what they can see of a run, and which thread calls them."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
+
+from crewai_py._threads import in_thread, on_worker
+from crewai_py.errors import CrewError, StopRun
+from crewai_py.facts import Fact, distinct
+from crewai_py.run.findings import findings
+from crewai_py.run.outputs import TaskOutput, ToolTrace
+from crewai_py.run.step import Step
+
+Deps = TypeVar("Deps")
+
+enclosing_step: contextvars.ContextVar[Step | None] = contextvars.ContextVar(
+    "crewai_py.step", default=None
+)
+"""The step whose function is running. A crew kicked off there joins its run."""
+
+
+class RunContext(Generic[Deps]):
+    """What a guardrail, hook, condition or callback gets as its second argument, if it has one."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        scope = step.scope
+        self.deps: Deps = scope.deps
+        """The object given to the kickoff. It never enters a prompt."""
+        self.inputs: Mapping[str, Any] = scope.inputs
+        self.run_id, self.owner = scope.run_id, scope.owner
+        self.task, self.agent = scope.task, scope.agent
+        """The task's name, and the agent's role."""
+
+    @property
+    def outputs(self) -> list[TaskOutput]:
+        """Those of the tasks that completed before this one's wave."""
+        return list(self._step.scope.earlier)
+
+    @property
+    def facts(self) -> list[Fact]:
+        """Those of `outputs`, then this task's so far."""
+        earlier = [fact for output in self._step.scope.earlier for fact in output.facts]
+        return distinct(earlier + self._found_in_task(Fact))
+
+    @property
+    def tool_traces(self) -> list[ToolTrace]:
+        """Those of `outputs`, then this task's so far."""
+        earlier = [trace for output in self._step.scope.earlier for trace in output.tool_traces]
+        return earlier + self._found_in_task(ToolTrace)
+
+    @property
+    def evidence(self) -> list[Any]:
+        """What no model wrote: the inputs, the user's messages, facts and tools' results."""
+        results = [t.output for t in self.tool_traces if not t.failed and not t.delegated]
+        facts = [str(fact) for fact in self.facts]
+        return [*self.inputs.values(), *self._step.scope.user_messages, *facts, *results]
+
+    @property
+    def cancelled(self) -> bool:
+        """True once nobody waits for this function. Threads cannot be killed: a long one asks."""
+        return self._step.stop_reason() is not None
+
+    @property
+    def seconds_left(self) -> float | None:
+        """Until the nearest deadline, if there is one."""
+        return self._step.seconds_left()
+
+    def warn(self, text: str) -> None:
+        """Add a note to the result's `warnings`. The model does not see it."""
+        self._step.warn(str(text))
+
+    def _found_in_task(self, kind: type) -> list[Any]:
+        task = next((step for step in self._step.lineage() if step.kind == "task"), self._step)
+        return [item for item in findings(task) if isinstance(item, kind)]
+
+
+def is_async(function: object) -> bool:
+    call = type(function).__call__
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(call)
+
+
+async def call_function(step: Step, function: Callable[..., Any], /, *args: Any) -> Any:
+    """Call a user's plain or async function. A plain one never runs on the event loop."""
+    token = enclosing_step.set(step)
+    try:
+        if is_async(function):
+            return await function(*args)
+        caller = step.scope.caller if step.scope.alone else None
+        submit = caller.submit if caller else on_worker
+        result = await in_thread(functools.partial(function, *args), submit)
+        return await result if inspect.isawaitable(result) else result
+    except StopRun as stop:
+        step.root.stopped = step.root.stopped or stop
+        raise
+    finally:
+        enclosing_step.reset(token)
+
+
+async def call_back(step: Step, what: str, function: Callable[..., Any], value: Any) -> Any:
+    """Call `function(value)` or `function(value, context)`. Its crash becomes a `CrewError`."""
+    args = (value, RunContext(step)) if _takes_context(function) else (value,)
+    try:
+        return await call_function(step, function, *args)
+    except CrewError:
+        raise
+    except Exception as error:
+        raise CrewError(f"The {what} {name_of(function)} raised {error!r}.") from error
+
+
+async def notify(step: Step, observer: Callable[..., Any] | None, value: Any) -> None:
+    """Call a function that only watches, so its crash is a warning and the run goes on."""
+    try:
+        if observer:
+            await call_back(step, "callback", observer, value)
+    except CrewError as error:
+        step.check()
+        step.warn(f"The callback {name_of(observer)} raised.", repr(error.__cause__ or error))
+
+
+def name_of(function: object) -> str:
+    function = function.func if isinstance(function, functools.partial) else function
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _takes_context(function: Callable[..., Any]) -> bool:
+    try:
+        second = list(inspect.signature(function).parameters.values())[1]
+    except (ValueError, IndexError):  # Some built-ins have no signature.
+        return False
+    if second.kind not in (second.POSITIONAL_ONLY, second.POSITIONAL_OR_KEYWORD):
+        return False
+    return second.default is second.empty or second.name in ("context", "ctx")

@@ -1,0 +1,93 @@
+"""What a run tells its listeners."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from crewai_py.run.outputs import CrewOutput
+from crewai_py.run.usage import Usage
+from crewai_py.schema import to_json
+
+StepKind = Literal[
+    "kickoff",
+    "batch",
+    "stage",
+    "wave",  # tasks, or a turn's tool calls, that run side by side
+    "task",
+    "condition",
+    "plan",
+    "assignment",  # a manager's choice of who works
+    "delegation",
+    "llm_call",
+    "call",  # holds a tool call's place in the order; it has no events of its own
+    "hook",
+    "tool",
+    "check",  # a guardrail, an evaluation or a manager's review
+    "publish",
+]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Event:
+    """Something that happened in a run. It holds no prompt, reply, argument or result."""
+
+    type: str
+    """A kind of step and "_started", "_completed" or "_failed"; or one of "task_skipped",
+    "tool_refused", "tool_cached", "structured_repair", "guardrail_blocked" and "warning"; or, in
+    a stream only, "token", "reasoning", "discard", "result" and "error"."""
+    run_id: str
+    time: float
+    """Seconds since the epoch."""
+    step: str = ""
+    """The step's key: its path in the structure of the run."""
+    name: str = ""
+    """The step's own name: the tool, the model, the guardrail."""
+    stage: str = ""
+    task: str = ""
+    agent: str = ""
+    duration: float | None = None
+    """In seconds, when a step ends."""
+    usage: Usage | None = None
+    """On "llm_call_completed"."""
+    error: str = ""
+    """The name of the error's class. Its message, which may quote a body, is in `content`."""
+    text: str = ""
+    """A warning; in a stream, also a token or the last event's message."""
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    """Small details, such as a check's verdict."""
+    content: Mapping[str, Any] | None = None
+    """The bodies, only for a listener whose `wants_content` attribute is true."""
+    output: CrewOutput | None = None
+    """On a stream's "result"."""
+
+    @property
+    def tool(self) -> str:
+        return self.name if self.type.startswith("tool_") else ""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields that are set, as JSON data. Tool traces stay out of a result."""
+        data = {name: getattr(self, name) for name in Event.__slots__}
+        if self.output is not None:
+            shown = ("raw", "value", "token_usage", "facts", "warnings")
+            data["output"] = {name: getattr(self.output, name) for name in shown}
+        data.pop("content")
+        return {name: to_json(value) for name, value in data.items() if value not in (None, "", {})}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict())
+
+    def to_sse(self) -> str:
+        """One frame of a `text/event-stream` response, for a browser's `onmessage`."""
+        return f"data: {self.to_json()}\n\n"
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """How far a run has come: `done` of `total` tasks, as of `event`."""
+
+    done: int
+    total: int
+    event: Event

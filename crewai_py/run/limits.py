@@ -1,0 +1,105 @@
+"""Limits on what a run may spend."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from crewai_py._checks import expect, expect_count, expect_positive
+from crewai_py._keywords import strict_keywords
+from crewai_py.errors import ConfigError, LimitExceeded
+from crewai_py.run.usage import Usage
+
+
+@strict_keywords
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Bounds on a whole run: its tasks, delegations, checks and nested crews."""
+
+    model_calls: int | None = None
+    """Exact, also among parallel tasks. A provider's own retries count as one call."""
+    tool_calls: int | None = None
+    """Exact. Only calls that reach a tool count: not refused, blocked or cached ones."""
+    tokens: int | None = None
+    """Checked before each model call, so the calls under way when it is reached go over it."""
+    cost: float | None = None
+    """In the currency of `prices`; checked like `tokens`."""
+    seconds: float | None = None
+    """Interrupts whatever is running."""
+    prices: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """By model name, per million tokens: `(input, output)` or `(input, output, cached input)`."""
+
+    def __post_init__(self) -> None:
+        for name in ("model_calls", "tool_calls", "tokens"):
+            if getattr(self, name) is not None:
+                expect_count(getattr(self, name), f"Limits({name}=)")
+        expect_positive(self.cost, "Limits(cost=)")
+        expect_positive(self.seconds, "Limits(seconds=)")
+        wanted = '{"model": (input, output)}, per million tokens'
+        expect(isinstance(self.prices, Mapping), "Limits(prices=)", wanted, self.prices)
+        for price in self.prices.values():
+            ok = isinstance(price, tuple | list) and len(price) in (2, 3)
+            ok = ok and all(isinstance(each, int | float) and each >= 0 for each in price)
+            expect(ok, "Limits(prices=)", wanted, price)
+
+
+class Budget:
+    """What has been spent against one `Limits`. Threads may share it."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self._spent: dict[str, float] = {"model_calls": 0, "tool_calls": 0, "tokens": 0, "cost": 0}
+        self._lock = threading.Lock()
+
+    def admit(self, counter: str) -> None:
+        """Count one of "model_calls" or "tool_calls", or raise if there is no room for it."""
+        with self._lock:
+            if refusal := self.refusal(counter):
+                raise refusal
+            self._spent[counter] += 1
+
+    def refusal(self, counter: str = "model_calls") -> LimitExceeded | None:
+        for name in (counter, "tokens", "cost") if counter == "model_calls" else (counter,):
+            limit = getattr(self.limits, name)
+            if limit is not None and self._spent[name] >= limit:
+                return LimitExceeded(
+                    f"Reached Limits({name}={limit}), having used {self._spent[name]:.10g}. "
+                    "Raise the limit to go further.",
+                    limit=name,
+                )
+        return None
+
+    def overruns(self) -> list[str]:
+        return [
+            f"The last replies took the run over Limits({name}={limit}), to {spent:.10g}."
+            for name, spent in self._spent.items()
+            if (limit := getattr(self.limits, name)) is not None and spent > limit
+        ]
+
+    def spend(self, usage: Usage, model: str) -> float | None:
+        """Count a reply. Returns its cost, if this budget knows the model's price."""
+        cost = None
+        if price := self._price(model):
+            cached = usage.cached_prompt_tokens
+            cost = (
+                (usage.prompt_tokens - cached) * price[0]
+                + usage.completion_tokens * price[1]
+                + cached * (price[2] if len(price) == 3 else price[0])
+            ) / 1e6
+        with self._lock:
+            self._spent["tokens"] += usage.total_tokens
+            self._spent["cost"] = round(self._spent["cost"] + (cost or 0), 12)
+        return cost
+
+    def require_price(self, model: str) -> None:
+        if self.limits.cost is not None and not self._price(model):
+            raise ConfigError(
+                f"Limits(cost=) cannot hold without a price for the model {model!r}. "
+                f"Add prices={{{model!r}: (input, output)}}, per million tokens."
+            )
+
+    def _price(self, model: str) -> Sequence[float] | None:
+        prices = self.limits.prices
+        with_prefix = (price for name, price in prices.items() if name.partition("/")[2] == model)
+        return prices.get(model) or next(with_prefix, None)

@@ -1,0 +1,131 @@
+"""A task: what is to be done, and what its answer must satisfy."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from crewai_py._checks import (
+    as_list,
+    expect,
+    expect_callable,
+    expect_count,
+    expect_instance,
+    expect_text,
+)
+from crewai_py._keywords import strict_keywords
+from crewai_py.agent import Agent
+from crewai_py.agentic import AgenticLoop
+from crewai_py.errors import ConfigError
+from crewai_py.guardrails import GuardrailLike, as_guardrails
+from crewai_py.llm.images import ImageSource
+from crewai_py.run.outputs import TaskOutput
+from crewai_py.schema import Shape
+from crewai_py.tools.base import as_tools
+
+
+@strict_keywords
+@dataclass(eq=False, repr=False)
+class Task:
+    """A declaration, with no state: any number of crews and runs may share one.
+
+    `{names}` in its description, expected output, output file and images are filled from the
+    kickoff's inputs.
+    """
+
+    description: str
+    expected_output: str = ""
+    agent: Agent | None = None
+    """By default the crew's agent at the same position, or its last; or a manager's choice."""
+    _: KW_ONLY
+    name: str | None = None
+    """Unique in its crew. By default "Task 1", "Task 2" and so on."""
+    context: Sequence[Task | str] | None = None
+    """The tasks, or their names, whose outputs it sees. By default all that finished before it."""
+    tools: Sequence[Any] | None = None
+    """They replace the agent's."""
+    images: Sequence[ImageSource] = ()
+    async_execution: bool = False
+    """Consecutive tasks with this set run side by side."""
+    condition: Callable[..., Any] | None = None
+    """Gets the last `TaskOutput` that this task sees, or None. A false result skips the task."""
+    output_type: Any = None
+    """A dataclass, `TypedDict`, pydantic model, other type hint or JSON Schema. Gives `.value`."""
+    output_pydantic: Any = None
+    """CrewAI's name for `output_type`, as is `output_json`."""
+    output_json: Any = None
+    max_repairs: int = 2
+    """How often an answer that does not match `output_type` is sent back."""
+    guardrail: GuardrailLike | None = None
+    guardrails: Sequence[GuardrailLike] = ()
+    """They run in order, after `guardrail`."""
+    guardrail_max_retries: int = 3
+    """For each guardrail."""
+    loop: AgenticLoop | None = None
+    output_file: str | os.PathLike[str] | None = None
+    """Written as UTF-8 once the answer has passed every check."""
+    callback: Callable[..., Any] | None = None
+    """Gets the `TaskOutput`, after the file is written."""
+    output: TaskOutput | None = field(default=None, init=False)
+    """That of the latest run, for scripts. Concurrent runs should read their own results."""
+
+    def __post_init__(self) -> None:
+        self._typed: tuple[Any, Shape | None] = (None, None)
+        self._validate()
+
+    def __repr__(self) -> str:
+        return f"Task({self.name or self.description[:40]!r})"
+
+    def _validate(self) -> None:
+        """Run again at each kickoff, since attributes may have been set in between."""
+        expect_text(self.description, "Task(description=)", required=True)
+        expect_text(self.expected_output, "Task(expected_output=)")
+        expect_text(self.name, "Task(name=)")
+        expect_instance(self.agent, Agent, "Task(agent=)")
+        expect_instance(self.loop, AgenticLoop, "Task(loop=)")
+        expect_callable(self.condition, "Task(condition=)")
+        expect_callable(self.callback, "Task(callback=)")
+        expect_count(self.max_repairs, "Task(max_repairs=)")
+        expect_count(self.guardrail_max_retries, "Task(guardrail_max_retries=)")
+        ok = isinstance(self.output_file, str | os.PathLike | None)
+        expect(ok, "Task(output_file=)", "a path", self.output_file)
+        if self.context is not None:
+            self.context = as_list(self.context, "Task(context=)")
+            for link in self.context:
+                expect(isinstance(link, Task | str), "Task(context=)", "tasks or names", link)
+        if self.tools is not None:
+            self.tools = as_tools(self.tools, repr(self))
+        self.images = as_list(self.images, "Task(images=)")
+        self.guardrails = as_guardrails(self.guardrails, "Task(guardrails=)")
+        as_guardrails(self.guardrail, "Task(guardrail=)")
+        self._shape()
+
+    def _shape(self) -> Shape | None:
+        given = [self.output_type, self.output_pydantic, self.output_json]
+        wanted, *others = [each for each in given if each is not None] or [None]
+        if others:
+            raise ConfigError(
+                "output_type=, output_pydantic= and output_json= mean the same. Give only one."
+            )
+        if wanted is not self._typed[0]:
+            self._typed = (wanted, None if wanted is None else Shape(wanted))
+        return self._typed[1]
+
+
+@strict_keywords
+@dataclass(eq=False)
+class Stage:
+    """Tasks that run side by side, after the stage before has finished."""
+
+    name: str
+    tasks: Sequence[Task]
+    optional: bool = False
+    """If one of its tasks fails, the run goes on without it, and the result says so."""
+
+    def __post_init__(self) -> None:
+        expect_text(self.name, "Stage(name=)", required=True)
+        self.tasks = as_list(self.tasks, "Stage(tasks=)", Task)
+        if not self.tasks:
+            raise ConfigError(f"The stage {self.name!r} has no tasks. Give it some, or remove it.")

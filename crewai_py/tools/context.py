@@ -1,0 +1,59 @@
+"""What a tool can see of the run, and add to it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from crewai_py._checks import expect
+from crewai_py._keywords import strict_keywords
+from crewai_py.facts import Fact
+from crewai_py.run.context import Deps, RunContext
+from crewai_py.run.step import Scope, Step
+
+
+@strict_keywords
+class ToolContext(RunContext[Deps]):
+    """A tool gets one by annotating a parameter with this class. The model never sees it.
+
+    In a unit test, make one yourself, `ToolContext(deps=...)`, and look at `added_facts` and
+    `warnings` afterwards.
+    """
+
+    def __init__(
+        self,
+        deps: Any = None,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        owner: str | None = None,
+        _step: Step | None = None,
+    ) -> None:
+        super().__init__(_step or Step(Scope("test", owner, deps, inputs or {}), "tool", "", ""))
+        self.added_facts: list[Fact] = []
+        self.warnings: list[str] = []
+
+    def add_fact(self, fact: Fact) -> None:
+        """Keep `fact` with the result, if this call succeeds."""
+        expect(isinstance(fact, Fact), "add_fact()", "a Fact(claim, ...)", fact)
+        self.added_facts.append(fact)
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(text)
+        super().warn(text)
+
+
+@strict_keywords
+@dataclass(frozen=True)
+class ToolResult:
+    """Return it from a tool to give more than a value."""
+
+    output: Any
+    """What the model is told."""
+    facts: Sequence[Fact] = ()
+    final: bool = False
+    """Make `output` the task's answer, as `result_as_answer` does for every call."""
+
+    def __post_init__(self) -> None:
+        for fact in self.facts:
+            expect(isinstance(fact, Fact), "ToolResult(facts=)", "a list of Fact objects", fact)
