@@ -151,7 +151,7 @@ def _without_numbering(text: str) -> str:
         next_numbers.add(number + 1)
         return ""
 
-    return _NUMBERING.sub(drop, _CITATION.sub("", text))
+    return _NUMBERING.sub(drop, _CITATION.sub(" ", text))
 
 
 def _is_quotation(text: str) -> bool:

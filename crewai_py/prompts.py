@@ -39,14 +39,16 @@ class Prompts:
     # Tools, for a model with no native calling
 
     react: str = (
-        "You have these tools:\n{tools}\n\n"
-        "To use a tool, reply in this form and then stop:\n"
-        "Action: {example_tool}\n"
-        "Action Input: {example_input}\n\n"
-        "Its result comes back as an Observation. Never write an Observation yourself. "
-        'When you know the answer, reply with "Final Answer:" and then the answer.'
+        "You have these tools. Use them rather than guess. To use one, reply with just its two "
+        "lines, with your own values:\n\n{tools}\n\n"
+        "The result comes back as an Observation. Once you have what you need, reply with "
+        '"Final Answer:" and the answer.'
     )
-    react_tool: str = "- {name}: {description}\n  Input: {schema}"
+    react_tool: str = "{description}\nAction: {name}\nAction Input: {example}"
+    react_schema: str = "(The schema of this input: {schema})"
+    """Follows a tool whose example does not tell all."""
+    react_reminder: str = "If you need a tool, reply with its Action and Action Input."
+    """Ends each request until a tool is called. Small models forget the system message."""
     observation: str = "Observation: {result}"
 
     # What a tool call can come back with
@@ -55,7 +57,7 @@ class Prompts:
     tool_unknown: str = "There is no tool named {name}. The tools are: {choices}."
     tool_arguments: str = (
         "The tool {name} was not run, since its arguments are wrong:\n{problems}\n"
-        "Call it again with a JSON object that matches this schema: {schema}"
+        "Call it again with arguments like {example}."
     )
     tool_blocked: str = "The call to {name} was blocked, and did not run."
     tool_withheld: str = "The tool {name} ran, but you may not see its result."

@@ -26,6 +26,8 @@ from crewai_py.prompts import Prompts, render
 
 IsTool = Callable[[str], bool]
 
+_PLAIN_SCHEMAS = [{"type": kind} for kind in ("string", "integer", "number", "boolean")]
+
 
 class NativeCodec:
     """Also serves an agent with no tools. It still reads calls that arrive as text."""
@@ -79,8 +81,8 @@ class ReactCodec(NativeCodec):
         messages = [self._as_text(message) for message in request.messages]
         offered = request.tools if request.tool_choice == "auto" else ()
         if offered:
-            given = [messages.pop(0).content] if messages[0].role == "system" else []
-            messages.insert(0, Message("system", "\n\n".join([*given, self._manual(offered)])))
+            first_turn = not any(message.answers for message in request.messages)
+            messages = self._with_manual(messages, offered, first_turn)
         stop = self._stop if offered else ()
         return dataclasses.replace(
             request, messages=joined(messages), tools=(), tool_choice="auto", stop=stop
@@ -97,22 +99,23 @@ class ReactCodec(NativeCodec):
     def _read_react(self, text: str, is_tool: IsTool) -> Decision | None:
         return read_react(text, is_tool)
 
-    def _manual(self, tools: Sequence[ToolSpec]) -> str:
-        entries = (
-            render(
-                self._prompts.react_tool,
-                name=tool.name,
-                description=tool.description,
-                schema=as_json(tool.parameters),
-            )
-            for tool in tools
-        )
-        return render(
-            self._prompts.react,
-            tools="\n".join(entries),
-            example_tool=tools[0].name,
-            example_input=example_input(tools[0]),
-        )
+    def _with_manual(
+        self, messages: list[Message], tools: Sequence[ToolSpec], first_turn: bool
+    ) -> list[Message]:
+        manual = render(self._prompts.react, tools="\n\n".join(map(self._entry, tools)))
+        given = [messages.pop(0).content] if messages[0].role == "system" else []
+        if first_turn and (reminder := render(self._prompts.react_reminder)):
+            messages.append(Message("user", reminder))
+        return [Message("system", "\n\n".join([*given, manual])), *messages]
+
+    def _entry(self, tool: ToolSpec) -> str:
+        values = {"name": tool.name, "description": tool.description}
+        entry = render(self._prompts.react_tool, **values, example=example_input(tool)).strip()
+        properties = tool.parameters.get("properties", {})
+        plain = all(each in _PLAIN_SCHEMAS for each in properties.values())
+        if plain and len(properties) == len(tool.parameters.get("required", ())):
+            return entry
+        return f"{entry}\n{render(self._prompts.react_schema, schema=as_json(tool.parameters))}"
 
     def _as_text(self, message: Message) -> Message:
         if message.role == "tool":

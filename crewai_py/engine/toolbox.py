@@ -15,7 +15,7 @@ from typing import Any
 
 from crewai_py.engine.cast import Worker
 from crewai_py.engine.codecs import as_json
-from crewai_py.engine.reading.arguments import read_arguments
+from crewai_py.engine.reading.arguments import example_input, read_arguments
 from crewai_py.engine.tool_call import Outcome, after_hooks, run_tool
 from crewai_py.errors import ConfigError, ToolError
 from crewai_py.llm.messages import ToolCall, ToolSpec
@@ -147,7 +147,7 @@ class Toolbox:
             arguments = shape.coerce(read_arguments(given, spec))
             return arguments, shape.load(copy.deepcopy(arguments))  # The tool may change its copy.
         except InvalidValue as invalid:
-            values = {"problems": listed(invalid.problems), "schema": as_json(spec.parameters)}
+            values = {"problems": listed(invalid.problems), "example": example_input(spec)}
             told = render(self._worker.prompts.tool_arguments, name=spec.name, **values)
             raise ToolError(told) from None
 

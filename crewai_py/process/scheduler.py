@@ -72,7 +72,10 @@ class CrewRun:
         try:
             final = await conduct(step, launch.options, self._set_up(step), self._work)
         except CrewError as error:
-            error.run_id, error.partial = step.scope.run_id, self._result(step, None)
+            partial = self._result(step, None)
+            # A stop from above is the enclosing run's error, and carries that run's output.
+            if not (step.parent and error is step.parent.stop_reason()):
+                error.run_id, error.partial = step.scope.run_id, partial
             raise
         return self._result(step, final)
 

@@ -48,8 +48,18 @@ def unwrap(value: dict[str, Any], properties: Mapping[str, Any], name: str = "")
 
 def example_input(spec: ToolSpec) -> str:
     """What a prompt shows as a call's input. It is not JSON, so that a copy cannot run."""
-    names = spec.parameters.get("required") or list(spec.parameters.get("properties", ()))[:1]
-    return "{" + ", ".join(f'"{name}": <{name}>' for name in names) + "}"
+    properties = spec.parameters.get("properties", {})
+    pairs = (f'"{name}": {_placeholder(properties.get(name))}' for name in _main_parameters(spec))
+    return "{" + ", ".join(pairs) + "}"
+
+
+def _placeholder(schema: Any) -> str:
+    kind = schema.get("type") if isinstance(schema, dict) else None
+    return f"<{kind if isinstance(kind, str) else 'value'}>"
+
+
+def _main_parameters(spec: ToolSpec) -> list[str]:
+    return list(spec.parameters.get("required") or spec.parameters.get("properties", ()))
 
 
 def _from_text(text: str, spec: ToolSpec, encodings: int = 0) -> Any:
@@ -96,10 +106,10 @@ def _is_arguments(item: Any, spec: ToolSpec) -> bool:
 
 
 def _only_parameter(spec: ToolSpec) -> str:
-    names = spec.parameters.get("required") or list(spec.parameters.get("properties", ()))
+    names = _main_parameters(spec)
     if len(names) != 1:
         raise InvalidValue(_NOT_AN_OBJECT)
-    return str(names[0])
+    return names[0]
 
 
 def _value(name: str, value: Any, spec: ToolSpec) -> Any:
@@ -107,7 +117,7 @@ def _value(name: str, value: Any, spec: ToolSpec) -> Any:
     schema = spec.parameters.get("properties", {}).get(name)
     if not isinstance(schema, dict):
         return value
-    if value in (f"<{name}>", schema or None) and value is not None:
+    if value in (f"<{name}>", _placeholder(schema), schema or None) and value is not None:
         raise InvalidValue(f"{name}: that is the example or the schema. Give a real value")
     takes_scalars = schema.get("type") in ("string", "integer", "number", "boolean", "array")
     if isinstance(value, dict) and value.keys() <= {"value", *_LABELS}:

@@ -17,7 +17,7 @@ from crewai_py.llm.messages import ToolCall
 KEYWORD = re.compile(
     r"""(?P<line> ^[ \t>\#`-]{0,12} (?:\d\.\ )? )?
         (?P<bold> [*_]{0,3} ) (?<![^\W_])
-        (?P<word> thought | action[ _]?input | action | observation | final[ _]?answer )
+        (?P<word> thought | (?:action[ _]?)?input | action | observation | final[ _]?answer )
         (?:\ \d\d?)? (?P<closed> [*_]{0,3} ) \ ?[:：]""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
@@ -65,7 +65,12 @@ def _word(found: re.Match[str]) -> str:
 
 def _keywords(text: str) -> list[tuple[str, re.Match[str]]]:
     """Within a line, a keyword counts only where ordinary prose would not have it."""
-    every = [(_word(found), found) for found in KEYWORD.finditer(text)]
+    every: list[tuple[str, re.Match[str]]] = []
+    for found in KEYWORD.finditer(text):
+        if _word(found) != "input":
+            every.append((_word(found), found))
+        elif every and every[-1][0] == "action" and found["line"] is not None:
+            every.append(("actioninput", found))
     following = [word for word, _ in every[1:]] + [""]
     return [
         (word, found)
