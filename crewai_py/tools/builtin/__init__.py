@@ -1,0 +1,1 @@
+"""The tools that come in the box. Import them from `crewai_py.tools`."""

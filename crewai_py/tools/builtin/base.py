@@ -1,0 +1,50 @@
+"""What the built-in tools share."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Coroutine
+from typing import Any, Unpack
+
+from crewai_py._checks import expect_positive
+from crewai_py._keywords import suggestion
+from crewai_py.errors import ConfigError
+from crewai_py.run.blocking import run_blocking
+from crewai_py.tools.base import Tool, ToolOptions
+from crewai_py.tools.signature import Signature
+
+
+class BuiltinTool(Tool):
+    idempotent = parallel = True  # Most of them only read.
+
+    def __init__(self, **options: Unpack[ToolOptions]) -> None:
+        own = [name for name in inspect.signature(type(self)).parameters if name != "options"]
+        known = [*own, *ToolOptions.__annotations__]
+        for keyword in options.keys() - known:
+            hint = suggestion(keyword, known)
+            raise ConfigError(f"{type(self).__name__}() has no keyword {keyword!r}. {hint}")
+        super().__init__(**options)
+
+
+class AsyncTool(BuiltinTool):
+    """An agent awaits `run_async`; `run` blocks on it, for plain code."""
+
+    run_async: Callable[..., Coroutine[Any, Any, Any]]
+    time_limit: float | None = 30
+    """What `timeout=` sets. The tool keeps to it by itself, so it holds in a direct call too."""
+
+    def __init__(self, **options: Unpack[ToolOptions]) -> None:
+        super().__init__(**options)
+        self.time_limit = options.get("timeout", self.time_limit)
+        expect_positive(self.time_limit, f"{type(self).__name__}(timeout=)")
+        # The tool explains its own timeout best, but the run must know of one that leaves doubt.
+        self.timeout = None if self.idempotent else self.time_limit
+
+    def run(self, *args: Any, **keywords: Any) -> Any:
+        return run_blocking(self.run_async(*args, **keywords))
+
+    @functools.cached_property
+    def _signature(self) -> Signature:
+        overridden = type(self).run is not AsyncTool.run
+        return self._read_signature(self.run if overridden else self.run_async)

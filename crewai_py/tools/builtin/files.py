@@ -1,0 +1,205 @@
+"""Reading, writing and listing the files below one folder."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+import os
+from collections.abc import Iterator
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any, TextIO, Unpack
+
+from crewai_py._checks import expect, expect_count
+from crewai_py._files import write_private
+from crewai_py._text import encoding_of, excerpt
+from crewai_py.errors import ToolError
+from crewai_py.facts import Fact
+from crewai_py.tools.base import ToolOptions
+from crewai_py.tools.builtin.base import BuiltinTool
+from crewai_py.tools.context import ToolContext
+
+_MAX_WRITTEN, _MAX_LISTED = 10 * 2**20, 1000
+
+
+class _FileTool(BuiltinTool):
+    def __init__(self, root: str | Path = ".", **options: Unpack[ToolOptions]) -> None:
+        super().__init__(**options)
+        expect(isinstance(root, str | os.PathLike), f"{type(self).__name__}(root=)", "a path", root)
+        self.root = Path(root).expanduser().resolve()
+
+    @contextlib.contextmanager
+    def _inside(self, path: str) -> Iterator[Path]:
+        """Where `path` really leads. The system's errors are put in terms of `path` alone."""
+        try:
+            real = self.root / path
+            if real.drive.lower() == self.root.drive.lower():  # Resolving a share would connect.
+                real = real.resolve()
+            # At a loop of links, `resolve` may give up and leave the later links as they are.
+            if not real.is_relative_to(self.root) or real != real.resolve():
+                raise ToolError(f"{path!r} is outside the folder. Give a relative path inside it.")
+            if real.exists() and not (real.is_file() or real.is_dir()):
+                raise ToolError(f"{path!r} is a pipe, socket or device. Name an ordinary file.")
+            yield real
+        except (OSError, ValueError, RuntimeError) as error:
+            cause = getattr(error, "strerror", "It is malformed, or its links form a loop")
+            raise ToolError(f"Cannot use {path[:200]!r}: {cause}. Check the path.") from error
+
+
+class FileReadTool(_FileTool):
+    """`encoding` is that of files with no byte order mark. `max_chars` is the size of a page."""
+
+    name = "file_read"
+
+    def __init__(
+        self,
+        root: str | Path = ".",
+        *,
+        encoding: str = "utf-8",
+        max_chars: int = 50_000,
+        **options: Unpack[ToolOptions],
+    ) -> None:
+        super().__init__(root, **options)
+        expect_count(max_chars, "FileReadTool(max_chars=)", least=1)
+        try:
+            "".encode(encoding)
+        except (LookupError, TypeError):
+            expect(False, "FileReadTool(encoding=)", "a name such as 'cp1252'", encoding)
+        self.encoding, self.max_chars = encoding, max_chars
+
+    def run(
+        self,
+        path: str,
+        start_line: int = 1,
+        line_count: int | None = None,
+        *,
+        context: ToolContext[Any] | None = None,
+    ) -> str:
+        """Read a text file.
+
+        Args:
+            path: The file's relative path.
+            start_line: The first line to read.
+            line_count: How many lines to read. Leave it out for all.
+        """
+        with self._inside(path) as real, real.open("rb") as file:
+            encoding = encoding_of(start := file.peek(), self.encoding)
+            if "\0" in start.decode(encoding, "ignore"):
+                raise ToolError(f"{path!r} has NUL bytes, like a binary file. Save it as UTF-8.")
+            try:
+                with io.TextIOWrapper(file, encoding) as stream:
+                    text, mark = self._page(stream, max(start_line, 1), line_count)
+            except UnicodeError:
+                raise ToolError(
+                    f"{path!r} is not {encoding} text. If it was saved on Windows, save it as "
+                    'UTF-8, or set FileReadTool(encoding="cp1252").'
+                ) from None
+        if context and text.strip():
+            name = real.relative_to(self.root).as_posix()
+            context.add_fact(Fact(excerpt(text), name, real.as_uri(), text))
+        return text + mark
+
+    def _page(self, stream: TextIO, first: int, count: int | None) -> tuple[str, str]:
+        """Whole lines from `first` on, and a mark if the file has more."""
+        kept: list[str] = []
+        room, number = self.max_chars, 0
+        for number, line in enumerate(_lines(stream, self.max_chars + 1), 1):
+            if number < first:
+                continue
+            if kept and (len(line) > room or len(kept) == count):
+                return "".join(kept), f"[The file goes on. For more, use start_line={number}.]"
+            if len(line.removesuffix("\n")) > room:
+                return line[
+                    :room
+                ], f"\n[This line was cut. For the next, use start_line={number + 1}.]"
+            kept.append(line)
+            room -= len(line)
+        if number and not kept:
+            raise ToolError(f"The file ends at line {number}. Give an earlier start_line.")
+        return "".join(kept), "" if kept else "[The file is empty.]"
+
+
+def _lines(stream: TextIO, longest: int) -> Iterator[str]:
+    """The start of each line, so that memory use does not depend on the file."""
+    while line := stream.readline(longest):
+        yield line
+        while line and not line.endswith("\n"):
+            line = stream.readline(2**16)
+
+
+class FileWriteTool(_FileTool):
+    """An existing file is replaced only with `overwrite=True`, which the model cannot set."""
+
+    name = "file_write"
+    parallel = False
+
+    def __init__(
+        self, root: str | Path = ".", *, overwrite: bool = False, **options: Unpack[ToolOptions]
+    ) -> None:
+        super().__init__(root, **options)
+        expect(isinstance(overwrite, bool), "FileWriteTool(overwrite=)", "True or False", overwrite)
+        self.overwrite = overwrite
+
+    def run(self, path: str, content: str) -> str:
+        """Write a text file.
+
+        Args:
+            path: The file's relative path.
+            content: All of its text.
+        """
+        if len(data := content.encode(errors="backslashreplace")) > _MAX_WRITTEN:
+            raise ToolError(f"The content is over {_MAX_WRITTEN:,} bytes. Write several files.")
+        with self._inside(path) as real:
+            if real.is_dir() or real == self.root:
+                raise ToolError(f"{path!r} is a folder. Add the file's name.")
+            if self.overwrite:
+                write_private(real, data)
+            elif not _create(real, data):
+                raise ToolError(f"{path!r} exists and may not be overwritten. Choose another name.")
+        return f"Wrote {len(content):,} characters to {path}."
+
+
+def _create(path: Path, data: bytes) -> bool:
+    """Whether `path` now holds `data`. Unlike a rename, a link never replaces a file."""
+    draft = path.with_name(f".{os.urandom(8).hex()}.tmp")
+    write_private(draft, data)
+    try:
+        try:
+            path.hardlink_to(draft)
+        except OSError:  # Perhaps the file system has no links. Then claim the name first.
+            path.touch(0o600, exist_ok=False)
+            draft.replace(path)
+    except FileExistsError:
+        return path.stat().st_size == len(data) and path.read_bytes() == data
+    finally:
+        draft.unlink(missing_ok=True)
+    return True
+
+
+class FileListTool(_FileTool):
+    name = "file_list"
+
+    def run(self, path: str = ".", pattern: str = "") -> str:
+        """List the files in a folder.
+
+        Args:
+            path: The folder's relative path.
+            pattern: Such as *.csv, to find files by name in its subfolders too.
+        """
+        with self._inside(path) as real:
+            found = list(itertools.islice(self._entries(real, pattern), _MAX_LISTED + 1))
+        if found[_MAX_LISTED:]:
+            found[-1] = f"[Cut at {_MAX_LISTED:,} entries. Give a subfolder or a pattern.]"
+        return "\n".join(found) or "[No files.]"
+
+    def _entries(self, folder: Path, pattern: str) -> Iterator[str]:
+        for entry in sorted(folder.iterdir()):
+            name, is_folder = entry.relative_to(self.root).as_posix(), entry.is_dir()
+            if not pattern or fnmatch(f"/{name}".lower(), f"*/{pattern.split('**/')[-1].lower()}"):
+                yield f"{name}/" if is_folder else name
+            if pattern and is_folder and entry.resolve() == entry:  # Links are not followed.
+                try:
+                    yield from self._entries(entry, pattern)
+                except PermissionError:
+                    yield f"[{name}/ cannot be read.]"
