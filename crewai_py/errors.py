@@ -6,8 +6,12 @@ CrewError
 ├── OutputError      the model never gave a valid answer
 ├── GuardrailError   a check rejected the answer for good
 ├── LimitExceeded    a limit on tokens, calls, cost, turns or time was reached
+├── RunPaused        the run waits for a person; `pending` says for what
+├── RunDiverged      the code or the inputs are not those of the recorded run
 ├── RunCancelled     the caller cancelled the run
 ├── RunBusy          something else is already working on it
+├── RunNotFound      the journal has no such run, or none of this owner
+├── JournalError     the journal cannot be read or written, or fails verification
 ├── ToolError        raised by your tool: tell the model exactly this
 └── StopRun          raised by your tool or hook: end the whole run
 """
@@ -86,12 +90,37 @@ class LimitExceeded(CrewError):
         self.limit = limit
 
 
+class RunPaused(CrewError):
+    """The run waits for decisions on `pending`. Decide them, then kick it off again by its id."""
+
+    def __init__(self, message: str, *, pending: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.pending = list(pending)
+
+
+class RunDiverged(CrewError):
+    """What is running is not what was recorded. `step` and `field` say where."""
+
+    def __init__(self, message: str, *, step: str = "", field: str = "") -> None:
+        super().__init__(message)
+        self.step = step
+        self.field = field
+
+
 class RunCancelled(CrewError):
-    """The run was cancelled through its `CancelToken`, or by closing its stream."""
+    """The run was cancelled: by its `CancelToken`, by closing its stream, or in the journal."""
 
 
 class RunBusy(CrewError):
     """Something else is already working on this run or conversation."""
+
+
+class RunNotFound(CrewError):
+    """The journal has no run of this id, or it is another owner's."""
+
+
+class JournalError(CrewError):
+    """The journal could not be read or written. What it had stored is unchanged."""
 
 
 class ToolError(CrewError):

@@ -1,0 +1,1 @@
+"""The journal: every run as a record."""
