@@ -18,8 +18,8 @@ TOOLS = {
     "FileReadTool": ("file_read", [], "path start_line line_count", True, True),
     "FileWriteTool": ("file_write", [], "path content", True, False),
     "FileListTool": ("file_list", [], "path pattern", True, True),
-    "JSONTool": ("json", [], "action data path overlay", True, True),
-    "RegexTool": ("regex", [], "action pattern text replacement", True, True),
+    "JSONTool": ("json", [], "data path action overlay", True, True),
+    "RegexTool": ("regex", [], "pattern text action replacement", True, True),
     "ShellTool": ("shell", [[sys.executable]], "command", False, False),
     "DockerTool": ("docker", [], "code", True, True),
     "WebSearchTool": ("web_search", [], "query", True, True),
@@ -76,15 +76,13 @@ def test_the_built_in_tools_load_on_first_use():
 def test_one_async_tool_serves_threads_coroutines_and_agents():
     regex = tools.RegexTool()
     with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(lambda text: regex.run("match", r"\d", text), "123")) == list("123")
+        assert list(pool.map(lambda text: regex.run(r"\d", text, "match"), "123")) == list("123")
 
     async def main():
-        return regex("test", "a", "a"), await regex.run_async("test", "a", "b")
+        return regex("a", "a", "test"), await regex.run_async("a", "b", "test")
 
     assert asyncio.run(main()) == (True, False)
-    result = crew_calling(
-        regex, {"action": "find_all", "pattern": r"\d+", "text": "1 22"}
-    ).kickoff()
+    result = crew_calling(regex, {"pattern": r"\d+", "text": "1 22"}).kickoff()
     assert traces(result)[0].output == '["1", "22"]'
 
 
@@ -92,6 +90,6 @@ def test_an_agent_uses_the_run_method_of_a_subclass():
     class Digits(tools.RegexTool):
         def run(self, text: str) -> str:
             """The digits in a text."""
-            return super().run("replace", r"\D", text)
+            return super().run(r"\D", text, "replace")
 
     assert traces(crew_calling(Digits(), {"text": "a1b2"}).kickoff())[0].output == "12"

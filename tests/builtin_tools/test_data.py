@@ -15,6 +15,11 @@ from tests.builtin_tools.helpers import crew_calling, refusal, traces
 ZONES = {"UTC": 0, "z": 0, "UTC+2": 2, "GMT -3": -3, "+05:30": 5.5, "-0330": -3.5}
 ZONES |= {"Asia/Kolkata": 5.5, "asia/tokyo": 9, "Hong Kong": 8}
 DOCUMENT = '{"users": [{"name": "Zoë", "id": 12345678901234567890.10}], "a.b": null, "n": 1e999}'
+JSON, REGEX = "action data path overlay", "action pattern text replacement"
+
+
+def named(arguments, names):
+    return dict(zip(names.split(), arguments, strict=False))
 
 
 @pytest.mark.parametrize("zone", ZONES)
@@ -67,7 +72,7 @@ def test_words_are_split_at_white_space_and_characters_are_code_points():
     ],
 )
 def test_json_is_queried_with_its_numbers_unchanged(arguments, answer):
-    assert JSONTool()(*arguments) == answer
+    assert JSONTool()(**named(arguments, JSON)) == answer
 
 
 @pytest.mark.parametrize(
@@ -88,7 +93,7 @@ def test_json_is_queried_with_its_numbers_unchanged(arguments, answer):
     ],
 )
 def test_a_json_refusal_names_the_cause(arguments, cause):
-    assert cause in refusal(JSONTool(), *arguments)
+    assert cause in refusal(JSONTool(), **named(arguments, JSON))
 
 
 def random_json(rng, depth):
@@ -102,17 +107,15 @@ def test_random_json_is_printed_as_the_standard_library_prints_it_and_every_path
     rng, tool = random.Random(3), JSONTool()
     for _ in range(300):
         text, path = json.dumps(value := random_json(rng, 4)), []
-        assert tool("format", text) == json.dumps(value, indent=2, ensure_ascii=False)
+        assert tool(text, action="format") == json.dumps(value, indent=2, ensure_ascii=False)
         while value and isinstance(value, list | dict) and rng.random() < 0.8:
             path.append(rng.choice(list(value) if isinstance(value, dict) else range(len(value))))
             value = value[path[-1]]
-        assert tool("query", text, ".".join(map(str, path))) == json.dumps(
-            value, ensure_ascii=False
-        )
+        assert tool(text, ".".join(map(str, path))) == json.dumps(value, ensure_ascii=False)
 
 
 def test_a_model_may_give_json_as_text_or_as_itself():
-    calls = [{"action": "query", "data": data, "path": "a"} for data in ('{"a": 1}', {"a": 2})]
+    calls = [{"data": data, "path": "a"} for data in ('{"a": 1}', {"a": 2})]
     assert [each.output for each in traces(crew_calling(JSONTool(), *calls).kickoff())] == [
         "1",
         "2",
@@ -131,7 +134,7 @@ def test_a_model_may_give_json_as_text_or_as_itself():
     ],
 )
 def test_regular_expressions_are_pythons(arguments, answer):
-    assert RegexTool()(*arguments) == answer
+    assert RegexTool()(**named(arguments, REGEX)) == answer
 
 
 @pytest.mark.parametrize(
@@ -146,7 +149,7 @@ def test_regular_expressions_are_pythons(arguments, answer):
     ],
 )
 def test_a_regex_refusal_names_the_cause(arguments, cause):
-    assert cause in refusal(RegexTool(), *arguments)
+    assert cause in refusal(RegexTool(), **named(arguments, REGEX))
 
 
 def test_a_runaway_pattern_is_stopped_and_the_model_told_why():
@@ -160,4 +163,4 @@ def test_matching_does_not_load_files_from_the_working_directory(tmp_path, monke
     (tmp_path / "json.py").write_text("raise SystemExit('loaded')")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert RegexTool()("test", "a", "a") is True
+    assert RegexTool()("a", "a", "test") is True

@@ -79,7 +79,7 @@ class FileReadTool(_FileTool):
         """Read a text file.
 
         Args:
-            path: The file's relative path.
+            path: The file's name, or its path from the current folder.
             start_line: The first line to read.
             line_count: How many lines to read. Leave it out for all.
         """
@@ -145,8 +145,8 @@ class FileWriteTool(_FileTool):
         """Write a text file.
 
         Args:
-            path: The file's relative path.
-            content: All of its text.
+            path: The file's name, or its path from the current folder.
+            content: The text to write.
         """
         if len(data := content.encode(errors="backslashreplace")) > _MAX_WRITTEN:
             raise ToolError(f"The content is over {_MAX_WRITTEN:,} bytes. Write several files.")
@@ -184,7 +184,7 @@ class FileListTool(_FileTool):
         """List the files in a folder.
 
         Args:
-            path: The folder's relative path.
+            path: A subfolder. Leave it out for the current folder.
             pattern: Such as *.csv, to find files by name in its subfolders too.
         """
         with self._inside(path) as real:

@@ -19,9 +19,9 @@ class JSONTool(BuiltinTool):
 
     def run(
         self,
-        action: Literal["query", "keys", "validate", "format", "parse", "merge"],
         data: str | dict[str, Any] | list[Any],
         path: str = "",
+        action: Literal["query", "keys", "validate", "format", "parse", "merge"] = "query",
         overlay: str | dict[str, Any] = "",
     ) -> str:
         """Get a value from JSON, list its keys, or validate, format or merge it.

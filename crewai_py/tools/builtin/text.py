@@ -31,9 +31,9 @@ class RegexTool(AsyncTool):
 
     async def run_async(
         self,
-        action: Literal["find_all", "match", "test", "replace", "split"],
         pattern: str,
         text: str,
+        action: Literal["find_all", "match", "test", "replace", "split"] = "find_all",
         replacement: str = "",
     ) -> Any:
         r"""Search, replace or split text with a regular expression.
