@@ -1,0 +1,82 @@
+"""How a body becomes stored text, and the hashes that tie a run's entries together."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from crewai_py.errors import JournalError
+
+VERSION = 1
+Body = dict[str, Any]
+
+compact = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+class Link(NamedTuple):
+    """An entry as it is stored."""
+
+    number: int
+    hash: str
+    text: str
+
+
+def encode(body: Mapping[str, Any]) -> str:
+    try:
+        return compact({"v": VERSION, **body})
+    except (TypeError, ValueError, RecursionError) as error:
+        raise JournalError(f"A {body.get('type')!r} entry is not JSON: {error}.") from None
+
+
+def parse(text: str, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise JournalError(f"{where} is not valid JSON: {error}.") from None
+
+
+def readable(body: Any, where: str) -> Body:
+    """`body`, if it is an entry that this release understands."""
+    version = body.get("v", VERSION) if isinstance(body, dict) else None
+    if isinstance(version, int) and version > VERSION:
+        raise JournalError(
+            f"{where} has format {version}, and this release reads up to {VERSION}. "
+            "Upgrade crewai_py."
+        )
+    if version != VERSION or not isinstance(body.get("type"), str):
+        raise JournalError(f'{where} is not an entry: an object with "v": 1 and a "type".')
+    return dict(body)
+
+
+def decode(run_id: str, number: int, text: str) -> Body:
+    where = f"Entry {number} of run {run_id!r}"
+    return readable(parse(text, where), where)
+
+
+def link(run_id: str, number: int, previous: str, text: str) -> Link:
+    covered = f"{previous}\n{run_id}\n{number}\n{text}"
+    return Link(number, hashlib.sha256(covered.encode()).hexdigest(), text)
+
+
+def check(run_id: str, links: Sequence[Link], length: int, last_hash: str) -> None:
+    """Raise unless `links` are an unbroken chain that ends where the store says it does."""
+    previous = ""
+    for number, stored in enumerate(links, 1):
+        if stored.number != number:
+            raise _damaged(run_id, number, "is missing")
+        if stored != link(run_id, number, previous, stored.text):
+            raise _damaged(run_id, number, "was changed or moved")
+        previous = stored.hash
+    if len(links) < length:
+        raise _damaged(run_id, len(links) + 1, "is missing")
+    if previous != last_hash:
+        raise _damaged(run_id, len(links), "is not the last one that was written")
+
+
+def _damaged(run_id: str, number: int, how: str) -> JournalError:
+    return JournalError(
+        f"Run {run_id!r} is damaged: entry {number} {how}. "
+        "Restore the journal from a backup; export() gives what is left."
+    )

@@ -1,0 +1,147 @@
+"""One worker's right to append to one run."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, Literal, overload
+
+from crewai_py.errors import JournalError, RunBusy, RunCancelled
+from crewai_py.journal import reading, writing
+from crewai_py.journal.chain import Body
+from crewai_py.journal.store import Head, Job, Store
+from crewai_py.journal.writing import Draft
+
+
+class Claim:
+    """Its methods never block, and cancelling their futures does not stop the write."""
+
+    def __init__(
+        self, run_id: str, submit: Callable[[Job[Any]], Future[Any]], let_go: Callable[[int], None]
+    ) -> None:
+        self.run_id = run_id
+        self.entries: list[Body] = []
+        """The run's bodies at the moment of the claim. Appending does not add to them."""
+        self.created = False
+        self.read_only = False
+        self._submit, self._let_go = submit, let_go
+        self._epoch = int.from_bytes(os.urandom(5)) + 1
+        self._holder: int | None = None  # A process id, since a forked child has this object too.
+        self._unsent: list[Draft] = []
+        self._failure = ""
+        self._sending = threading.Lock()
+
+    def take(self, owner: str | None, first: Sequence[Body] | None, reopen: bool) -> Future[Claim]:
+        drafts = [writing.draft(body) for body in first or ()]
+
+        def work(store: Store) -> Claim:
+            if not future.cancelled():
+                self._take(store, owner, drafts, reopen)
+            return self
+
+        def then(error: Exception | None) -> None:
+            if error or future.cancelled():
+                self._let_go(self._epoch)
+            elif not self.read_only:
+                self._holder = os.getpid()
+
+        future: Future[Claim] = Future()
+        return self._submit(Job(work, "write", then, future))
+
+    def _take(self, store: Store, owner: str | None, first: list[Draft], reopen: bool) -> None:
+        head = store.head(self.run_id)
+        self.created = head is None
+        if head is None and first:
+            self.entries = [json.loads(each.text) for each in first]
+            run = self.entries[0]
+            head = Head(self.run_id, run["kind"], run["name"], owner, run.get("batch"), time.time())
+            store.create(head)
+        elif head is None or head.owner != owner:
+            raise reading.not_found(self.run_id)
+        elif head.status == "cancelled":
+            raise self._cancelled()
+        else:
+            self.read_only = head.status == "completed" and not reopen
+            if not self.read_only:
+                writing.refuse_if_held(store, head)
+            self.entries = [entry.data for entry in reading.entries(store, head)]
+        if not self.read_only:
+            head.status, head.outcome, head.epoch = "running", 0, self._epoch
+            store.hold(head)
+            writing.append(store, head, first if self.created else ())
+
+    @overload
+    def append(self, *bodies: Body, lazily: Literal[False] = False) -> Future[None]: ...
+    @overload
+    def append(self, *bodies: Body, lazily: Literal[True]) -> None: ...
+    def append(self, *bodies: Body, lazily: bool = False) -> Future[None] | None:
+        """Resolves once the bodies are durable. Lazy ones ride with the next append or release."""
+        with self._sending:
+            self._add(bodies)
+            return None if lazily else self._send(last=False)
+
+    def release(self, *bodies: Body) -> Future[None]:
+        """Append, then let go of the run, even if the append fails."""
+        with self._sending:
+            if self._holder != os.getpid():
+                nothing: Future[None] = Future()
+                nothing.set_result(None)
+                return nothing
+            self._add(bodies)
+            return self._send(last=True)
+
+    def __del__(self) -> None:
+        # A task can be cancelled just as its claim arrives, and then never sees it.
+        if self._holder and not sys.is_finalizing():
+            self.release()
+
+    def _add(self, bodies: Sequence[Body]) -> None:
+        try:
+            self._unsent += [writing.draft(body) for body in bodies]
+        except JournalError as error:
+            # Through the queue, so that it fails the appends after it and none before it.
+            reason = str(error)
+            self._submit(Job(lambda _: self._fail(reason), "write"))
+
+    def _fail(self, reason: str) -> None:
+        self._failure = self._failure or reason
+
+    def _send(self, *, last: bool) -> Future[None]:
+        drafts, self._unsent = self._unsent, []
+        epoch = self._epoch if self._holder == os.getpid() else -1
+        if last:
+            self._holder = None
+
+        def then(error: Exception | None) -> None:
+            if isinstance(error, JournalError):  # The other refusals repeat by themselves.
+                self._fail(str(error))
+            if last:
+                self._let_go(epoch)
+
+        return self._submit(
+            Job(lambda store: self._write(store, epoch, drafts, last), "write", then)
+        )
+
+    def _write(self, store: Store, epoch: int, drafts: list[Draft], last: bool) -> None:
+        if self._failure:
+            raise JournalError(self._failure)
+        head = reading.find(store, self.run_id)
+        if head.epoch != epoch:
+            raise RunBusy(f"This worker does not hold run {self.run_id!r}, so it cannot add to it.")
+        refused = head.status == "cancelled" and bool(drafts or not last)
+        if refused:  # What has already happened is still worth knowing.
+            drafts = [each for each in drafts if each.type == "finished"]
+        if last:
+            head.epoch = 0
+            head.status = "interrupted" if head.status == "running" else head.status
+        writing.append(store, head, drafts)
+        if refused:
+            raise self._cancelled()
+
+    def _cancelled(self) -> RunCancelled:
+        return RunCancelled(f"Run {self.run_id!r} was cancelled, which is final. Use a new run_id.")

@@ -1,0 +1,92 @@
+"""Reading runs from a store."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import time
+from typing import Any, TypeVar
+
+from crewai_py.errors import JournalError, RunNotFound
+from crewai_py.journal import chain
+from crewai_py.journal.chain import Body, Link
+from crewai_py.journal.decisions import Decision, Pending
+from crewai_py.journal.records import Entry, RunInfo
+from crewai_py.journal.store import Head, Store
+from crewai_py.run.usage import Usage
+
+R = TypeVar("R", Pending, Decision, Usage)
+
+
+def not_found(run_id: str) -> RunNotFound:
+    """The same words for another owner's run, whose existence is a secret too."""
+    return RunNotFound(f"The journal has no run {run_id!r}.")
+
+
+def find(store: Store, run_id: str, owner: str | None = None) -> Head:
+    head = store.head(run_id)
+    if head is None or owner not in (None, head.owner):
+        raise not_found(run_id)
+    return head
+
+
+def verified(store: Store, head: Head) -> list[Link]:
+    links = store.links(head)
+    chain.check(head.run_id, links, head.length, head.hash)
+    return links
+
+
+def entries(store: Store, head: Head) -> list[Entry]:
+    return [
+        Entry(n, hash, chain.decode(head.run_id, n, text))
+        for n, hash, text in verified(store, head)
+    ]
+
+
+def pending_at(store: Store, head: Head, number: int) -> Pending:
+    return _build(Pending, {"run_id": head.run_id, **_body(store, head, number)["pending"]})
+
+
+def decision_at(store: Store, head: Head, number: int) -> Decision:
+    return _build(Decision, _body(store, head, number)["decision"])
+
+
+def has_expired(pending: Pending) -> bool:
+    return pending.expires_at is not None and pending.expires_at <= time.time()
+
+
+def open_requests(store: Store, head: Head) -> list[Pending]:
+    asked = (pending_at(store, head, number) for number in store.undecided(head))
+    return [pending for pending in asked if not has_expired(pending)]
+
+
+def describe(store: Store, head: Head) -> RunInfo:
+    try:
+        outcome = _body(store, head, head.outcome) if head.outcome else {}
+        details: dict[str, Any] = {
+            "inputs": _body(store, head, 1).get("inputs") or {},
+            "raw": outcome.get("raw") or "",
+            "error": outcome.get("error") or "",
+            "pending": open_requests(store, head),
+        }
+    except JournalError as error:  # One unreadable run must not hide the others in a list.
+        details = {"error": str(error)}
+    spent = json.loads(head.spent)
+    shared = ("run_id", "kind", "name", "owner", "batch", "status", "created_at", "updated_at")
+    return RunInfo(
+        **{name: getattr(head, name) for name in shared},
+        **details,
+        usage=_build(Usage, spent),
+        model_calls=spent.get("model_calls", 0),
+        tool_calls=spent.get("tool_calls", 0),
+        _position=head.position,
+    )
+
+
+def _body(store: Store, head: Head, number: int) -> Body:
+    return chain.decode(head.run_id, number, store.text(head, number))
+
+
+def _build(kind: type[R], values: Body) -> R:
+    """Skips the fields that a later release has added."""
+    return kind(**{f.name: values[f.name] for f in dataclasses.fields(kind) if f.name in values})
