@@ -25,10 +25,10 @@ from crewai_py.llm.base import Prompt
 from crewai_py.llm.images import ImageSource
 from crewai_py.prompts import Prompts
 from crewai_py.run.blocking import run_blocking
+from crewai_py.run.launch import RunOptions
 from crewai_py.run.limits import Limits
 from crewai_py.run.outputs import CrewOutput
 from crewai_py.run.rates import RateLimit, as_rate_limit
-from crewai_py.run.start import RunOptions
 from crewai_py.run.stream import RunStream
 from crewai_py.tools.base import as_tools
 

@@ -2,41 +2,72 @@
 
 from __future__ import annotations
 
-import threading
+import functools
+import os
 from collections.abc import Awaitable, Callable
-from typing import Unpack
+from typing import Any, Unpack
 
 from crewai_py._checks import as_list, expect, expect_text
 from crewai_py.agent import Agent, MessageOptions
 from crewai_py.crew import Crew
-from crewai_py.errors import RunBusy
+from crewai_py.errors import ConfigError, CrewError, JournalError, RunBusy, RunPaused
+from crewai_py.journal.base import Journal
 from crewai_py.llm.base import Prompt, as_messages
 from crewai_py.llm.images import Image
 from crewai_py.llm.messages import Message
 from crewai_py.process.message import message_run
+from crewai_py.process.turn_log import StoredTurnLog, TurnLog, Turns, as_message
 from crewai_py.run.blocking import run_blocking
+from crewai_py.run.launch import RunOptions, loaded_inputs, stored_inputs
+from crewai_py.run.node import Sink
 from crewai_py.run.outputs import CrewOutput
-from crewai_py.run.step import Sink
+from crewai_py.run.record import Body
 from crewai_py.run.stream import RunStream
 
 
 class Conversation:
     """It holds the messages, so the agent or crew stays free to serve other people.
 
-    Each turn is an ordinary run. One that fails leaves `messages` as it was.
+    Each turn is an ordinary run, and one that fails leaves `messages` as it was. With an `id`
+    and a journal, the conversation is stored under that id and its `owner`, and any process can
+    go on with it.
     """
 
     def __init__(
-        self, partner: Agent | Crew, messages: Prompt = (), **options: Unpack[MessageOptions]
+        self,
+        partner: Agent | Crew,
+        messages: Prompt = (),
+        *,
+        id: str | None = None,
+        **options: Unpack[MessageOptions],
     ) -> None:
-        """`messages` continues an earlier conversation. `options` apply to every turn."""
+        """`messages` come before the first turn. `options` apply to every turn."""
         expect(isinstance(partner, Agent | Crew), "Conversation()", "an Agent or a Crew", partner)
-        self.partner = partner
-        self.messages: list[Message] = as_messages(messages)
-        self._options = options
-        self._turn = threading.Lock()
+        expect_text(id, "Conversation(id=)", required=id is not None)
+        self.partner, self.id = partner, id
+        self._opening, self._options = as_messages(messages), options
+        journal = options.get("journal") or getattr(partner, "journal", None)
+        self._journalled = isinstance(journal, Journal)
+        self._log = TurnLog()
+        self.key: str | None = None
+        """The id that the journal keeps it under, for `journal.delete` and `runs(batch=)`."""
+        if id is not None:
+            if not isinstance(journal, Journal):
+                raise ConfigError("A conversation with an id= is stored, so it needs a journal=.")
+            self._log = StoredTurnLog(journal, id, options.get("owner"))
+            self.key = self._log.key
+
+    @property
+    def messages(self) -> list[Message]:
+        """The answered turns."""
+        return [*self._opening, *self._log.read().history()]
 
     def send(self, message: str, **options: Unpack[MessageOptions]) -> CrewOutput:
+        """Answer `message`, after finishing any turn that was paused or cut short by a crash.
+
+        If that turn still waits for a person, this raises its `RunPaused`, and `message` is not
+        kept: send it again later.
+        """
         return run_blocking(self.send_async(message, **options))
 
     async def send_async(self, message: str, **options: Unpack[MessageOptions]) -> CrewOutput:
@@ -47,26 +78,68 @@ class Conversation:
     ) -> RunStream:
         return RunStream(self._prepare(message, options), hold)
 
+    def resume(self, **options: Unpack[MessageOptions]) -> CrewOutput:
+        """Finish the turn that was paused or cut short, with no new message."""
+        return run_blocking(self.resume_async(**options))
+
+    async def resume_async(self, **options: Unpack[MessageOptions]) -> CrewOutput:
+        return await self._take_turn(None, self._options | options, None)
+
     def _prepare(
         self, text: str, given: MessageOptions
     ) -> Callable[[Sink | None], Awaitable[CrewOutput]]:
         expect_text(text, "A conversation's message", required=True)
         options = self._options | given
-        images = [Image.load(each) for each in as_list(options.pop("images", ()), "images=")]
-        message = Message("user", text, images)
+        images = [Image.load(each).as_url for each in as_list(options.pop("images", ()), "images=")]
+        asked = {"type": "asked", "text": text, "images": images}
+        return functools.partial(self._take_turn, asked, options)
 
-        async def turn(sink: Sink | None) -> CrewOutput:
-            if not self._turn.acquire(blocking=False):
-                raise RunBusy(
-                    "This conversation is still answering a message. Wait for that first."
-                )
-            try:
-                output = await message_run(self.partner, [*self.messages, message], options).run(
-                    sink
-                )
-                self.messages += [message, Message("assistant", output.raw)]
-                return output
-            finally:
-                self._turn.release()
+    async def _take_turn(
+        self, asked: Body | None, options: MessageOptions, sink: Sink | None
+    ) -> CrewOutput:
+        if self.id and options.get("owner") != self._options.get("owner"):
+            raise ConfigError("A stored conversation has one owner. Give it to Conversation().")
+        async with self._log.claimed() as turns:
+            if unfinished := turns.unfinished():
+                # The same message again is a retry of that turn, not a second one.
+                if asked is None or asked.items() <= unfinished.items():
+                    return await self._answer(turns, unfinished, options, sink)
+                await self._finish(turns, unfinished, options)
+            if asked is None:
+                raise ConfigError("This conversation has no unfinished turn to resume.")
+            if self._journalled:
+                run_id = options.get("run_id") or os.urandom(12).hex()
+                asked = asked | {
+                    "run_id": run_id,
+                    "inputs": stored_inputs(options.get("inputs") or {}),
+                }
+            await turns.add(asked)
+            return await self._answer(turns, asked, options, sink)
 
-        return turn
+    async def _finish(self, turns: Turns, unfinished: Body, options: MessageOptions) -> None:
+        """An old turn that fails is dropped, and must not take the new message with it."""
+        shared: Any = {k: v for k, v in options.items() if k in RunOptions.__optional_keys__}
+        try:
+            await self._answer(turns, unfinished, self._options | shared, None)
+        except CrewError:
+            if turns.unfinished():
+                raise
+
+    async def _answer(
+        self, turns: Turns, asked: Body, options: MessageOptions, sink: Sink | None
+    ) -> CrewOutput:
+        if "run_id" in asked:
+            options = options | {
+                "run_id": asked["run_id"],
+                "inputs": loaded_inputs(asked["inputs"]),
+            }
+        try:
+            messages = [*self._opening, *turns.history(), as_message(asked)]
+            output = await message_run(self.partner, messages, options, self.key).run(sink)
+        except BaseException as error:
+            # A turn that waits, or that another worker has, stays open.
+            if not (self._journalled and isinstance(error, RunPaused | RunBusy | JournalError)):
+                await turns.add({"type": "dropped"})
+            raise
+        await turns.add({"type": "answered", "text": output.raw})
+        return output

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from crewai_py._keywords import strict_keywords
 from crewai_py.process.casting import Casting
+from crewai_py.process.crew_run import CrewRun
 from crewai_py.process.declaration import CrewDeclaration
-from crewai_py.process.scheduler import CrewRun
+from crewai_py.process.forks import fork_crew, latest_run
 from crewai_py.run.blocking import run_blocking
+from crewai_py.run.launch import RunOptions, launch_of
 from crewai_py.run.outputs import CrewOutput
-from crewai_py.run.start import Launch, RunOptions
 from crewai_py.run.stream import RunStream
+from crewai_py.task import Task
 
 if TYPE_CHECKING:
     from crewai_py.process.batch import BatchOptions, BatchOutput
@@ -58,6 +60,39 @@ class Crew(CrewDeclaration):
 
         return await Batch(Casting(self), inputs, options).run()
 
+    def fork(
+        self,
+        source: str,
+        /,
+        *,
+        at: Task | str,
+        inputs: Inputs | None = None,
+        **options: Unpack[RunOptions],
+    ) -> CrewOutput:
+        """Start a new run at the task `at`, with the run `source`'s outputs of the waves before.
+
+        `inputs` go on top of the old run's. This crew may differ from the one that made that run.
+        The keyword `run_id` names the new run.
+        """
+        return run_blocking(self.fork_async(source, at=at, inputs=inputs, **options))
+
+    async def fork_async(
+        self,
+        source: str,
+        /,
+        *,
+        at: Task | str,
+        inputs: Inputs | None = None,
+        **options: Unpack[RunOptions],
+    ) -> CrewOutput:
+        return await fork_crew(Casting(self), launch_of(inputs, options, self), source, at)
+
+    def replay(
+        self, task_id: Task | str, inputs: Inputs | None = None, **options: Unpack[RunOptions]
+    ) -> CrewOutput:
+        """As in CrewAI: fork this crew's latest run at a task, given as itself or by its name."""
+        source = run_blocking(latest_run(Casting(self), launch_of(inputs, options, self), task_id))
+        return self.fork(source, at=task_id, inputs=inputs, **options)
+
     def _prepare(self, inputs: Inputs | None, options: RunOptions) -> CrewRun:
-        launch = Launch({} if inputs is None else inputs, options)
-        return CrewRun(Casting(self), launch)
+        return CrewRun(Casting(self), launch_of(inputs, options, self))

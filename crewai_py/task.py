@@ -62,8 +62,10 @@ class Task:
     guardrails: Sequence[GuardrailLike] = ()
     """They run in order, after `guardrail`."""
     guardrail_max_retries: int = 3
-    """For each guardrail."""
+    """For each guardrail, and for a person's review."""
     loop: AgenticLoop | None = None
+    human_input: bool = False
+    """A person approves, edits or sends back the answer, after every other check."""
     output_file: str | os.PathLike[str] | None = None
     """Written as UTF-8 once the answer has passed every check."""
     callback: Callable[..., Any] | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ from crewai_py.llm.messages import Message
 from crewai_py.prompts import Prompts, render
 from crewai_py.run.events import StepKind
 from crewai_py.run.start import set_reporting
-from crewai_py.run.step import Step
+from crewai_py.run.step import Keep, Step
 from crewai_py.schema import Shape
 from crewai_py.task import Task
 from crewai_py.tools.base import Tool, loose_name
@@ -32,7 +33,8 @@ class Worker:
 
     agent: Agent
     role: str
-    goal: str
+    persona: Mapping[str, str]
+    """The agent's own texts, with the inputs filled in."""
     system: str
     llm: BaseLLM
     prompts: Prompts
@@ -46,14 +48,21 @@ class Worker:
             set_reporting(step, self.agent.verbose, self.agent.logger)
         return step
 
-    async def work(self, step: Step, work: Callable[[Step], Awaitable[T]]) -> T:
+    def given(self, tools: Sequence[Tool]) -> dict[str, Any]:
+        """What the user wrote for this agent, for a replayed test to compare."""
+        specs = [dataclasses.asdict(tool.spec) for tool in tools]
+        return {"agent": self.persona, "tools": specs}
+
+    async def work(
+        self, step: Step, work: Callable[[Step], Awaitable[T]], keep: Keep[T] | None = None
+    ) -> T:
         """Take one of this agent's steps through its gate, within the agent's time."""
         if seconds := self.agent.max_execution_time:
             message = (
                 f"The agent {self.role!r} reached its max_execution_time of {seconds} seconds."
             )
             step.expire_in(seconds, LimitExceeded(message, limit="max_execution_time"))
-        return await step.gate(work)
+        return await step.gate(work, keep)
 
 
 @dataclass(eq=False, slots=True)
@@ -68,6 +77,7 @@ class Job:
     """None until a manager chooses."""
     tools: Sequence[Tool] | None
     loop: AgenticLoop | None
+    human_input: bool
     shape: Shape | None
     guardrails: list[tuple[Guardrail, BaseLLM | None]]
     """Each with its own judge, if it names one."""
@@ -99,7 +109,9 @@ class Team:
 
 
 def roster(workers: Sequence[Worker], prompts: Prompts) -> str:
-    lines = (render(prompts.coworker, role=each.role, goal=each.goal) for each in workers)
+    lines = (
+        render(prompts.coworker, role=each.role, goal=each.persona["goal"]) for each in workers
+    )
     return "\n".join(" ".join(line.split()).removesuffix(":") for line in lines)
 
 

@@ -14,11 +14,14 @@ from crewai_py.engine.questions import ask_for, shape_of
 from crewai_py.engine.reading.structured import read_structured
 from crewai_py.errors import CrewError, GuardrailError
 from crewai_py.guardrails import Guardrail
+from crewai_py.journal.decisions import EXPIRY
 from crewai_py.llm.base import BaseLLM
 from crewai_py.prompts import render
+from crewai_py.run.asking import ask
 from crewai_py.run.context import call_back, call_function
 from crewai_py.run.outputs import TaskOutput
-from crewai_py.run.step import Step
+from crewai_py.run.step import Keep, Step
+from crewai_py.run.trail import fields_of
 from crewai_py.schema import InvalidValue, to_json
 
 
@@ -28,6 +31,9 @@ class Verdict:
     feedback: str = ""
     replacement: Any = None
     """Text or JSON data that stands for the answer from here on."""
+
+
+KEEP_VERDICT = Keep[Verdict](fields_of, lambda stored: Verdict(**stored))
 
 
 @dataclass(eq=False, frozen=True, slots=True)
@@ -55,8 +61,8 @@ class Evaluation:
     score: Annotated[float, {"minimum": 0, "maximum": 100}]
 
 
-def checks_for(job: Job, worker: Worker, team: Team) -> list[Check]:
-    """Guardrails come first, since most of them cost no model call."""
+def checks_for(job: Job, worker: Worker, team: Team, review: Check | None) -> list[Check]:
+    """The cheapest come first: guardrails, then models, then a person."""
     retries = job.task.guardrail_max_retries
     checks = [guardrail_check(rule, llm, worker, retries) for rule, llm in job.guardrails]
     if loop := job.loop_of(worker):
@@ -66,13 +72,25 @@ def checks_for(job: Job, worker: Worker, team: Team) -> list[Check]:
         checks.append(
             Check("evaluation", judge, loop.max_refinements, reviewer, allows_tools=tools)
         )
+    checks += [review] if review else []
+    if job.human_input:
+        checks.append(Check("a person", functools.partial(_ask_person, job), retries))
     return checks
+
+
+async def _ask_person(job: Job, output: TaskOutput, step: Step) -> Verdict:
+    schema = job.shape.schema if job.shape else {"type": "string"}
+    decision = await ask(step, "review", text=output.raw, schema=schema)
+    if decision.by == EXPIRY and not step.is_forgiven():
+        message = f"Nobody reviewed the answer to {job.name!r} within decision_timeout."
+        raise GuardrailError(message, raw=output.raw)
+    return Verdict(decision.approve, decision.feedback or "It was not accepted.", decision.result)
 
 
 def guardrail_check(rule: Guardrail, llm: BaseLLM | None, worker: Worker, retries: int) -> Check:
     if isinstance(rule.rule, str):
         # The judge is not the author: it gets none of the agent's persona.
-        judge = replace(worker, system="", llm=llm or worker.llm)
+        judge = replace(worker, system=render(worker.prompts.judge_system), llm=llm or worker.llm)
         work = functools.partial(_judge_sentence, rule.rule, judge)
     else:
         work = functools.partial(_call_rule, rule.rule or rule.check)

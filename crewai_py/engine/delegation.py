@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -10,15 +11,19 @@ from typing import Annotated, Any
 from crewai_py.engine.cast import Team, Worker, find_worker, no_such_worker, roster
 from crewai_py.engine.feed import feed_for
 from crewai_py.engine.loop import AgentLoop
-from crewai_py.engine.tool_call import Outcome
-from crewai_py.engine.toolbox import AgentTool, Toolbox, ToolMemory
+from crewai_py.engine.tool_call import KEEP_OUTCOME, Outcome
+from crewai_py.engine.tool_memory import ToolMemory
+from crewai_py.engine.toolbox import AgentTool, Toolbox
 from crewai_py.engine.transcript import Brief
-from crewai_py.errors import CrewError, StopRun
+from crewai_py.errors import CrewError
 from crewai_py.prompts import render
 from crewai_py.run.step import Step
 from crewai_py.tools.base import Tool
 
 DELEGATE = "delegate_to_coworker"
+
+# The asker went on from a failure, so a resume must meet the same one. A success just replays.
+_KEEP_FAILURE = dataclasses.replace(KEEP_OUTCOME, by_itself=False)
 
 
 def toolbox_for(
@@ -72,23 +77,21 @@ class Delegate(AgentTool):
         delegation.content["request"] = brief.description
         work = functools.partial(self._work, coworker, brief)
         try:
-            return Outcome(await coworker.work(delegation, work))
-        except StopRun:
-            raise
+            return await coworker.work(delegation, work, _KEEP_FAILURE)
         except CrewError as error:
             step.check()
-            step.warn(f"A request to {coworker.role!r} failed.", str(error))
-            return Outcome(
-                render(asker.prompts.tool_failed, name=DELEGATE, error=error), failed=True
-            )
+            delegation.warn(f"A request to {coworker.role!r} failed.", str(error))
+            told = render(asker.prompts.tool_failed, name=DELEGATE, error=error)
+            return await delegation.commit_failure(_KEEP_FAILURE, Outcome(told, failed=True), error)
 
-    async def _work(self, coworker: Worker, brief: Brief, step: Step) -> str:
+    async def _work(self, coworker: Worker, brief: Brief, step: Step) -> Outcome:
+        step.compare(lambda: coworker.given(coworker.agent.tools))
         chain = [*self._chain, coworker]
         toolbox = toolbox_for(self._team, chain, coworker.agent.tools, self._memory)
         feed = feed_for(step, coworker, aside=True)
         answer = await AgentLoop(step, coworker, brief, "delegation", toolbox, feed).answer()
         step.content["output"] = answer.text
-        return answer.text
+        return Outcome(answer.text)
 
 
 @functools.cache

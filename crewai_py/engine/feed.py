@@ -11,7 +11,8 @@ from collections.abc import Iterable
 from crewai_py.engine.cast import Worker
 from crewai_py.engine.reading.live_text import LiveText, Piece
 from crewai_py.llm.messages import Delta
-from crewai_py.run.step import Sink, Step
+from crewai_py.run.node import Sink
+from crewai_py.run.step import Step
 
 
 class Feed:

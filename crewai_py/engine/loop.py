@@ -5,18 +5,19 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, assert_never
 
 from crewai_py.engine.cast import Worker
 from crewai_py.engine.codecs import NativeCodec, ReactCodec, as_json
 from crewai_py.engine.feed import Feed
 from crewai_py.engine.model_call import call_model
-from crewai_py.engine.reading.decisions import Answer, AskAgain, Decision, UseTools
+from crewai_py.engine.reading.decisions import Answer, AskAgain, UseTools
 from crewai_py.engine.reading.structured import read_structured
-from crewai_py.engine.toolbox import Toolbox, ToolMemory, listed
+from crewai_py.engine.tool_memory import ToolMemory
+from crewai_py.engine.toolbox import Toolbox, listed
 from crewai_py.engine.transcript import CHARACTERS_PER_TOKEN, Brief, Transcript, cut
-from crewai_py.errors import LimitExceeded, ModelError, OutputError
+from crewai_py.engine.turns import KEEP_TURN, Turn
+from crewai_py.errors import CrewError, LimitExceeded, ModelError, OutputError, RunDiverged
 from crewai_py.llm.messages import Message, Purpose, Request, ToolCall
 from crewai_py.prompts import render
 from crewai_py.run.step import Step
@@ -27,12 +28,6 @@ MAX_SHRINKS = 8
 _PROMPT_SHARE = 0.8  # Of a context window; the rest is for the reply and for a wrong estimate.
 
 Schema = Mapping[str, Any]
-
-
-@dataclass(frozen=True, slots=True)
-class Turn:
-    decision: Decision
-    provider_data: Mapping[str, Any] | None = None
 
 
 class AgentLoop:
@@ -58,12 +53,57 @@ class AgentLoop:
         self._call_ids: set[str] = set()
         self._room: int | None = None
         """The characters that the transcript may take, once the model has refused more."""
-        self._warned_of_cut = False
+        self._warned_of_cut = self._replayed = False
+        setting = (worker.system, brief.description, brief.expected_output, brief.instructions)
+        self._told = [text for text in setting if text]
+        """Since the last turn, apart from what other entries of the journal hold."""
 
     def tell(self, text: str) -> None:
+        self._told.append(text)
         self._transcript.add(Message("user", text))
 
     async def answer(self, schema: Schema | None = None, *, tools: bool = True) -> Answer:
+        while True:
+            outcome = await self._take_turns(schema, tools)
+            if isinstance(outcome, Answer):
+                return outcome
+            if not self._step.is_forgiven():
+                raise outcome
+
+    async def typed_answer(
+        self,
+        shape: Shape,
+        repairs: int,
+        *,
+        tools: bool = True,
+        read: Callable[[str, Shape], Any] = read_structured,
+    ) -> tuple[str, Any]:
+        """The answer as JSON text and as a value of `shape`. It is valid, or this raises."""
+        left = repairs
+        while True:
+            answer = await self.answer(shape.schema, tools=tools)
+            try:
+                data = read(answer.text, shape)
+                return as_json(data), shape.load(data)
+            except InvalidValue as invalid:
+                problems = invalid.problems + ["it was cut off: be briefer"] * answer.cut_off
+            if left == 0 and not self._step.is_forgiven():
+                raise OutputError(
+                    f"{self._who()} gave no valid JSON in {repairs + 1} attempts:\n"
+                    f"{listed(problems)}\nThe last reply is in this error's `raw`. "
+                    "Raise max_repairs=, or simplify the type.",
+                    raw=answer.text,
+                    problems=problems,
+                )
+            left = left - 1 if left else repairs
+            feedback = listed(problems)
+            self._step.emit("structured_repair", name="schema", content={"feedback": feedback})
+            self.tell(render(self._prompts.repair, problems=feedback))
+            # With tools off the server can enforce the schema. But a model that has not yet used
+            # its tools gets one more chance to, or it could only make its values up.
+            tools = tools and not self._toolbox.used and left > 0
+
+    async def _take_turns(self, schema: Schema | None, tools: bool) -> Answer | CrewError:
         misses = 0
         for _ in range(self._worker.agent.max_iter):
             turn = await self._turn(schema, tools)
@@ -78,47 +118,15 @@ class AgentLoop:
                     if result := await self._use_tools(decision, turn):
                         return result
                 case AskAgain(reason, said):
-                    told = render(getattr(self._prompts, reason))
-                    self._transcript.add(Message("assistant", said), Message("user", told))
+                    self._transcript.add(Message("assistant", said))
+                    self.tell(render(getattr(self._prompts, reason)))
                     if (misses := misses + 1) == MAX_MISSES:
                         break
                 case _:
                     assert_never(decision)
         return await self._insist(schema, confused=misses > 0)
 
-    async def typed_answer(
-        self,
-        shape: Shape,
-        repairs: int,
-        *,
-        tools: bool = True,
-        read: Callable[[str, Shape], Any] = read_structured,
-    ) -> tuple[str, Any]:
-        """The answer as JSON text and as a value of `shape`. It is valid, or this raises."""
-        for repairs_left in range(repairs, -1, -1):
-            answer = await self.answer(shape.schema, tools=tools)
-            try:
-                data = read(answer.text, shape)
-                return as_json(data), shape.load(data)
-            except InvalidValue as invalid:
-                problems = (
-                    invalid.problems + ["your reply was cut off: be briefer"] * answer.cut_off
-                )
-            if repairs_left:
-                feedback = listed(problems)
-                self._step.emit("structured_repair", name="schema", content={"feedback": feedback})
-                self.tell(render(self._prompts.repair, problems=feedback))
-                # With tools off the server can enforce the schema. But a model that has not yet
-                # used its tools gets one more chance to, or it could only make its values up.
-                tools = tools and not self._toolbox.used and repairs_left > 1
-        raise OutputError(
-            f"{self._who()} gave no valid JSON in {repairs + 1} attempts:\n{listed(problems)}\n"
-            "The last reply is in this error's `raw`. Raise max_repairs=, or simplify the type.",
-            raw=answer.text,
-            problems=problems,
-        )
-
-    async def _insist(self, schema: Schema | None, confused: bool) -> Answer:
+    async def _insist(self, schema: Schema | None, confused: bool) -> Answer | CrewError:
         """Out of turns: ask once more, with tools off."""
         if self._toolbox.everything():
             self.tell(render(self._prompts.answer_now))
@@ -128,12 +136,12 @@ class AgentLoop:
                 self._step.warn(f"{self._who()} reached max_iter, and was made to answer.")
             return self._answered(turn.decision, turn)
         if confused:
-            raise OutputError(
+            return OutputError(
                 f"{self._who()} kept giving replies with no answer and no usable tool call. "
                 "If they were cut off, raise the model's max_tokens; or try another tool_mode.",
                 raw=turn.decision.said,
             )
-        raise LimitExceeded(
+        return LimitExceeded(
             f"{self._who()} had no answer after max_iter={self._worker.agent.max_iter} turns. "
             "Raise max_iter, or split the task.",
             limit="max_iter",
@@ -147,7 +155,8 @@ class AgentLoop:
         """Returns the result of a tool that ends the task."""
         if self._feed:
             self._feed.discard()
-        results = await self._toolbox.run(self._step, [self._with_id(c) for c in decision.calls])
+        asked = [self._with_id(call) for call in decision.calls]
+        results = await self._toolbox.run(self._step, asked, self._replayed)
         calls = [call for call, _ in results]
         messages = [
             Message("assistant", decision.said, (), calls, provider_data=turn.provider_data)
@@ -169,7 +178,15 @@ class AgentLoop:
     async def _turn(self, schema: Schema | None, tools: bool) -> Turn:
         step = self._step.child("llm_call")
         step.name, step.attrs["purpose"] = self._worker.llm.model, self._purpose
-        return await step.gate(functools.partial(self._ask, schema=schema, tools=tools))
+        try:
+            ask = functools.partial(self._ask, schema=schema, tools=tools)
+            turn = await step.gate(ask, KEEP_TURN)
+        except RunDiverged as error:
+            if error.step == step.key and self._told:
+                error.args = (f"{error}\nThe model would now be told: {self._told[-1][:500]}",)
+            raise
+        self._replayed, self._told = step.replayed, []
+        return turn
 
     async def _ask(self, step: Step, schema: Schema | None, tools: bool) -> Turn:
         """One reply, in whatever codec and at whatever length the model turns out to accept."""
@@ -190,7 +207,8 @@ class AgentLoop:
             else:
                 if self._feed:
                     self._feed.end_reply()
-                return Turn(self._codec.read(reply, self._toolbox.has), reply.provider_data)
+                decision = self._codec.read(reply, self._toolbox.has)
+                return Turn(decision, reply.provider_data, self._told)
 
     def _request(self, step: Step, schema: Schema | None, tools: bool) -> Request:
         offered = self._toolbox.offered() if tools else []

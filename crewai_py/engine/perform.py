@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from crewai_py.engine.cast import Job, Team, Worker
-from crewai_py.engine.checks import Check, Verdict, checks_for
+from crewai_py.engine.checks import KEEP_VERDICT, Check, Verdict, checks_for
 from crewai_py.engine.codecs import as_json
 from crewai_py.engine.delegation import toolbox_for
 from crewai_py.engine.feed import feed_for
@@ -17,13 +17,14 @@ from crewai_py.engine.loop import AgentLoop
 from crewai_py.engine.planning import plan_task
 from crewai_py.engine.questions import answer_format
 from crewai_py.engine.reading.structured import read_structured
-from crewai_py.engine.toolbox import ToolMemory
+from crewai_py.engine.tool_memory import ToolMemory
 from crewai_py.engine.transcript import Brief
 from crewai_py.errors import GuardrailError
 from crewai_py.facts import distinct
 from crewai_py.prompts import render
 from crewai_py.run.findings import with_findings
 from crewai_py.run.outputs import TaskOutput
+from crewai_py.run.record import digest
 from crewai_py.run.step import Step
 from crewai_py.schema import InvalidValue
 
@@ -64,13 +65,14 @@ async def perform(
     aside: bool = False,
 ) -> TaskOutput:
     """The accepted answer, with no findings in it yet. Nothing is published here."""
+    step.compare(lambda: worker.given(job.tools_of(worker)) | {"context": _summary(brief.context)})
     toolbox = toolbox_for(team, [worker], job.tools_of(worker), memory)
     plan = await plan_task(step, worker, job, brief, toolbox.offered())
     plan = f"{brief.plan}\n\n{plan}".strip()
     brief = replace(brief, plan=plan, answer_format=answer_format(worker, job.shape))
     feed = feed_for(step, worker, aside=aside)
     loop = AgentLoop(step, worker, brief, "task", toolbox, feed)
-    checks = checks_for(job, worker, team) + ([review] if review else [])
+    checks = checks_for(job, worker, team, review)
     rejections: Counter[Check] = Counter()
     tools = True
     try:
@@ -91,6 +93,11 @@ async def perform(
         raise
 
 
+def _summary(context: Sequence[tuple[str, str]]) -> dict[str, Any]:
+    """Its text is in the entries of the tasks that it came from."""
+    return {"from": [name for name, _ in context], "digest of their answers": digest(context)}
+
+
 async def _draft(step: Step, job: Job, worker: Worker, loop: AgentLoop, tools: bool) -> TaskOutput:
     if job.shape:
         raw, value = await loop.typed_answer(job.shape, job.task.max_repairs, tools=tools)
@@ -108,15 +115,19 @@ async def first_rejection(
     for check in checks:
         judge = functools.partial(_judge, check, with_findings(replace(output), step))
         if check.by:
-            verdict = await check.by.work(check.by.step(step, "check", check.name), judge)
+            verdict = await check.by.work(
+                check.by.step(step, "check", check.name), judge, KEEP_VERDICT
+            )
         else:
-            verdict = await step.child("check", check.name).gate(judge)
+            verdict = await step.child("check", check.name).gate(judge, KEEP_VERDICT)
         if verdict.passed:
             if verdict.replacement is not None:
                 _replace_answer(job, check, output, verdict.replacement)
             continue
         rejections[check] += 1
         step.emit("guardrail_blocked", name=check.name, content={"feedback": verdict.feedback})
+        if rejections[check] > check.retries and not check.advisory and step.is_forgiven():
+            rejections[check] = 0
         if rejections[check] <= check.retries:
             return check, verdict.feedback
         told = f"The answer to {job.name!r} was rejected by {check.name!r}"

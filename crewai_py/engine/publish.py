@@ -16,7 +16,7 @@ from crewai_py.errors import ConfigError, CrewError
 from crewai_py.run.context import call_back, notify
 from crewai_py.run.findings import with_findings
 from crewai_py.run.outputs import TaskOutput
-from crewai_py.run.step import Step
+from crewai_py.run.step import PLAIN, Step
 
 
 async def publish(parent: Step, job: Job, team: Team, output: TaskOutput, observer: Any) -> None:
@@ -29,9 +29,9 @@ async def publish(parent: Step, job: Job, team: Team, output: TaskOutput, observ
         for callback in callbacks:
             await call_back(step, "callback", callback, output)
 
-    if job.output_file or observer or callbacks:
+    if (job.output_file or observer or callbacks) and not parent.is_only_read():
         with_findings(output, parent)
-        await parent.child("publish").gate(work)
+        await parent.child("publish").gate(work, PLAIN)
 
 
 def _write(path: Path, text: str) -> None:

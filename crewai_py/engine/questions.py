@@ -10,7 +10,8 @@ from crewai_py.engine.cast import Worker
 from crewai_py.engine.codecs import as_json
 from crewai_py.engine.loop import AgentLoop
 from crewai_py.engine.reading.structured import read_structured
-from crewai_py.engine.toolbox import Toolbox, ToolMemory
+from crewai_py.engine.tool_memory import ToolMemory
+from crewai_py.engine.toolbox import Toolbox
 from crewai_py.engine.transcript import Brief
 from crewai_py.llm.messages import Purpose
 from crewai_py.prompts import render

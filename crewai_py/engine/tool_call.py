@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from crewai_py.engine.cast import Worker
-from crewai_py.errors import ConfigError, LimitExceeded, StopRun, ToolError
+from crewai_py.errors import ConfigError, CrewError, LimitExceeded, StopRun, ToolError
 from crewai_py.facts import Fact
 from crewai_py.prompts import render
-from crewai_py.run.context import call_back, call_function, name_of
+from crewai_py.run.asking import settle_doubt
+from crewai_py.run.context import call_back, call_function, is_async, name_of
 from crewai_py.run.outputs import Output, ToolTrace
 from crewai_py.run.parallel import outlasting_siblings
-from crewai_py.run.step import Step
+from crewai_py.run.step import Keep, Step
+from crewai_py.run.trail import fields_of
 from crewai_py.schema import InvalidValue, to_json
 from crewai_py.tools.base import Tool
 from crewai_py.tools.context import ToolContext, ToolResult
+from crewai_py.tools.signature import Arguments
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,66 +33,108 @@ class Outcome:
     """`text` is the task's answer."""
     in_doubt: bool = False
     """The tool was abandoned, and may have done its work."""
+    fatal: bool = False
+    """The tool, or its `on_error`, chose to end the work."""
 
 
-async def run_tool(step: Step, worker: Worker, tool: Tool, arguments: Any, loaded: Any) -> Outcome:
-    """Take the tool's `step` through its gate. `loaded` is `arguments` as Python values."""
+KEEP_OUTCOME = Keep[Outcome](fields_of, lambda stored: Outcome(**stored), effect=True)
 
-    async def work(step: Step) -> Outcome:
+
+async def run_tool(step: Step, worker: Worker, tool: Tool, arguments: Arguments) -> Outcome:
+    """Take the tool's `step` through its gate."""
+    run = _ToolRun(worker, tool, arguments)
+    step.content["arguments"] = arguments.json
+    timeout = LimitExceeded(f"The tool {tool.name!r} timed out.", limit="timeout")
+    if tool.timeout:
+        step.expire_in(tool.timeout, timeout)
+    try:
+        outcome = await step.gate(run.work, KEEP_OUTCOME)
+    except BaseException as error:
+        if error is not timeout:
+            if run.abandoned and not tool.idempotent:
+                step.warn(f"The tool {tool.name!r} was abandoned, so its outcome is unknown.")
+            raise
+        told = worker.prompts.tool_timeout if tool.idempotent else worker.prompts.tool_in_doubt
+        outcome = Outcome(render(told, name=tool.spec.name, seconds=tool.timeout), failed=True)
+        if not tool.idempotent:
+            return dataclasses.replace(outcome, in_doubt=True)
+        return await step.commit_failure(KEEP_OUTCOME, outcome, timeout)
+    # The failure is recorded first, so that a resume neither doubts the call nor repeats it.
+    if outcome.fatal and not step.is_forgiven():
+        fatal = run.fatal or StopRun(outcome.text)
+        raise step.end_run(fatal) if isinstance(fatal, StopRun) else fatal
+    return outcome
+
+
+class _ToolRun:
+    def __init__(self, worker: Worker, tool: Tool, arguments: Arguments) -> None:
+        self._worker, self._tool, self._arguments = worker, tool, arguments
+        self.abandoned = False
+        self.fatal: CrewError | None = None
+
+    async def work(self, step: Step) -> Outcome:
         context: ToolContext[Any] = ToolContext(_step=step)
-        outcome = await _invoke(step, worker, tool, loaded, context)
-        outcome = await after_hooks(step, worker, tool, arguments, outcome)
+        outcome = await self._invoke(step, context)
+        if not outcome.fatal:
+            outcome = await after_hooks(
+                step, self._worker, self._tool, self._arguments.json, outcome
+            )
         if not outcome.failed:
             step.trail += [_stamped(fact, step) for fact in context.added_facts]
         step.content["error" if outcome.failed else "output"] = outcome.text
         return outcome
 
-    step.content["arguments"] = arguments
-    timeout = LimitExceeded(f"The tool {tool.name!r} timed out.", limit="timeout")
-    if tool.timeout:
-        step.expire_in(tool.timeout, timeout)
-    try:
-        return await step.gate(work)
-    except BaseException as error:
-        if step.stopped and step.duration is not None and not tool.idempotent:
-            step.warn(f"The tool {tool.name!r} was abandoned, so its outcome is unknown.")
-        if error is not timeout:
-            raise
-    told = worker.prompts.tool_timeout if tool.idempotent else worker.prompts.tool_in_doubt
-    text = render(told, name=tool.spec.name, seconds=tool.timeout)
-    return Outcome(text, failed=True, in_doubt=not tool.idempotent)
+    async def _invoke(self, step: Step, context: ToolContext[Any]) -> Outcome:
+        call = self._tool._signature.bind(self._arguments, context)
+        if step.scope.record and not is_async(call):
+            call = functools.partial(self._keeping_late_result, step, call)
+        self.abandoned = True  # Until it is seen to end.
+        try:
+            value = await outlasting_siblings(step, call_function(step, call))
+        except Exception as error:
+            self.abandoned = False
+            if error is step.stop_reason() and not isinstance(error, StopRun):
+                raise
+            return await self._failure(step, error)
+        self.abandoned = False
+        result = _as_result(value)
+        context.added_facts += result.facts
+        return Outcome(as_text(result.output), final=result.final or self._tool.result_as_answer)
 
+    def _keeping_late_result(self, step: Step, call: Callable[[], Any]) -> Any:
+        """A thread outlives its timeout. If it then succeeds, nobody need be asked."""
+        value = call()
+        # A hook might have redacted the result, and can no longer run.
+        hooked = any(hooks.after_tool for hooks in self._worker.hooks)
+        if step.stopped and not hooked and step.is_whole() and not hasattr(value, "__await__"):
+            settle_doubt(step, as_text(_as_result(value).output))
+        return value
 
-async def _invoke(
-    step: Step, worker: Worker, tool: Tool, loaded: Any, context: ToolContext[Any]
-) -> Outcome:
-    call = tool._signature.bind(loaded, context)
-    try:
-        value = await outlasting_siblings(step, call_function(step, call))
-    except StopRun:
-        raise
-    except Exception as error:
-        if error is step.stop_reason():
-            raise
-        step.failure = type(error).__name__
-        step.scope.logger.debug("The tool %r raised.", tool.name, exc_info=error)
-        return Outcome(await _explain(step, worker, tool, error), failed=True)
-    result = value if isinstance(value, ToolResult) else ToolResult(value, _facts_in(value))
-    context.added_facts += result.facts
-    return Outcome(_as_text(result.output), final=result.final or tool.result_as_answer)
+    async def _failure(self, step: Step, error: Exception) -> Outcome:
+        step.ending, step.error = "failed", type(error).__name__
+        step.scope.logger.debug("The tool %r raised.", self._tool.name, exc_info=error)
+        try:
+            return Outcome(await self._explain(step, error), failed=True)
+        except CrewError as fatal:
+            self.fatal = fatal
+            return Outcome(str(fatal), failed=True, fatal=True)
 
-
-async def _explain(step: Step, worker: Worker, tool: Tool, error: Exception) -> str:
-    if isinstance(error, ToolError):
-        return str(error)
-    if isinstance(tool.on_error, str):
-        return tool.on_error
-    if tool.on_error:
-        told = await call_back(step, f"tool {tool.name!r} failed, and its", tool.on_error, error)
-        if told is not None:
-            return _as_text(told)
-    described = f"{type(error).__name__}: {error}".removesuffix(": ")
-    return render(worker.prompts.tool_failed, name=tool.spec.name, error=described)
+    async def _explain(self, step: Step, error: Exception) -> str:
+        tool = self._tool
+        if isinstance(error, StopRun):
+            raise error
+        if isinstance(error, ToolError):
+            return str(error)
+        if isinstance(tool.on_error, str):
+            return tool.on_error
+        what = f"tool {tool.name!r} failed, and its"
+        if (
+            tool.on_error
+            and (told := await call_back(step, what, tool.on_error, error)) is not None
+        ):
+            return as_text(told)
+        described = f"{type(error).__name__}: {error}".removesuffix(": ")
+        return render(self._worker.prompts.tool_failed, name=tool.spec.name, error=described)
 
 
 async def after_hooks(
@@ -106,23 +153,25 @@ async def after_hooks(
     return outcome
 
 
+def _as_result(value: Any) -> ToolResult:
+    return value if isinstance(value, ToolResult) else ToolResult(value, _facts_in(value))
+
+
 def _facts_in(value: Any) -> list[Fact]:
     items = value if isinstance(value, list | tuple) else [value]
     return [item for item in items if isinstance(item, Fact)]
 
 
 def _stamped(fact: Fact, step: Step) -> Fact:
-    scope = step.scope
-    return dataclasses.replace(
-        fact, agent=scope.agent, task=scope.task, tool=step.name, step=step.key
-    )
+    agent, task = step.scope.agent, step.scope.task
+    return dataclasses.replace(fact, agent=agent, task=task, tool=step.name, step=step.key)
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     if isinstance(value, str | Fact | Output):
         return str(value)
     if isinstance(value, list | tuple) and _facts_in(value):
-        return "\n".join(map(_as_text, value))
+        return "\n".join(map(as_text, value))
     try:
         data = to_json(value)
     except InvalidValue:

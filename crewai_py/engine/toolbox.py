@@ -7,49 +7,28 @@ import copy
 import dataclasses
 import functools
 import itertools
-import json
-from collections import ChainMap
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from crewai_py.engine.cast import Worker
 from crewai_py.engine.codecs import as_json
+from crewai_py.engine.consent import run_with_consent
 from crewai_py.engine.reading.arguments import example_input, read_arguments
-from crewai_py.engine.tool_call import Outcome, after_hooks, run_tool
+from crewai_py.engine.tool_call import Outcome, after_hooks
+from crewai_py.engine.tool_memory import ToolMemory
 from crewai_py.errors import ConfigError, ToolError
 from crewai_py.llm.messages import ToolCall, ToolSpec
 from crewai_py.prompts import render
 from crewai_py.run.context import call_back, name_of, notify
 from crewai_py.run.outputs import ToolTrace
 from crewai_py.run.parallel import side_by_side, wave_step
-from crewai_py.run.step import Step
+from crewai_py.run.step import PLAIN, Step
 from crewai_py.schema import InvalidValue, to_json
 from crewai_py.tools.base import Tool, loose_name, model_name
+from crewai_py.tools.signature import Arguments
 
 MAX_PARALLEL_CALLS = 16
 MAX_PROBLEMS_TOLD = 10
-
-
-@dataclass(slots=True)
-class ToolMemory:
-    """What a task knows of its tool calls. Its retries and delegates share it."""
-
-    cache: ChainMap[tuple[int, str], Outcome] = field(default_factory=ChainMap)
-    """The task's own results, over those that earlier waves committed."""
-    cache_all: bool = False
-    in_doubt: set[str] = field(default_factory=set)
-    """The names of the tools that are withheld."""
-
-    def branch(self) -> ToolMemory:
-        """For work that runs beside other work: it reads what is here, and adds only its own."""
-        return ToolMemory(self.cache.new_child(), self.cache_all, set(self.in_doubt))
-
-    def merge(self, branch: ToolMemory, *, doubts: bool = True) -> None:
-        for key, outcome in branch.cache.maps[0].items():
-            self.cache.setdefault(key, outcome)
-        if doubts:
-            self.in_doubt |= branch.in_doubt
 
 
 class AgentTool(Tool, abc.ABC):
@@ -78,16 +57,21 @@ class Toolbox:
     def has(self, name: str) -> bool:
         return self._find(name) is not None
 
-    async def run(self, parent: Step, calls: Sequence[ToolCall]) -> list[tuple[ToolCall, Outcome]]:
+    async def run(
+        self, parent: Step, calls: Sequence[ToolCall], replayed: bool
+    ) -> list[tuple[ToolCall, Outcome]]:
         """Each call, tidied for the history, with its outcome. Neighbours overlap if they may."""
         results: list[tuple[ToolCall, Outcome]] = []
         for parallel, neighbours in itertools.groupby(calls, self._may_overlap):
             for group in [list(neighbours)] if parallel else [[call] for call in neighbours]:
                 wave = wave_step(parent, len(group))
-                steps = [wave.child("call", self._label(call)) for call in group]
-                jobs = list(map(functools.partial, itertools.repeat(self._answer), steps, group))
+                jobs = []
+                for call in group:
+                    step = wave.child("call")
+                    step.name, step.replayed = self._label(call), replayed
+                    jobs.append(functools.partial(self._answer, step, call))
                 answered = await side_by_side(wave, jobs, MAX_PARALLEL_CALLS)
-                results += [await self._conclude(parent, *each) for each in answered]
+                results += [await self._conclude(*each) for each in answered]
         return results
 
     def _find(self, name: str) -> Tool | None:
@@ -103,24 +87,26 @@ class Toolbox:
         tool = self._find(call.name)
         return tool is not None and tool.parallel
 
-    async def _answer(self, step: Step, call: ToolCall) -> tuple[ToolCall, Outcome, ToolTrace]:
+    async def _answer(self, step: Step, call: ToolCall) -> tuple[Step, ToolCall, Outcome]:
+        """`step` holds the call's place. Its last finding will be the call's trace."""
         tool = self._find(call.name)
         try:
             if tool is None or tool.name in self._memory.in_doubt:
                 raise ToolError(self._unavailable(call.name, tool))
-            arguments, loaded = await self._vet(step, tool, call)
+            arguments = await self._vet(step, tool, call)
         except ToolError as refusal:
+            step.compare(lambda: {"tool": step.name, "arguments": None})
             outcome = Outcome(str(refusal), failed=True)
-            trace = ToolTrace(tool.name if tool else call.name, call.arguments, outcome.text, True)
+            trace = _trace(step.name or call.name, call.arguments, outcome)
             step.emit("tool_refused", content={"arguments": call.arguments, "error": outcome.text})
         else:
-            outcome, trace = await self._perform(step, tool, arguments, loaded)
-        trace = dataclasses.replace(trace, agent=self._worker.role)
-        step.trail.append(trace)
+            step.compare(lambda: {"tool": step.name, "arguments": arguments.json})
+            outcome, trace = await self._perform(step, tool, arguments)
+        step.trail.append(dataclasses.replace(trace, agent=self._worker.role))
         # Servers refuse a history with arguments that are not an object, or with an odd name.
-        arguments = trace.arguments if isinstance(trace.arguments, dict) else {}
+        shown = trace.arguments if isinstance(trace.arguments, dict) else {}
         name = tool.spec.name if tool else model_name(call.name or "unknown")
-        return ToolCall(name, arguments, call.id), outcome, trace
+        return step, ToolCall(name, shown, call.id), outcome
 
     def _unavailable(self, name: str, withheld: Tool | None) -> str:
         prompts = self._worker.prompts
@@ -129,23 +115,22 @@ class Toolbox:
         choices = ", ".join(spec.name for spec in self.offered()) or "none"
         return render(prompts.tool_unknown, name=repr(name[:100]), choices=choices)
 
-    async def _vet(self, step: Step, tool: Tool, call: ToolCall) -> tuple[dict[str, Any], Any]:
-        """The arguments as JSON and as Python values, valid and past the hooks; or `ToolError`."""
-        arguments, loaded = self._load(tool, call.arguments)
+    async def _vet(self, step: Step, tool: Tool, call: ToolCall) -> Arguments:
+        """The arguments, valid and past the hooks; or `ToolError`."""
+        arguments = self._read(tool, call.arguments)
         for hook in filter(None, (hooks.before_tool for hooks in self._worker.hooks)):
-            shown = ToolCall(tool.name, copy.deepcopy(arguments), call.id)
+            shown = ToolCall(tool.name, copy.deepcopy(arguments.json), call.id)
             ask = functools.partial(self._ask_hook, hook, shown)
-            verdict = await step.child("hook", name_of(hook)).gate(ask)
+            verdict = await step.child("hook", name_of(hook)).gate(ask, PLAIN)
             if isinstance(verdict, str):
                 raise ToolError(verdict)
-            arguments, loaded = self._load(tool, verdict)
-        return arguments, loaded
+            arguments = self._read(tool, verdict)
+        return arguments
 
-    def _load(self, tool: Tool, given: Any) -> tuple[dict[str, Any], Any]:
-        spec, shape = tool.spec, tool._signature.shape
+    def _read(self, tool: Tool, given: Any) -> Arguments:
+        spec = tool.spec
         try:
-            arguments = shape.coerce(read_arguments(given, spec))
-            return arguments, shape.load(copy.deepcopy(arguments))  # The tool may change its copy.
+            return tool._signature.read(read_arguments(given, spec))
         except InvalidValue as invalid:
             values = {"problems": listed(invalid.problems), "example": example_input(spec)}
             told = render(self._worker.prompts.tool_arguments, name=spec.name, **values)
@@ -167,30 +152,27 @@ class Toolbox:
         )
 
     async def _perform(
-        self, parent: Step, tool: Tool, arguments: dict[str, Any], loaded: Any
+        self, call: Step, tool: Tool, arguments: Arguments
     ) -> tuple[Outcome, ToolTrace]:
         self.used = True
         if isinstance(tool, AgentTool):
-            outcome = await tool.perform(parent, arguments)
-            outcome = await after_hooks(parent, self._worker, tool, arguments, outcome)
-            return outcome, _trace(tool, arguments, outcome, delegated=True)
-        cacheable = tool.cache or self._memory.cache_all
-        key = (id(tool), json.dumps(arguments, sort_keys=True) if cacheable else "")
-        if cacheable and (cached := self._memory.cache.get(key)):
-            parent.emit("tool_cached", content={"arguments": arguments, "output": cached.text})
-            return cached, _trace(tool, arguments, cached, cached=True)
-        step = parent.child("tool", tool.name)
-        outcome = await run_tool(step, self._worker, tool, arguments, loaded)
-        if outcome.in_doubt:
-            self._memory.in_doubt.add(tool.name)
-        if cacheable and not outcome.failed:
-            self._memory.cache[key] = outcome
-        return outcome, _trace(tool, arguments, outcome, step=step.key, duration=step.duration)
+            outcome = await tool.perform(call, arguments.json)
+            outcome = await after_hooks(call, self._worker, tool, arguments.json, outcome)
+            return outcome, _trace(tool.name, arguments.json, outcome, delegated=True)
+        if cached := self._memory.recall(tool, arguments.json):
+            call.emit("tool_cached", content={"arguments": arguments.json, "output": cached.text})
+            return cached, _trace(tool.name, arguments.json, cached, cached=True)
+        outcome, arguments, step = await run_with_consent(call, self._worker, tool, arguments)
+        self._memory.remember(tool, arguments.json, outcome)
+        ran = {"step": step.key, "duration": step.elapsed()} if step else {}
+        return outcome, _trace(tool.name, arguments.json, outcome, **ran)
 
     async def _conclude(
-        self, step: Step, call: ToolCall, outcome: Outcome, trace: ToolTrace
+        self, step: Step, call: ToolCall, outcome: Outcome
     ) -> tuple[ToolCall, Outcome]:
-        await notify(step, self._worker.step_callback, trace)
+        *children, trace = step.trail
+        if not all(each.replayed for each in (step, *children) if isinstance(each, Step)):
+            await notify(step, self._worker.step_callback, trace)
         key = (call.name, as_json(sorted(call.arguments.items())))
         repeated, self._seen[key] = self._seen.get(key) == outcome.text, outcome.text
         if repeated and not outcome.final:
@@ -199,8 +181,8 @@ class Toolbox:
         return call, outcome
 
 
-def _trace(tool: Tool, arguments: Any, outcome: Outcome, **details: Any) -> ToolTrace:
-    return ToolTrace(tool.name, arguments, outcome.text, outcome.failed, **details)
+def _trace(name: str, arguments: Any, outcome: Outcome, **details: Any) -> ToolTrace:
+    return ToolTrace(name, arguments, outcome.text, outcome.failed, **details)
 
 
 def listed(problems: Sequence[str]) -> str:

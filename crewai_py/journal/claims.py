@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, Literal, overload
+from typing import Any
 
 from crewai_py.errors import JournalError, RunBusy, RunCancelled
 from crewai_py.journal import reading, writing
@@ -75,15 +75,16 @@ class Claim:
             store.hold(head)
             writing.append(store, head, first if self.created else ())
 
-    @overload
-    def append(self, *bodies: Body, lazily: Literal[False] = False) -> Future[None]: ...
-    @overload
-    def append(self, *bodies: Body, lazily: Literal[True]) -> None: ...
-    def append(self, *bodies: Body, lazily: bool = False) -> Future[None] | None:
-        """Resolves once the bodies are durable. Lazy ones ride with the next append or release."""
+    def append(self, body: Body) -> Future[None]:
+        """Resolves once the body is durable."""
         with self._sending:
-            self._add(bodies)
-            return None if lazily else self._send(last=False)
+            self._add([body])
+            return self._send(last=False)
+
+    def defer(self, body: Body) -> None:
+        """Have the body ride with the next append or release."""
+        with self._sending:
+            self._add([body])
 
     def release(self, *bodies: Body) -> Future[None]:
         """Append, then let go of the run, even if the append fails."""

@@ -9,7 +9,8 @@ from crewai_py.errors import ConfigError, ModelError
 from crewai_py.llm.base import BaseLLM
 from crewai_py.llm.messages import Reply, Request
 from crewai_py.run.context import call_function, enclosing_step
-from crewai_py.run.step import Scope, Step
+from crewai_py.run.node import Scope
+from crewai_py.run.step import Step
 
 
 def as_llm(given: Any, where: str) -> BaseLLM | None:

@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from crewai_py.errors import ConfigError
+from crewai_py.errors import ConfigError, StopRun
 from crewai_py.llm.messages import Message, Reply, Request
 from crewai_py.run.blocking import run_blocking
 
 Prompt: TypeAlias = str | Sequence[Message | Mapping[str, Any]]
+
+
+FORBID_VARIABLE = "CREWAI_PY_FORBID_REAL_MODELS"
+
+
+class UnexpectedCall(StopRun, AssertionError):
+    """It ends the whole run, so that no optional stage or delegation can hide it from a test."""
+
+
+def refuse_if_forbidden() -> None:
+    if os.environ.get(FORBID_VARIABLE, "0") not in ("", "0"):
+        raise UnexpectedCall(
+            "A real model was about to be called, and testing.forbid_real_models() is on. Use "
+            "MockLLM or replay(), or put the call in `with testing.allow_real_models():`."
+        )
 
 
 class BaseLLM:

@@ -16,6 +16,7 @@ from crewai_py import net
 from crewai_py._checks import expect_count, expect_positive
 from crewai_py.errors import ConfigError, ModelError, ModelFailure
 from crewai_py.llm import failures
+from crewai_py.llm.base import refuse_if_forbidden
 from crewai_py.llm.failures import Failure
 from crewai_py.llm.keys import Key, KeySource, scrub
 from crewai_py.llm.presets import Preset
@@ -110,6 +111,7 @@ class Endpoint:
         retry: bool = True,
     ) -> T:
         """Try until `receive` has read a successful response, or raise the last `Failure`."""
+        refuse_if_forbidden()
         self.check()
         data = b"" if body is None else encode(body)
         retries, renewed = 0, False
@@ -155,7 +157,7 @@ class Endpoint:
             failure = caught
         except net.NetError as error:
             reason = _NET_REASONS.get(error.reason, "unreachable")
-            retry = error.reason not in ("tls", "too_large")
+            retry = error.reason not in ("tls", "too_large", "proxy")
             failure = Failure(str(error), reason, code=error.reason, retry=retry)
         failure.heed(headers)
         raise failure

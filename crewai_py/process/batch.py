@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -22,19 +23,28 @@ from typing import Any, Literal, overload
 
 from crewai_py._checks import expect, expect_callable, expect_count, expect_instance
 from crewai_py._threads import in_thread
-from crewai_py.errors import CrewError, LimitExceeded, ModelError
+from crewai_py.errors import (
+    CrewError,
+    JournalError,
+    LimitExceeded,
+    ModelError,
+    RunNotFound,
+    RunPaused,
+)
+from crewai_py.journal.base import Journal
 from crewai_py.process.casting import Casting
-from crewai_py.process.scheduler import CrewRun
+from crewai_py.process.crew_run import CrewRun
 from crewai_py.run.console import SCREEN
+from crewai_py.run.launch import RunOptions, launch_of
 from crewai_py.run.limits import Limits
 from crewai_py.run.outputs import CrewOutput
 from crewai_py.run.parallel import side_by_side, wave_step
-from crewai_py.run.start import Launch, RunOptions, conduct, open_run, set_limits
+from crewai_py.run.start import conduct, open_run, set_limits
 from crewai_py.run.step import Step
 from crewai_py.run.usage import Usage
 
 Inputs = Mapping[str, Any]
-Status = Literal["completed", "failed", "stopped"]
+Status = Literal["completed", "failed", "paused", "stopped"]
 
 _END: Any = object()
 _LOG_SECONDS = 10
@@ -112,7 +122,7 @@ class Batch:
         options: BatchOptions,
     ) -> None:
         own = BatchOptions.__optional_keys__ - RunOptions.__optional_keys__
-        self._launch = Launch({}, options, also=own)
+        self._launch = launch_of({}, options, casting.crew, own)
         many = isinstance(rows, Iterable | AsyncIterable) and not isinstance(rows, str | Mapping)
         expect(many, "kickoff_for_each()", "a list or other iterable of dicts", rows)
         self._concurrency = options.get("concurrency", 4)
@@ -127,30 +137,53 @@ class Batch:
         self._crash: Exception | None = None
         self._logged = time.monotonic()
         self._result = BatchOutput()
+        self._journal: Journal | None = None
 
     async def run(self) -> BatchOutput:
         step = open_run(self._launch, self._casting.crew.name, "batch")
         self._budget = set_limits(step, self._options.get("limits"))
-        self._casting.require_prices(step)
+        self._casting.check_ready(step, self._launch)
         step.rescope(alone=step.scope.alone and self._concurrency == 1)
         try:
-            await conduct(step, self._options, [], self._work)
-            if self._crash:
-                raise CrewError(
-                    f"The batch's inputs or on_row raised {self._crash!r}."
-                ) from self._crash
+            await conduct(step, self._launch, self._work, lambda: self._result)
         except CrewError as error:
             self._result.stopped = error
             if not isinstance(error, LimitExceeded) or error is not step.stopped:
-                error.run_id, error.partial = step.scope.run_id, self._result
                 raise
         finally:
             self._finish(step)
         return self._result
 
     async def _work(self, step: Step) -> None:
+        # Inside a run, the rows are steps of that run. Otherwise each is a run in the journal.
+        journal = self._launch.journal
+        self._journal = journal if isinstance(journal, Journal) and not step.key else None
+        await self._carry_over(step)
         lanes = [functools.partial(self._lane, step)] * self._concurrency
         await side_by_side(wave_step(step, len(lanes)), lanes)
+        if self._crash:
+            raise CrewError(
+                f"The batch's inputs or on_row raised {self._crash!r}."
+            ) from self._crash
+
+    async def _carry_over(self, step: Step) -> None:
+        """The budget starts with what this batch's rows spent before, a page at a time."""
+        last = None
+        while self._journal and self._budget:
+            page = await self._journal.runs_async(batch=step.scope.run_id, limit=500, before=last)
+            for last in page:
+                calls = {"model_calls": last.model_calls, "tool_calls": last.tool_calls}
+                self._budget.carry_over(dataclasses.asdict(last.usage) | calls)
+            if not page:
+                return
+
+    async def _is_finished(self, run_id: str) -> bool:
+        try:
+            return bool(
+                self._journal and (await self._journal.run_async(run_id)).status == "completed"
+            )
+        except RunNotFound:
+            return False
 
     async def _lane(self, step: Step) -> None:
         while not (self._result.stopped or self._crash):
@@ -160,10 +193,12 @@ class Batch:
                     return
                 index = next(self._indices)
             self._unfinished[index] = inputs
-            if refusal := self._budget and self._budget.refusal():
+            run_id = f"{step.scope.run_id}-{index}"
+            refusal = self._result.stopped or (self._budget and self._budget.refusal())
+            if refusal and not await self._is_finished(run_id):
                 self._result.stopped = self._result.stopped or refusal
-            if not self._result.stopped:
-                await self._record(step, await self._row(step, index, inputs))
+            else:
+                await self._record(step, await self._row(step, run_id, index, inputs))
 
     def _next(self) -> Any:
         if self._source is None:
@@ -184,14 +219,17 @@ class Batch:
             self._crash = self._crash or error
             return _END
 
-    async def _row(self, step: Step, index: int, inputs: Inputs) -> Row:
-        options = RunOptions(run_id=f"{step.scope.run_id}-{index}")
+    async def _row(self, step: Step, run_id: str, index: int, inputs: Inputs) -> Row:
         try:
-            output = await CrewRun(self._casting, Launch(inputs, options, batch=step)).run()
+            launch = launch_of(inputs, RunOptions(run_id=run_id, journal=self._journal))
+            launch = dataclasses.replace(launch, batch=step, part_of=step.scope.run_id)
+            output = await CrewRun(self._casting, launch).run()
         except CrewError as error:
             if error.partial:
                 self._result.token_usage += error.partial.token_usage
             step.check()
+            if isinstance(error, RunPaused):
+                return Row(index, inputs, "paused", error=error)
             spent = self._is_spent(error)
             if spent or self._options.get("fail_fast"):
                 self._result.stopped = self._result.stopped or error
@@ -203,6 +241,8 @@ class Batch:
         """Whether every later row would meet the same end."""
         if isinstance(error, ModelError):
             return error.reason in ("quota", "auth")
+        if isinstance(error, JournalError):
+            return True
         if not (self._budget and isinstance(error, LimitExceeded)):
             return False
         refusals = map(self._budget.refusal, ("model_calls", "tool_calls"))

@@ -17,12 +17,15 @@ from crewai_py.engine.delegation import DELEGATE
 from crewai_py.engine.publish import filled_path, output_path
 from crewai_py.errors import ConfigError
 from crewai_py.guardrails import Guardrail, as_guardrails
+from crewai_py.journal.base import Journal
 from crewai_py.llm.adapters import as_llm
 from crewai_py.llm.base import BaseLLM
 from crewai_py.llm.images import Image, ImageSource
 from crewai_py.process.declaration import CrewDeclaration
 from crewai_py.process.schedule import Schedule
 from crewai_py.prompts import DEFAULT_PROMPTS, render
+from crewai_py.run.asking import require_person
+from crewai_py.run.launch import Launch
 from crewai_py.run.outputs import TaskOutput
 from crewai_py.run.step import Step
 from crewai_py.task import Task
@@ -53,18 +56,30 @@ class Casting:
         self.final_guardrails = self._with_judges(crew.guardrails)
         self._guardrails = [self._with_judges([task.guardrail, *task.guardrails]) for task in tasks]
         self._guardrails[-1] += self.final_guardrails
-        for model in self._all_models():
-            model.check()
         for task, agent in zip(tasks, self._assigned, strict=True):
             for candidate in [agent] if agent else self._coworkers:
                 self._check_tools(task, candidate)
 
-    def require_prices(self, step: Step) -> None:
-        """Every cost limit that holds in `step` must know every model, a fallback's included."""
-        for budget, _ in step.scope.budgets:
-            for model in self._all_models():
+    def check_ready(self, step: Step, launch: Launch) -> None:
+        """What a run needs besides its declaration: keys, prices, and someone to ask."""
+        if step.is_only_read() or getattr(launch.journal, "read_only", False):
+            return  # A replay calls nothing.
+        for model in self._all_models():
+            model.check()
+            for budget, _ in step.scope.budgets:
                 for member in getattr(model, "models", [model]):
                     budget.require_price(member.model)
+        if not isinstance(launch.journal, Journal):
+            for need in self._needs_for_a_person():
+                require_person(step, need)
+
+    def _needs_for_a_person(self) -> Iterator[str]:
+        tasks = self.schedule.tasks
+        yield from (f"{task!r} has human_input=True" for task in tasks if task.human_input)
+        for tools in [task.tools or () for task in tasks] + [agent.tools for agent in self._models]:
+            yield from (
+                f"The tool {t.name!r} requires approval" for t in tools if t.requires_approval
+            )
 
     def _all_models(self) -> Iterator[BaseLLM]:
         yield from self._models.values()
@@ -122,13 +137,7 @@ class Casting:
             from crewai_py.llm.defaults import default_llm
 
             model = default_llm()
-        if model is None:
-            raise ConfigError(
-                f"The agent {agent.role.strip()!r} has no model. Give it one, as in "
-                'llm="ollama/qwen3", or set MODEL or a key such as OPENAI_API_KEY. '
-                "In tests, use crewai_py.testing.MockLLM."
-            )
-        return model
+        return model or _NoModel(agent.role.strip())
 
     def _with_judges(self, rules: Sequence[Any]) -> list[tuple[Guardrail, BaseLLM | None]]:
         guardrails = as_guardrails([rule for rule in rules if rule is not None], "guardrails=")
@@ -166,7 +175,7 @@ class Casting:
         return Worker(
             agent,
             persona["role"],
-            persona["goal"],
+            persona | {"system_prompt": agent.system_prompt or ""},
             system,
             self._models[agent],
             prompts,
@@ -189,6 +198,7 @@ class Casting:
             worker=workers[agent] if agent else None,
             tools=task.tools,
             loop=task.loop,
+            human_input=task.human_input,
             shape=task._shape(),
             guardrails=self._guardrails[index],
             images=[*map(Image.load, own_images), *images],
@@ -202,6 +212,21 @@ class Casting:
             return None
         root = Path(self.crew.output_dir) if self.crew.output_dir else None
         return output_path(filled_path(template, inputs, where), root, where)
+
+
+class _NoModel(BaseLLM):
+    """Stands in until `check`, since a replay needs no model."""
+
+    native_tools = True
+
+    def __init__(self, role: str) -> None:
+        self._role = role
+
+    def check(self) -> None:
+        raise ConfigError(
+            f'The agent {self._role!r} has no model. Give it one, as in llm="ollama/qwen3", or '
+            "set MODEL or a key such as OPENAI_API_KEY. In tests, use crewai_py.testing.MockLLM."
+        )
 
 
 def _refuse_twins(coworkers: Sequence[Worker]) -> None:

@@ -22,12 +22,13 @@ from crewai_py.agent import Agent
 from crewai_py.errors import ConfigError
 from crewai_py.guardrails import GuardrailLike, as_guardrails
 from crewai_py.hooks import Hooks
+from crewai_py.journal.base import Journal
 from crewai_py.llm.adapters import checked_llm
 from crewai_py.prompts import Prompts
 from crewai_py.run.events import Progress
+from crewai_py.run.launch import OnEvent, as_listeners
 from crewai_py.run.limits import Limits
 from crewai_py.run.rates import RateLimit, as_rate_limit
-from crewai_py.run.start import OnEvent, as_listeners
 from crewai_py.run.usage import Usage
 from crewai_py.task import Stage, Task
 
@@ -82,6 +83,13 @@ class CrewDeclaration:
     prompts: Prompts | None = None
     """For agents that have none."""
     hooks: Hooks | Sequence[Hooks] = ()
+
+    journal: Journal | None = None
+    """Where runs are recorded, so that they can be resumed, paused and forked."""
+    reviewer: Callable[..., Any] | None = None
+    """Gets each `Pending`, and returns a `Decision`, True or False; or None to pause the run."""
+    decision_timeout: float | None = None
+    """Seconds after which an unanswered request counts as denied."""
 
     step_callback: Callable[..., Any] | None = None
     """For agents that have none."""

@@ -12,7 +12,7 @@ from crewai_py.engine.checks import Check, Verdict
 from crewai_py.engine.perform import perform
 from crewai_py.engine.questions import ask_for, shape_of
 from crewai_py.engine.reading.structured import read_structured
-from crewai_py.engine.toolbox import ToolMemory
+from crewai_py.engine.tool_memory import ToolMemory
 from crewai_py.engine.transcript import Brief
 from crewai_py.prompts import render
 from crewai_py.run.findings import with_findings
@@ -55,7 +55,7 @@ class Manager:
             (output,) = await self._hand_out(step, job, brief, memory, shares)
             return output
         # The task's type and checks are for the whole, which the manager puts together.
-        part = replace(job, shape=None, guardrails=[], loop=None)
+        part = replace(job, shape=None, guardrails=[], loop=None, human_input=False)
         parts = await self._hand_out(step, part, brief, memory, shares)
         found = "".join(f"\n- {fact}" for each in parts for fact in each.facts)
         whole = replace(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import graphlib
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -34,6 +35,18 @@ class Schedule:
             self.groups = list(map(Group, map(self._waves, members), stages))
         else:
             self.groups = [Group(self._waves(members)) for members in self._async_runs()]
+
+    def index(self, task: Task | str) -> int:
+        if not isinstance(task, Task | str) or task not in self._index:
+            raise ConfigError(f"The crew has no task {task!r}. {suggestion(str(task), self.names)}")
+        return self._index[task]
+
+    def names_before(self, task: Task | str) -> list[str]:
+        """Those of the tasks in the waves before that of `task`."""
+        index = self.index(task)
+        waves = (wave for group in self.groups for wave in group.waves)
+        earlier = itertools.takewhile(lambda wave: index not in wave, waves)
+        return [self.names[each] for wave in earlier for each in wave]
 
     def _indexed(self) -> dict[Task | str, int]:
         index: dict[Task | str, int] = {}

@@ -92,6 +92,10 @@ SCREEN = Screen()
 def show(event: Event) -> None:
     """The listener behind `verbose=True`."""
     kind, _, phase = event.type.rpartition("_")
+    if event.replayed:
+        if event.type in ("task_completed", "step_completed"):
+            SCREEN.line(f"[{event.name}] restored from the journal", _DIM)
+        return
     if kind == "llm_call":
         waiting = f"{event.agent} is thinking" if phase == "started" else None
         SCREEN.status((event.run_id, event.step), waiting)
@@ -105,6 +109,10 @@ def _describe(event: Event, content: Any) -> tuple[str, str] | None:
     match event.type.split("_"):
         case ["stage", "started"]:
             return f"Stage {event.name}", _BOLD
+        case ["step", "started" | "completed" | "failed" as phase]:
+            return f"Step {event.name} {phase}", _RED if phase == "failed" else _BOLD
+        case ["decision", "paused"]:
+            return f"  waits for a person ({event.name})", _YELLOW
         case ["task", "started"]:
             return f"{event.agent} starts: {_brief(content['description'])}", _BOLD
         case ["task", "completed"]:

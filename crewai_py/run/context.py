@@ -11,8 +11,8 @@ from typing import Any, Generic, TypeVar
 from crewai_py._threads import in_thread, on_worker
 from crewai_py.errors import CrewError, StopRun
 from crewai_py.facts import Fact, distinct
-from crewai_py.run.findings import findings
 from crewai_py.run.outputs import TaskOutput, ToolTrace
+from crewai_py.run.parallel import is_waited_for
 from crewai_py.run.step import Step
 
 Deps = TypeVar("Deps")
@@ -63,7 +63,8 @@ class RunContext(Generic[Deps]):
     @property
     def cancelled(self) -> bool:
         """True once nobody waits for this function. Threads cannot be killed: a long one asks."""
-        return self._step.stop_reason() is not None
+        step = self._step
+        return bool(step.stopped or (step.stop_reason() and not is_waited_for(step)))
 
     @property
     def seconds_left(self) -> float | None:
@@ -76,7 +77,7 @@ class RunContext(Generic[Deps]):
 
     def _found_in_task(self, kind: type) -> list[Any]:
         task = next((step for step in self._step.lineage() if step.kind == "task"), self._step)
-        return [item for item in findings(task) if isinstance(item, kind)]
+        return [item for item in task.findings() if isinstance(item, kind)]
 
 
 def is_async(function: object) -> bool:
@@ -95,7 +96,7 @@ async def call_function(step: Step, function: Callable[..., Any], /, *args: Any)
         result = await in_thread(functools.partial(function, *args), submit)
         return await result if inspect.isawaitable(result) else result
     except StopRun as stop:
-        step.root.stopped = step.root.stopped or stop
+        step.end_run(stop)
         raise
     finally:
         enclosing_step.reset(token)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from crewai_py.journal.decisions import Pending
 from crewai_py.run.outputs import CrewOutput
 from crewai_py.run.usage import Usage
 from crewai_py.schema import to_json
 
 StepKind = Literal[
     "kickoff",
+    "flow",
+    "step",  # of a flow
     "batch",
     "stage",
     "wave",  # tasks, or a turn's tool calls, that run side by side
@@ -26,6 +29,8 @@ StepKind = Literal[
     "hook",
     "tool",
     "check",  # a guardrail, an evaluation or a manager's review
+    "decision",  # a person's
+    "setback",  # marks where retries ran out; it has no events
     "publish",
 ]
 
@@ -35,9 +40,9 @@ class Event:
     """Something that happened in a run. It holds no prompt, reply, argument or result."""
 
     type: str
-    """A kind of step and "_started", "_completed" or "_failed"; or one of "task_skipped",
-    "tool_refused", "tool_cached", "structured_repair", "guardrail_blocked" and "warning"; or, in
-    a stream only, "token", "reasoning", "discard", "result" and "error"."""
+    """A kind of step and "_started", "_completed", "_failed" or "_paused"; or one of
+    "task_skipped", "tool_refused", "tool_cached", "structured_repair", "guardrail_blocked" and
+    "warning". A stream adds "token", "reasoning", "discard", "result", "paused" and "error"."""
     run_id: str
     time: float
     """Seconds since the epoch."""
@@ -56,12 +61,16 @@ class Event:
     """The name of the error's class. Its message, which may quote a body, is in `content`."""
     text: str = ""
     """A warning; in a stream, also a token or the last event's message."""
+    replayed: bool = False
+    """The step's result came from the journal, and nothing was called."""
     attrs: Mapping[str, Any] = field(default_factory=dict)
     """Small details, such as a check's verdict."""
     content: Mapping[str, Any] | None = None
     """The bodies, only for a listener whose `wants_content` attribute is true."""
     output: CrewOutput | None = None
     """On a stream's "result"."""
+    pending: Sequence[Pending] = ()
+    """On a stream's "paused"."""
 
     @property
     def tool(self) -> str:
@@ -74,7 +83,7 @@ class Event:
             shown = ("raw", "value", "token_usage", "facts", "warnings")
             data["output"] = {name: getattr(self.output, name) for name in shown}
         data.pop("content")
-        return {name: to_json(value) for name, value in data.items() if value not in (None, "", {})}
+        return {name: to_json(value) for name, value in data.items() if value}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict())

@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from crewai_py.facts import Fact, distinct
 from crewai_py.run.outputs import Output, ToolTrace
-from crewai_py.run.step import Spend, Step
+from crewai_py.run.step import Step
+from crewai_py.run.trail import Spend
 from crewai_py.run.usage import Usage
 
 O = TypeVar("O", bound=Output)  # noqa: E741
-
-
-def findings(step: Step) -> Iterator[Any]:
-    """All that `step` and those below it have found, in the order of declaration."""
-    for item in list(step.trail):  # A copy: an abandoned tool may still be adding to it.
-        if isinstance(item, Step):
-            yield from findings(item)
-        else:
-            yield item
 
 
 def with_findings(output: O, step: Step) -> O:
@@ -27,7 +18,7 @@ def with_findings(output: O, step: Step) -> O:
     by_agent: dict[str, Usage] = {}
     output.token_usage, output.usage_by_agent = Usage(), by_agent
     output.facts, output.warnings, output.tool_traces = [], [], []
-    for item in findings(step):
+    for item in step.findings():
         if isinstance(item, Spend):
             output.token_usage += item.usage
             before = by_agent.get(item.agent)
@@ -36,7 +27,7 @@ def with_findings(output: O, step: Step) -> O:
             output.tool_traces.append(item)
         elif isinstance(item, Fact):
             output.facts.append(item)
-        else:
+        elif isinstance(item, str):
             output.warnings.append(item)
     output.facts = distinct(output.facts)
     output.duration = step.elapsed()

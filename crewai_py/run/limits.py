@@ -92,6 +92,13 @@ class Budget:
             self._spent["cost"] = round(self._spent["cost"] + (cost or 0), 12)
         return cost
 
+    def carry_over(self, spent: Mapping[str, float]) -> None:
+        """Count what a run had spent before it was resumed."""
+        tokens = spent.get("prompt_tokens", 0) + spent.get("completion_tokens", 0)
+        with self._lock:
+            for name in self._spent:
+                self._spent[name] += tokens if name == "tokens" else spent.get(name, 0)
+
     def require_price(self, model: str) -> None:
         if self.limits.cost is not None and not self._price(model):
             raise ConfigError(

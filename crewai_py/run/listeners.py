@@ -12,7 +12,7 @@ from typing import Any
 from crewai_py.run.blocking import waiting_caller
 from crewai_py.run.context import is_async, name_of
 from crewai_py.run.events import Event, Progress
-from crewai_py.run.step import LOGGER
+from crewai_py.run.node import LOGGER
 
 _TASK_ENDS = ("task_completed", "task_failed", "task_skipped")
 _PROGRESS = (*_TASK_ENDS, "task_started", "stage_started", "stage_completed", "tool_completed")

@@ -92,6 +92,8 @@ class CrewOutput(Output):
     """`raw` and `value` are those of the last task that completed; the rest covers the run."""
 
     run_id: str = ""
+    replayed: bool = field(default=False, compare=False, repr=False)
+    """The run had finished before, and this is its recorded result."""
     tasks_output: list[TaskOutput] = field(default_factory=list, repr=False)
     """In the order of declaration, failed and skipped tasks included."""
 

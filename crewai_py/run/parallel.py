@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, Generic, TypeVar
 
-from crewai_py.errors import RunCancelled
+from crewai_py.errors import RunCancelled, RunPaused
 from crewai_py.run.step import Step
 
 T = TypeVar("T")
@@ -32,7 +32,8 @@ async def side_by_side(
 ) -> list[T]:
     """The results of `jobs` in their order, running `workers` at a time (0: all of them).
 
-    The first failure stops the others. Of several, the one declared first is raised.
+    The first failure stops the others. Of several, the one declared first is raised. A pause
+    stops nothing, and is raised once the rest have finished.
     """
     if len(jobs) == 1:
         return [await jobs[0]()]
@@ -47,6 +48,7 @@ class _Pool(Generic[T]):
         self._tasks: list[asyncio.Task[None]] = []
         self._results: dict[int, T] = {}
         self._errors: dict[int, Exception] = {}
+        self._pause: RunPaused | None = None
 
     async def run(self, wave: Step) -> list[T]:
         self._tasks = [asyncio.create_task(self._work()) for _ in range(self._size)]
@@ -54,6 +56,8 @@ class _Pool(Generic[T]):
         if self._errors:
             raise self._errors[min(self._errors)]
         wave.check()
+        if self._pause:
+            raise wave.pause(self._pause)
         for task in self._tasks:
             task.result()  # Only a cancellation from inside a job is left to find.
         return [self._results[index] for index in sorted(self._results)]
@@ -76,6 +80,8 @@ class _Pool(Generic[T]):
                 self._results[index] = await job()
             except SiblingFailed:
                 pass
+            except RunPaused as pause:
+                self._pause = pause
             except Exception as error:
                 self._errors[index] = error
                 if not self._wave.stopped:
@@ -90,6 +96,10 @@ class _Pool(Generic[T]):
                 task.cancel()
 
 
+def is_waited_for(step: Step) -> bool:
+    return any(isinstance(each.stopped, SiblingFailed) for each in step.lineage())
+
+
 async def outlasting_siblings(step: Step, work: Coroutine[Any, Any, T]) -> T:
     """Await a tool. A failure beside it lets it finish; any other interruption abandons it."""
     running = asyncio.create_task(work)
@@ -97,7 +107,7 @@ async def outlasting_siblings(step: Step, work: Coroutine[Any, Any, T]) -> T:
         try:
             await asyncio.wait([running])
         except asyncio.CancelledError:
-            if not any(isinstance(each.stopped, SiblingFailed) for each in step.lineage()):
+            if not is_waited_for(step):
                 raise
             if task := asyncio.current_task():
                 task.uncancel()  # The wave's latch stops this task at its next gate instead.

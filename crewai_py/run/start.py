@@ -1,82 +1,61 @@
-"""Opens a run, or joins the one that encloses the caller."""
+"""Opens a run, or joins the one that encloses the caller, and sees it to its end."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import dataclasses
-import json
 import logging
 import os
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypedDict, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
 
-from crewai_py._checks import as_list, expect, expect_instance, expect_text
-from crewai_py._keywords import suggestion
-from crewai_py.errors import ConfigError, LimitExceeded
+from crewai_py.errors import CrewError, LimitExceeded, RunCancelled, RunNotFound, RunPaused
+from crewai_py.journal.base import Journal
+from crewai_py.journal.decisions import Pending
+from crewai_py.run.asking import paused
 from crewai_py.run.blocking import waiting_caller
-from crewai_py.run.cancel import CancelToken
 from crewai_py.run.context import enclosing_step
 from crewai_py.run.events import Event, StepKind
+from crewai_py.run.launch import Launch, as_listeners, loaded_inputs, stored_inputs
 from crewai_py.run.limits import Budget, Limits
 from crewai_py.run.listeners import Listener
-from crewai_py.run.step import Scope, Sink, Step
+from crewai_py.run.node import Scope
+from crewai_py.run.record import Body, Record, digest, diverged
+from crewai_py.run.step import Step
+from crewai_py.run.tape import Tape
 
 T = TypeVar("T")
-OnEvent = Callable[[Event], Any]
+
+_RAW_IN_LISTING = 2000
 
 
-class RunOptions(TypedDict, total=False):
-    """The keywords that every kind of kickoff takes."""
-
-    run_id: str | None
-    """A name for the run; by default a random one."""
-    deps: Any
-    """Your own object, for tools, guardrails and hooks to read. It never enters a prompt."""
-    owner: str | None
-    """Whom the run is for."""
-    cancel: CancelToken | None
-    on_event: OnEvent | Sequence[OnEvent] | None
-    """Listeners for this run, besides the crew's."""
-
-
-@dataclass(frozen=True, slots=True)
-class Launch:
-    """How one run was asked for."""
-
-    inputs: Mapping[str, Any]
-    options: RunOptions
-    also: Collection[str] = ()
-    """Further keywords in `options`, which the caller reads."""
-    sink: Sink | None = None
-    batch: Step | None = None
-    """The batch that the run is a row of."""
-    user_messages: Sequence[str] = ()
-
-    def __post_init__(self) -> None:
-        options = self.options
-        for keyword in options.keys() - RunOptions.__optional_keys__ - set(self.also):
-            hint = suggestion(keyword, sorted({"inputs", *RunOptions.__annotations__, *self.also}))
-            raise ConfigError(f"A kickoff has no keyword {keyword!r}. {hint}")
-        wanted = 'a dict such as {"topic": "bees"}'
-        expect(isinstance(self.inputs, Mapping), "kickoff(inputs=)", wanted, self.inputs)
-        if options.get("run_id") is not None:
-            expect_text(options["run_id"], "kickoff(run_id=)", required=True)
-        expect_text(options.get("owner"), "kickoff(owner=)")
-        expect_instance(options.get("cancel"), CancelToken, "kickoff(cancel=)")
+async def as_recorded(launch: Launch) -> Launch:
+    """With the inputs that a journal would give back, so a run is the same live and resumed."""
+    journal, run_id = launch.journal, launch.options.get("run_id")
+    outer = launch.batch or _joinable(launch)
+    if not (journal or (outer and outer.scope.record)):
+        return launch
+    stored = stored_inputs(launch.inputs)
+    if not stored and run_id and isinstance(journal, Journal) and not launch.batch:
+        with contextlib.suppress(RunNotFound):
+            stored = dict((await journal.run_async(run_id)).inputs)
+    return dataclasses.replace(launch, inputs=loaded_inputs(stored))
 
 
 def open_run(launch: Launch, name: str, kind: StepKind = "kickoff") -> Step:
     """The step of a kickoff: a new run's root, or a child of the step that it was called in."""
     options = launch.options
-    parent = launch.batch or (None if options.get("run_id") else _joinable())
+    parent = launch.batch or _joinable(launch)
     outer = parent.scope if parent else Scope(run_id="")
     caller = waiting_caller()
     interruptible = options.get("cancel") or launch.sink
     scope = dataclasses.replace(
         outer,
-        owner=options.get("owner") or outer.owner,
-        deps=outer.deps if options.get("deps") is None else options["deps"],
+        owner=options.get("owner", outer.owner),
+        deps=options.get("deps", outer.deps),
+        reviewer=options.get("reviewer") or outer.reviewer,
+        decision_timeout=options.get("decision_timeout") or outer.decision_timeout,
         inputs=launch.inputs,
         user_messages=launch.user_messages,
         earlier=(),
@@ -86,9 +65,10 @@ def open_run(launch: Launch, name: str, kind: StepKind = "kickoff") -> Step:
     )
     # The rows of a batch are runs of their own, unless the batch itself is inside a run.
     if parent and (parent.kind != "batch" or parent.parent):
-        step = parent.child(kind, _digest(launch.inputs))
+        step = parent.child(kind, digest([name, sorted(map(str, launch.inputs.items()))]))
         step.scope, step.name = scope, name
     else:
+        scope.nonce, scope.record = os.urandom(12).hex(), None
         scope.run_id = options.get("run_id") or os.urandom(12).hex()
         step = Step(scope, kind, name, "", parent)
     if launch.sink:
@@ -96,15 +76,14 @@ def open_run(launch: Launch, name: str, kind: StepKind = "kickoff") -> Step:
     return step
 
 
-def set_limits(step: Step, limits: Limits | None) -> Budget | None:
-    if limits is None:
+def _joinable(launch: Launch) -> Step | None:
+    step = enclosing_step.get()
+    # Work that a tool left running in the background is on its own once the tool has returned.
+    if step is None or (step.duration is not None and not step.stopped):
         return None
-    budget = Budget(limits)
-    step.rescope(budgets=(*step.scope.budgets, (budget, step)))
-    if limits.seconds:
-        message = f"Reached Limits(seconds={limits.seconds}). Raise the limit to go further."
-        step.expire_in(limits.seconds, LimitExceeded(message, limit="seconds"))
-    return budget
+    # So is a crew that has a name for its run, or a journal that the enclosing run lacks.
+    alone = launch.options.get("run_id") or (launch.journal and not step.scope.record)
+    return None if alone else step
 
 
 def add_listener(step: Step, listener: Callable[[Event], None]) -> None:
@@ -123,52 +102,124 @@ def set_reporting(step: Step, verbose: bool, logger: logging.Logger | None) -> N
         from crewai_py.run.logs import EventLog
 
         others = tuple(each for each in step.scope.listeners if not isinstance(each, EventLog))
-        listeners = (*others, EventLog(logger))
-        step.rescope(logger=logger, listeners=listeners)
+        step.rescope(logger=logger, listeners=(*others, EventLog(logger)))
+
+
+def set_limits(step: Step, limits: Limits | None) -> Budget | None:
+    if limits is None:
+        return None
+    budget = Budget(limits)
+    step.rescope(budgets=(*step.scope.budgets, (budget, step)))
+    return budget
 
 
 async def conduct(
     step: Step,
-    options: RunOptions,
-    listeners: Sequence[Listener],
+    launch: Launch,
     work: Callable[[Step], Awaitable[T]],
+    partial: Callable[[], Any],
+    listeners: Sequence[Listener] = (),
 ) -> T:
-    """Pass the outermost step through its gate, with its token watching and listeners hearing."""
-    listeners = [*listeners, *map(Listener, as_listeners(options.get("on_event"), "kickoff"))]
+    """Take a kickoff's step through its gate: claimed in the journal, watched and listened to.
+
+    `partial` gives the output so far, for an error to carry. `work` may put its answer in
+    `step.content["answer"]`, for the journal's listing.
+    """
+    try:
+        return await _conduct(step, launch, work, listeners)
+    except CrewError as error:
+        # A stop from above is the enclosing run's error, and carries that run's output.
+        if not (step.parent and error is step.parent.stop_reason()):
+            error.run_id, error.partial = step.scope.run_id, partial()
+        raise
+
+
+async def _conduct(
+    step: Step, launch: Launch, work: Callable[[Step], Awaitable[T]], listeners: Sequence[Listener]
+) -> T:
+    given = as_listeners(launch.options.get("on_event"), "kickoff")
+    listeners = [*listeners, *map(Listener, given)]
     for listener in listeners:
         add_listener(step, listener)
-    token = options.get("cancel")
-    with token._watching(step) if token else contextlib.nullcontext():
-        try:
+    record = await _claim(step, launch) if launch.journal and not step.key else None
+    token = launch.options.get("cancel")
+    try:
+        _take_up(step, record)
+        with token._watching(step) if token else contextlib.nullcontext():
             result = await step.gate(work)
-        except Exception:
+        if record and record.rehearsal:
+            record.check_all_reached()
+    except BaseException as error:
+        waiting = [item for item in step.findings() if isinstance(item, Pending)]
+        if isinstance(error, RunPaused) and waiting:  # Work beside the first may have added more.
+            error.args, error.pending = paused(waiting).args, waiting
+        with contextlib.suppress(CrewError):  # The run's own error says more.
+            await _release(record, _ending(error))
+        if isinstance(error, Exception):
             await _flush(listeners, step)
-            raise
+        raise
+    raw = step.content.get("answer", "")[:_RAW_IN_LISTING]
+    await _release(record, {"status": "completed", "raw": raw})
     await _flush(listeners, step)
     return result
 
 
-def as_listeners(given: Any, owner: str) -> list[OnEvent]:
-    functions = as_list(given, f"{owner}(on_event=)")
-    for function in functions:
-        expect(callable(function), f"{owner}(on_event=)", "a function of an event", function)
-    return functions
+async def _claim(step: Step, launch: Launch) -> Record:
+    scope, journal = step.scope, launch.journal
+    kind = "crew" if step.kind == "kickoff" else step.kind
+    header = {
+        "type": "run",
+        "kind": kind,
+        "name": step.name,
+        "owner": scope.owner,
+        "batch": launch.part_of,
+        "inputs": stored_inputs(launch.inputs),
+        "nonce": scope.nonce,
+    } | ({"forked_from": launch.forked_from} if launch.forked_from else {})
+    if isinstance(journal, Journal):
+        first = [header, *launch.inherited]
+        claim = journal._claim(scope.run_id, owner=scope.owner, first=first, reopen=kind == "batch")
+        record = Record(await asyncio.wrap_future(claim), journal)
+    else:
+        assert isinstance(journal, Tape)
+        journal.append(header)
+        record = Record(journal, None, for_tests=True)
+    step.rescope(record=record, nonce=record.header["nonce"])
+    step.content["header"] = header
+    return record
+
+
+def _take_up(step: Step, own: Record | None) -> None:
+    """Go on from where the record ends: the same run, with what it has already spent."""
+    header = step.content.pop("header", {})
+    for field in ("kind", "inputs", "forked_from"):
+        if own and field in header and header[field] != own.header.get(field):
+            raise diverged("", field, own.header.get(field), header[field])
+    record = step.scope.record
+    for budget, owner in step.scope.budgets:
+        if owner is not step:
+            continue
+        if record:
+            budget.carry_over(record.spent_under(step.key))
+        if (seconds := budget.limits.seconds) and not step.is_only_read():
+            message = f"Reached Limits(seconds={seconds}). Raise the limit to go further."
+            left = seconds - (own.seconds_before if own else 0)
+            step.expire_in(left, LimitExceeded(message, limit="seconds"))
+
+
+def _ending(error: BaseException) -> Body:
+    if isinstance(error, RunPaused):
+        return {"status": "paused"}
+    if isinstance(error, RunCancelled) or not isinstance(error, Exception):
+        return {"status": "interrupted"}
+    return {"status": "failed", "error": f"{type(error).__name__}: {error}"}
+
+
+async def _release(record: Record | None, ending: dict[str, Any]) -> None:
+    if record:
+        await asyncio.wrap_future(record.writer.release(record.timed({"type": "status", **ending})))
 
 
 async def _flush(listeners: Sequence[Listener], step: Step) -> None:
     for listener in listeners:
         await listener.flush(hurry=step.stopped is not None)
-
-
-def _joinable() -> Step | None:
-    step = enclosing_step.get()
-    # Work that a tool left running in the background is on its own once the tool has returned.
-    return step if step and (step.duration is None or step.stopped) else None
-
-
-def _digest(inputs: Mapping[str, Any]) -> str:
-    import hashlib
-
-    ordered = sorted(inputs.items(), key=lambda item: str(item[0]))
-    text = json.dumps(ordered, default=str, skipkeys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:12]

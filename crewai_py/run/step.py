@@ -1,146 +1,78 @@
-"""A run is a tree of steps, and every step passes through one gate.
-
-Invariants:
-
-- A step's key is its path in the structure: kind, name and occurrence within its parent. Steps
-  that will run side by side are made first, in declared order, so no key depends on timing.
-- What a step finds goes on its `trail`, between its children. Results are read off that tree,
-  which is why they come in the order of declaration and never of completion.
-- A stop is a latch. It holds for the step and all below it, and catching the error does not
-  clear it: the next gate raises it again.
-- A crew nested in a tool works on another thread and loop, so all of this is thread-safe.
-"""
+"""The one gate that every step of a run passes through."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import dataclasses
-import itertools
-import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
 
-from crewai_py.errors import CrewError, LimitExceeded
-from crewai_py.run.blocking import BlockingCall
-from crewai_py.run.events import Event, StepKind
-from crewai_py.run.limits import Budget
-from crewai_py.run.outputs import TaskOutput
-from crewai_py.run.rates import RateLimit
+from crewai_py.errors import CrewError, LimitExceeded, RunDiverged, RunPaused
+from crewai_py.run.node import Node
+from crewai_py.run.record import Body, Record, diverged
+from crewai_py.run.trail import Spend, fields_of, load_findings, store_findings
 from crewai_py.run.usage import Usage
+from crewai_py.schema import InvalidValue
 
 T = TypeVar("T")
 
-LOGGER = logging.getLogger("crewai_py")
-
 _COUNTERS = {"llm_call": "model_calls", "tool": "tool_calls"}
-# Regrouping tasks must not change their keys, so these kinds add nothing to the path.
-_GROUPS = ("stage", "wave")
-_ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "#": "%23"})
 
 
-class Sink(Protocol):
-    """Where a stream's events go."""
+@dataclass(frozen=True)
+class Keep(Generic[T]):
+    """How a step's result goes into the journal, as JSON, and comes back."""
 
-    hold: bool
-    """Whether an answer's text waits until it has passed its checks."""
-
-    def put(self, event: Event) -> None: ...
-
-    async def room(self) -> None:
-        """Wait until the reader has caught up."""
-
-
-class Spend(NamedTuple):
-    agent: str
-    usage: Usage
+    store: Callable[[T], Any]
+    load: Callable[[Any], T]
+    effect: bool = False
+    """It reaches outside the program, so even a test's replay must not do it again."""
+    by_itself: bool = True
+    """If false, only what is passed to `commit` is kept; otherwise the step runs again."""
 
 
-@dataclass(slots=True)
-class Scope:
-    """What a step inherits from its parent. Replaced, never changed."""
-
-    run_id: str
-    owner: str | None = None
-    deps: Any = None
-    inputs: Mapping[str, Any] = field(default_factory=dict)
-    user_messages: Sequence[str] = ()
-    """In a conversation, all that the user has said."""
-    stage: str = ""
-    task: str = ""
-    agent: str = ""
-    earlier: Sequence[TaskOutput] = ()
-    """The outputs committed before this wave."""
-    budgets: tuple[tuple[Budget, Step], ...] = ()
-    """Each with the step that set it, outermost first."""
-    rate_limits: tuple[RateLimit, ...] = ()
-    listeners: tuple[Callable[[Event], None], ...] = ()
-    logger: logging.Logger = LOGGER
-    sink: Sink | None = None
-    caller: BlockingCall[Any] | None = None
-    alone: bool = True
-    """Nothing runs beside it and nothing may interrupt it, so `caller` can run its functions."""
+PLAIN = Keep[Any](lambda value: value, lambda stored: stored)
 
 
-class Step:
-    def __init__(
-        self, scope: Scope, kind: StepKind, name: str, key: str, parent: Step | None = None
-    ) -> None:
-        self.scope, self.kind, self.name, self.key, self.parent = scope, kind, name, key, parent
-        self.trail: list[Any] = []
-        """Child steps, facts, tool traces, `Spend`s and warnings."""
-        self.attrs: dict[str, Any] = {}
-        self.content: dict[str, Any] = {}
-        """Bodies, for the listeners that ask for them."""
-        self.usage: Usage | None = None
-        self.failure = ""
-        """The name of an error that the work has turned into its result, as a tool's call does."""
-        self.stopped: CrewError | None = None
-        self.duration: float | None = None
-        """None until it has ended."""
-        self._started: float | None = None
-        self._deadline: tuple[float, LimitExceeded] | None = None
-        self._on_stop: list[Callable[[], None]] = []
-        self._occurrences: dict[str, Iterator[int]] = {}
+class Step(Node):
+    ending: Literal["completed", "failed", "skipped"] = "completed"
+    """Set by work whose result is a failure, as when a tool has raised."""
+    error = ""
+    """With "failed", the name of the error's class."""
+    _started: float | None = None
+    _succeeded = False
 
-    def child(self, kind: StepKind, name: str = "", **changes: Any) -> Step:
-        """The next step under this one; `changes` apply to its scope."""
-        owner = self
-        while owner.kind in _GROUPS and owner.parent:
-            owner = owner.parent
-        label = f"{kind}:{name.translate(_ESCAPES)}" if name else kind
-        occurrence = next(owner._occurrences.setdefault(label, itertools.count(1)))
-        scope = dataclasses.replace(self.scope, **changes) if changes else self.scope
-        step = Step(scope, kind, name, f"{owner.key}/{label}#{occurrence}", self)
-        self.trail.append(step)
-        return step
+    async def gate(self, work: Callable[[Step], Awaitable[T]], keep: Keep[T] | None = None) -> T:
+        """Do this step's work: unless the run has stopped, or the journal has its result.
 
-    def rescope(self, **changes: Any) -> None:
-        """Change what this step, and the children that it has yet to make, inherit."""
-        self.scope = dataclasses.replace(self.scope, **changes)
-
-    async def gate(self, work: Callable[[Step], Awaitable[T]]) -> T:
-        """Do this step's work: refuse it if the run has stopped, count it, and report it."""
+        The work is counted against the limits and reported. Without `keep`, the step is only a
+        scope: on a resume it runs again, and its children replay.
+        """
         if self.scope.sink:
             await self.scope.sink.room()
         self.check()
+        record = self.scope.record
+        if record and keep and (entry := self._recall(record, keep)):
+            return self._restore(entry, keep)
         if self.kind in _COUNTERS:
-            self._admit(_COUNTERS[self.kind])
+            await self._admit(_COUNTERS[self.kind])
         self._started = time.perf_counter()
         self.emit(f"{self.kind}_started")
         try:
-            interruptible = self._deadline or self.kind in ("kickoff", "batch")
+            interruptible = self._deadline or self.kind in ("kickoff", "flow", "batch")
             result = await (self._interruptibly(work) if interruptible else work(self))
+            if keep and keep.by_itself:
+                if not self.is_whole():
+                    self.check()  # The work caught a stop, so its result is not the real one.
+                result = await self.commit(keep, result)
         except BaseException as error:
-            self.duration = self.elapsed()
-            cause = error if isinstance(error, Exception) else self.stop_reason() or error
-            self.content["error"] = str(cause)
-            self.emit(f"{self.kind}_failed", error=type(cause).__name__)
+            self._report_failure(error)
             raise
-        self.duration = self.elapsed()
-        self.emit(f"{self.kind}_{'failed' if self.failure else 'completed'}", error=self.failure)
+        self.duration, self._succeeded = self.elapsed(), True
+        self.emit(f"{self.kind}_{self.ending}", error=self.error)
         return result
 
     def elapsed(self) -> float:
@@ -148,67 +80,18 @@ class Step:
             return self.duration or 0.0
         return time.perf_counter() - self._started
 
-    # Spending
-
-    def _admit(self, counter: str) -> None:
-        for budget, owner in self.scope.budgets:
-            try:
-                budget.admit(counter)
-            except LimitExceeded as error:
-                # A batch's budget stops this row only: others may have no call left to make.
-                rows = (step for step in self.lineage() if step.parent is owner)
-                (next(rows) if owner.kind == "batch" else owner).stopped = error
-                raise
-
-    def spend(self, usage: Usage, model: str) -> None:
-        """Count one reply of `model`."""
-        costs = [budget.spend(usage, model) for budget, _ in self.scope.budgets]
-        cost = next((each for each in reversed(costs) if each is not None), 0.0)
-        self.usage = dataclasses.replace(usage, successful_requests=1, cost=cost)
-        self.trail.append(Spend(self.scope.agent, self.usage))
-
-    # Stopping
-
-    def lineage(self) -> Iterator[Step]:
-        """This step, then its ancestors."""
-        step: Step | None = self
-        while step:
-            yield step
-            step = step.parent
-
-    @property
-    def root(self) -> Step:
-        """The outermost kickoff of this run."""
-        return [self, *(step for step in self.lineage() if step.kind == "kickoff")][-1]
-
-    def expire_in(self, seconds: float, error: LimitExceeded) -> None:
-        """Give the step a deadline. Call it just before `gate`."""
-        self._deadline = (time.monotonic() + seconds, error)
-        self.rescope(alone=False)
-
-    def seconds_left(self) -> float | None:
-        deadlines = [step._deadline[0] for step in self.lineage() if step._deadline]
-        return max(0.0, min(deadlines) - time.monotonic()) if deadlines else None
-
-    def stop(self, error: CrewError) -> None:
-        """Latch `error`, and interrupt the work. Any thread may call it."""
-        self.stopped = self.stopped or error
-        for interrupt in list(self._on_stop):
-            interrupt()
-
-    def stop_reason(self) -> CrewError | None:
-        """The outermost stop that holds here."""
-        reason = None
-        for step in self.lineage():
-            # The clock is read here too, since a blocked loop fires its timers late.
-            if step._deadline and not step.stopped and time.monotonic() >= step._deadline[0]:
-                step.stopped = step._deadline[1]
-            reason = step.stopped or reason
-        return reason
-
-    def check(self) -> None:
-        if reason := self.stop_reason():
-            raise reason
+    def _report_failure(self, error: BaseException) -> None:
+        self.duration = self.elapsed()
+        cause = error if isinstance(error, Exception) else self.stop_reason() or error
+        self.content["error"] = str(cause)
+        if isinstance(cause, RunPaused):
+            self.emit(f"{self.kind}_paused")
+            return
+        if self.scope.record and self.kind in ("llm_call", "tool", "task", "step"):
+            failure = self._entry("failed", error=f"{type(cause).__name__}: {cause}")
+            paid = {"found": store_findings(self.findings())} if self.usage else {}
+            self.scope.record.add(failure | paid)
+        self.emit(f"{self.kind}_failed", error=type(cause).__name__)
 
     async def _interruptibly(self, work: Callable[[Step], Awaitable[T]]) -> T:
         loop = asyncio.get_running_loop()
@@ -223,7 +106,7 @@ class Step:
                 loop.call_soon_threadsafe(ring)
 
         # Cancelling a task does not reach a crew nested on another thread; its parent's stop does.
-        watched = [self, self.parent] if self.parent else [self]
+        watched: list[Step] = [self, self.parent] if self.parent else [self]
         for step in watched:
             step._on_stop.append(interrupt)
         try:
@@ -241,36 +124,126 @@ class Step:
             for step in watched:
                 step._on_stop.remove(interrupt)
 
-    # Reporting
+    # Spending
 
-    def event(self, type: str, **details: Any) -> Event:
-        scope = self.scope
-        return Event(
-            type=type,
-            run_id=scope.run_id,
-            time=time.time(),
-            step=self.key,
-            stage=scope.stage,
-            task=scope.task,
-            agent=scope.agent,
-            **{"name": self.name, **details},
+    async def _admit(self, counter: str) -> None:
+        for budget, owner in self.scope.budgets:
+            try:
+                budget.admit(counter)
+            except LimitExceeded as error:
+                # A batch's budget stops this row only: others may have no call left to make.
+                rows = (step for step in self.lineage() if step.parent is owner)
+                (next(rows) if owner.kind == "batch" else owner).stopped = error
+                raise
+        if self.kind == "tool" and self.scope.record:
+            await self._declare_intent(self.scope.record)
+
+    def spend(self, usage: Usage, model: str) -> None:
+        """Count one reply of `model`."""
+        costs = [budget.spend(usage, model) for budget, _ in self.scope.budgets]
+        cost = next((each for each in reversed(costs) if each is not None), 0.0)
+        self.usage = dataclasses.replace(usage, successful_requests=1, cost=cost)
+        self.trail.append(Spend(self.scope.agent, self.usage))
+
+    # The journal
+
+    def compare(self, given: Callable[[], Mapping[str, Any]]) -> None:
+        """Hold what the user supplied to this step to what it was when the run was recorded."""
+        try:
+            if self.scope.record:
+                self.scope.record.compare(self.key, given())
+        except RunDiverged as error:
+            raise self.end_run(error) from None
+
+    async def commit(self, keep: Keep[T], result: T) -> T:
+        """Record `result`, and return it as a resume would have it."""
+        if self.scope.record is None or self.is_only_read():
+            return result
+        stored = keep.store(result)
+        ending = {} if self.ending == "completed" else {"ending": self.ending, "error": self.error}
+        details = {"attrs": self.attrs, "found": store_findings(self.findings())}
+        entry = self._entry("finished", value=stored, duration=round(self.elapsed(), 6), **ending)
+        await self.write(entry | {name: held for name, held in details.items() if held})
+        return keep.load(stored)
+
+    async def commit_failure(self, keep: Keep[T], result: T, error: Exception) -> T:
+        """After the gate has raised `error`: record that the run goes on with `result` instead."""
+        self.ending, self.error = "failed", type(error).__name__
+        return await self.commit(keep, result)
+
+    async def write(self, body: Body) -> None:
+        try:
+            if self.scope.record:
+                await self.scope.record.commit(body)
+        except CrewError as error:
+            raise self.end_run(error) from error.__cause__
+
+    def will_replay(self, keep: Keep[Any]) -> bool:
+        """Whether the gate will give this step's recorded result instead of doing its work."""
+        record = self.scope.record
+        entry = record and record.finished.get(self.key)
+        return bool(
+            record and entry and (keep.effect or not record.rehearsal or "inherited" in entry)
         )
 
-    def emit(self, type: str, **details: Any) -> None:
-        """Tell the listeners. By default the event describes this step as it now stands."""
-        if self.scope.listeners:
-            state = {
-                "duration": self.duration,
-                "usage": self.usage,
-                "attrs": dict(self.attrs),
-                "content": dict(self.content),
-            }
-            event = self.event(type, **state | details)
-            for listener in self.scope.listeners:
-                listener(event)
+    def is_only_read(self) -> bool:
+        """Whether the run had finished before, so that nothing may be done anew."""
+        return bool(self.scope.record and self.scope.record.writer.read_only)
 
-    def warn(self, text: str, detail: str = "") -> None:
-        """Add a warning. `detail` may quote a body, so it goes to the result alone."""
-        self.trail.append(f"{text} {detail}".rstrip())
-        self.scope.logger.warning("%s", text, extra={"run_id": self.scope.run_id})
-        self.emit("warning", text=text, duration=None, attrs={}, content={"detail": detail})
+    def is_whole(self) -> bool:
+        """Whether every step that it started ended well."""
+        return all(item._succeeded for item in self.trail if isinstance(item, Step))
+
+    def was_interrupted(self) -> bool:
+        """Whether this tool was started before, and gave no result."""
+        record = self.scope.record
+        return bool(record and self.key in record.intents and self.key not in record.finished)
+
+    def is_forgiven(self) -> bool:
+        """Call it when retries have run out. True if that has failed the run before, and a resume
+        is now giving it a new attempt."""
+        key, record = self.child("setback").key, self.scope.record
+        if record and key not in record.forgiven:
+            record.add_setback(key)
+        return bool(record and key in record.forgiven)
+
+    async def _declare_intent(self, record: Record) -> None:
+        try:
+            await self.write(self._entry("intent", **self.content, spent={"tool_calls": 1}))
+            self.check()
+        except BaseException:
+            record.add({"type": "withdrawn", "step": self.key})  # It never started: no doubt.
+            raise
+
+    def _recall(self, record: Record, keep: Keep[T]) -> Body | None:
+        entry = record.recall(self.key)
+        if self.will_replay(keep):
+            return entry
+        self.trail += load_findings(record.wasted.get(self.key, ()))
+        if self.is_only_read() and keep.by_itself and (keep.effect or not record.rehearsal):
+            raise self.end_run(record.not_recorded(self.key))
+        return None
+
+    def _restore(self, entry: Body, keep: Keep[T]) -> T:
+        try:
+            result = keep.load(entry["value"])
+        except InvalidValue as invalid:
+            error = diverged(self.key, "type", ..., None)
+            error.add_note(f"What was stored does not fit: {invalid}")
+            raise self.end_run(error) from None
+        self.replayed = self._succeeded = True
+        self.trail = load_findings(entry.get("found", ()))
+        self.attrs |= entry.get("attrs", {})
+        self.emit(f"{self.kind}_started")
+        self.duration = entry.get("duration", 0.0)
+        self.ending, self.error = entry.get("ending", "completed"), entry.get("error", "")
+        self.emit(f"{self.kind}_{self.ending}", error=self.error)
+        return result
+
+    def _entry(self, type: str, **fields: Any) -> Body:
+        scope = self.scope
+        who = {"name": self.name, "task": scope.task, "agent": scope.agent}
+        entry = {"type": type, "step": self.key, "kind": self.kind}
+        entry |= {name: text for name, text in who.items() if text}
+        spent = {"spent": fields_of(self.usage) | {"model_calls": 1}} if self.usage else {}
+        return {**entry, **fields, **spent}

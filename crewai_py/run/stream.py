@@ -12,11 +12,11 @@ from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any
 
-from crewai_py.errors import ConfigError, CrewError, RunCancelled
+from crewai_py.errors import ConfigError, CrewError, RunCancelled, RunPaused
 from crewai_py.run.blocking import BlockingCall
 from crewai_py.run.events import Event
+from crewai_py.run.node import Sink
 from crewai_py.run.outputs import CrewOutput
-from crewai_py.run.step import Sink
 
 BUFFER_EVENTS = 256
 
@@ -24,8 +24,8 @@ BUFFER_EVENTS = 256
 class RunStream:
     """Read it with `for` or `async for`, once. The run starts at the first read.
 
-    The last event is "result" or "error"; reading never raises the run's error. Closing the
-    stream, leaving its `with` block or dropping it cancels the run.
+    The last event is "result", "paused" or "error"; reading never raises the run's error.
+    Closing the stream, leaving its `with` block or dropping it cancels the run.
     """
 
     def __init__(self, run: Callable[[Sink], Awaitable[CrewOutput]], hold: bool) -> None:
@@ -165,6 +165,8 @@ class _Channel:
         common: dict[str, Any] = {"run_id": self._run_id, "time": time.time()}
         if isinstance(self.outcome, CrewOutput):
             return Event(type="result", output=self.outcome, **common)
+        if isinstance(self.outcome, RunPaused):
+            return Event(type="paused", pending=self.outcome.pending, **common)
         # Only our own messages are known to be free of keys, and this one may go to a browser.
         text = str(self.outcome) if isinstance(self.outcome, CrewError) else ""
         return Event(type="error", error=type(self.outcome).__name__, text=text, **common)

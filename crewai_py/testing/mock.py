@@ -14,17 +14,13 @@ from typing import Any
 
 from crewai_py._checks import expect
 from crewai_py._keywords import strict_keywords
-from crewai_py.errors import ModelError, StopRun
-from crewai_py.llm.base import BaseLLM
+from crewai_py.errors import ModelError
+from crewai_py.llm.base import BaseLLM, UnexpectedCall
 from crewai_py.llm.messages import Delta, Reply, Request, ToolCall
 from crewai_py.run.usage import Usage
 from crewai_py.schema import to_json
 
 Script = Sequence[Any] | Mapping[Any, Any] | Callable[[Request], Any]
-
-
-class Unscripted(StopRun, AssertionError):
-    """It ends the whole run, so that no optional stage or delegation can hide it from a test."""
 
 
 @strict_keywords
@@ -91,7 +87,7 @@ class MockLLM(BaseLLM):
             for key in ((task, agent), *keys, None):
                 if self._scripts.get(key):
                     return self._scripts[key].popleft()
-            raise Unscripted(
+            raise UnexpectedCall(
                 f"MockLLM has no reply for call {len(self.requests)} (task {task!r}, agent "
                 f"{agent!r}, purpose {request.purpose!r}). It ends with: {request.text[-300:]!r}"
             )

@@ -35,6 +35,7 @@ class ToolOptions(TypedDict, total=False):
     idempotent: bool
     parallel: bool
     cache: bool
+    requires_approval: bool | Callable[..., Any]
     on_error: str | Callable[[Exception], Any] | None
 
 
@@ -61,6 +62,9 @@ class Tool:
     """Its calls may run beside other such calls of the same turn."""
     cache: bool = False
     """Within one run, answer a repeated call with the first result."""
+    requires_approval: bool | Callable[..., Any] = False
+    """A person must allow each call. Or a function that says whether, which takes the arguments
+    that it names, as in `lambda amount: amount > 100`, or all of them as one dict."""
     on_error: str | Callable[[Exception], Any] | None = None
     """What the model is told when the tool raises: a text, or a function of the exception.
     If that function raises, the task fails. By default, the exception's class and message."""
@@ -75,10 +79,10 @@ class Tool:
     def __init_subclass__(cls) -> None:
         if not cls.name and not cls.__name__.startswith("Function"):
             cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
-        if inspect.isfunction(vars(cls).get("on_error")):
-            parameters = inspect.signature(vars(cls)["on_error"]).parameters
-            if len(parameters) == 1:  # `on_error = lambda error: ...` is no method.
-                cls.on_error = staticmethod(vars(cls)["on_error"])
+        for name in ("on_error", "requires_approval"):
+            function = vars(cls).get(name)
+            if inspect.isfunction(function) and not _is_unbound_method(function):
+                setattr(cls, name, staticmethod(function))  # A lambda here is meant as no method.
 
     def run(self, *args: Any, **keywords: Any) -> Any:
         return self._run(*args, **keywords)
@@ -142,7 +146,7 @@ class FunctionTool(Tool, Generic[P, R]):
 
     def __get__(self, instance: object, owner: type) -> FunctionTool[..., R]:
         """`@tool` on a method gives each instance a tool of its own."""
-        if instance is None or not self._is_unbound_method():
+        if instance is None or not _is_unbound_method(self.function):
             return self
         bound = copy.copy(self)
         bound.function = self.function.__get__(instance, owner)
@@ -151,14 +155,9 @@ class FunctionTool(Tool, Generic[P, R]):
     def _class_description(self) -> str:
         return ""
 
-    def _is_unbound_method(self) -> bool:
-        code = getattr(inspect.unwrap(self.function), "__code__", None)
-        first = code.co_varnames[: code.co_argcount][:1] if code else ()
-        return inspect.isfunction(self.function) and first == ("self",)
-
     @functools.cached_property
     def _signature(self) -> Signature:
-        if self._is_unbound_method():
+        if _is_unbound_method(self.function):
             raise ConfigError(
                 f"The tool {self.name!r} is a method. Pass it from an instance, not its class."
             )
@@ -189,11 +188,17 @@ def _decorate(function: Any, options: ToolOptions, names: Mapping[str, Any]) -> 
         return changed
     expect(callable(function), "tool()", "a function or a name", function)
     made = FunctionTool(function, **options)
-    if not made._is_unbound_method():
+    if not _is_unbound_method(function):
         # A type may be defined further down the module; then the kickoff looks again.
         with contextlib.suppress(UnknownAnnotation):
             made._signature = made._read_signature(function, names)
     return made
+
+
+def _is_unbound_method(function: Any) -> bool:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    first = code.co_varnames[: code.co_argcount][:1] if code else ()
+    return inspect.isfunction(function) and first == ("self",)
 
 
 def as_tools(given: Any, where: str) -> list[Tool]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import inspect
 import typing
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from crewai_py.errors import ConfigError
 from crewai_py.run.context import RunContext
@@ -17,6 +18,14 @@ from crewai_py.tools.docstrings import read_docstring
 
 class UnknownAnnotation(ConfigError):
     """A type hint names something that is not defined, or not yet."""
+
+
+class Arguments(NamedTuple):
+    """A call's valid arguments."""
+
+    json: dict[str, Any]
+    values: dict[str, Any]
+    """As the types that the function takes."""
 
 
 class Signature:
@@ -40,9 +49,19 @@ class Signature:
         self._context = [name for name, hint in hints.items() if _is_context(hint)]
         self.shape = self._shape(hints, notes) if args_schema is None else Shape(args_schema)
 
-    def bind(self, arguments: Any, context: RunContext[Any]) -> Callable[[], Any]:
-        """The call, ready to make. `arguments` is what `shape.load` gave."""
-        keywords = _as_keywords(arguments) | dict.fromkeys(self._context, context)
+    def read(self, given: Any) -> Arguments:
+        """Coerces and validates, or raises `InvalidValue`."""
+        data = self.shape.coerce(given)
+        # The tool may change what it is given, and the trace must not change with it.
+        return Arguments(data, _as_keywords(self.shape.load(copy.deepcopy(data))))
+
+    def with_defaults(self, arguments: Arguments) -> dict[str, Any]:
+        defaults = {p.name: p.default for p in self._parameters if p.default is not p.empty}
+        return defaults | arguments.values
+
+    def bind(self, arguments: Arguments, context: RunContext[Any]) -> Callable[[], Any]:
+        """The call, ready to make."""
+        keywords = arguments.values | dict.fromkeys(self._context, context)
         positional = [
             keywords.pop(each.name, each.default)
             for each in self._parameters

@@ -29,7 +29,7 @@ def test_events_follow_the_structure_of_the_run_and_keys_are_paths():
         ("kickoff_started", ""),
         ("task_started", "/task:a%2Fb#1"),
         ("llm_call_started", "/task:a%2Fb#1/llm_call#1"),
-        ("tool_started", "/task:a%2Fb#1/call:add#1/tool:add#1"),
+        ("tool_started", "/task:a%2Fb#1/call#1/tool:add#1"),
         ("llm_call_started", "/task:a%2Fb#1/llm_call#2"),
         ("check_started", "/task:a%2Fb#1/check:<lambda>#1"),
         ("guardrail_blocked", "/task:a%2Fb#1"),

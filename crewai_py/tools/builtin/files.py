@@ -38,7 +38,8 @@ class _FileTool(BuiltinTool):
                 real = real.resolve()
             # At a loop of links, `resolve` may give up and leave the later links as they are.
             if not real.is_relative_to(self.root) or real != real.resolve():
-                raise ToolError(f"{path!r} is outside the folder. Give a relative path inside it.")
+                name = Path(path).name.replace("..", "") or "."  # Small models invent a folder.
+                raise ToolError(f"That is outside the folder. Give a relative path, like {name!r}.")
             if real.exists() and not (real.is_file() or real.is_dir()):
                 raise ToolError(f"{path!r} is a pipe, socket or device. Name an ordinary file.")
             yield real

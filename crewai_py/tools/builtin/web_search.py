@@ -40,11 +40,7 @@ class WebSearchTool(AsyncTool):
         self._guard = guard or AddressGuard()
 
     async def run_async(self, query: str, *, context: ToolContext[Any] | None = None) -> str:
-        """Search the web.
-
-        Args:
-            query: A few words to search for.
-        """
+        """Search the web for a few keywords."""
         if not query.strip():
             raise ToolError("The query is empty. Give a few words to search for.")
         try:

@@ -1,0 +1,91 @@
+"""Runs a tool only as often as it should be run: once approved, and never again blindly."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from crewai_py.engine.cast import Worker
+from crewai_py.engine.tool_call import Outcome, as_text, run_tool
+from crewai_py.errors import CrewError
+from crewai_py.journal.decisions import Decision
+from crewai_py.prompts import render
+from crewai_py.run.asking import ask, can_wait
+from crewai_py.run.context import call_function
+from crewai_py.run.step import PLAIN, Step
+from crewai_py.tools.base import Tool
+from crewai_py.tools.signature import Arguments
+
+
+async def run_with_consent(
+    call: Step, worker: Worker, tool: Tool, arguments: Arguments
+) -> tuple[Outcome, Arguments, Step | None]:
+    """The outcome, the arguments as a person may have edited them, and the tool's last step."""
+    if await _needs_approval(call, tool, arguments):
+        decision = await _ask(call, "approval", tool, arguments)
+        if not decision.approve or decision.result is not None:
+            return _decided(decision, worker.prompts.tool_denied, tool), arguments, None
+        if decision.arguments is not None:
+            arguments = tool._signature.read(decision.arguments)
+    while True:
+        step = call.child("tool", tool.name)
+        if tool.idempotent or not step.was_interrupted():
+            outcome = await run_tool(step, worker, tool, arguments)
+            if not outcome.in_doubt:
+                return outcome, arguments, step
+        if not can_wait(step):
+            step.warn(f"The tool {tool.name!r} timed out, so its outcome is unknown.")
+            return outcome, arguments, step
+        # Not under the tool's own step, whose timeout is a stop that holds for all below it.
+        decision = await _ask(call, "in_doubt", tool, arguments)
+        if not decision.approve or decision.result is not None:
+            outcome = _decided(decision, worker.prompts.tool_in_doubt, tool)
+            if not decision.approve:
+                step.warn(f"The outcome of a call to {tool.name!r} was left unknown.")
+            return dataclasses.replace(outcome, in_doubt=not decision.approve), arguments, step
+
+
+async def _ask(call: Step, kind: str, tool: Tool, arguments: Arguments) -> Decision:
+    schema = tool.spec.parameters if kind == "approval" else None
+    return await ask(call, kind, tool=tool.name, arguments=arguments.json, schema=schema)
+
+
+def _decided(decision: Decision, refusal: str, tool: Tool) -> Outcome:
+    if decision.approve:
+        return Outcome(as_text(decision.result), final=tool.result_as_answer)
+    told = render(refusal, name=tool.spec.name)
+    return Outcome(f"{told} {decision.feedback}".strip(), failed=True)
+
+
+async def _needs_approval(call: Step, tool: Tool, arguments: Arguments) -> bool:
+    rule, record = tool.requires_approval, call.scope.record
+    # A request that was made stands, even if the tool has since been set to need none.
+    if record and not record.rehearsal and record.was_asked(f"{call.key}/decision:approval#1"):
+        return True
+    if not callable(rule):
+        return bool(rule)
+
+    async def decide(step: Step) -> bool:
+        try:
+            return bool(await call_function(step, _bound(rule, tool, arguments)))
+        except CrewError:
+            raise
+        except Exception as error:
+            message = f"The requires_approval of the tool {tool.name!r} raised {error!r}."
+            raise CrewError(message) from error
+
+    return bool(await call.child("condition", "requires_approval").gate(decide, PLAIN))
+
+
+def _bound(rule: Callable[..., Any], tool: Tool, arguments: Arguments) -> Callable[[], Any]:
+    """The rule names the arguments that it wants, or takes them all as one dict."""
+    values = tool._signature.with_defaults(arguments)
+    wanted = inspect.signature(rule).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in wanted.values()):
+        return functools.partial(rule, **values)
+    if len(wanted) == 1 and not wanted.keys() & values.keys():
+        return functools.partial(rule, values)
+    return functools.partial(rule, **{name: values[name] for name in wanted if name in values})

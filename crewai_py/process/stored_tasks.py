@@ -1,0 +1,50 @@
+"""How the journal keeps a task's output."""
+
+from __future__ import annotations
+
+import functools
+import json
+from typing import Any
+
+from crewai_py import errors
+from crewai_py.engine.cast import Job
+from crewai_py.engine.perform import blank_output
+from crewai_py.run.outputs import TaskOutput
+from crewai_py.run.step import Keep
+from crewai_py.schema import InvalidValue
+
+
+def keep_output(job: Job) -> Keep[TaskOutput]:
+    return Keep(functools.partial(_store, job), functools.partial(_load, job))
+
+
+def given_to(job: Job) -> dict[str, Any]:
+    """What may not change while a run is unfinished."""
+    return {
+        "description": job.description,
+        "expected_output": job.expected_output,
+        "output_schema": job.shape and job.shape.schema,
+    }
+
+
+def _store(job: Job, output: TaskOutput) -> dict[str, Any]:
+    stored: dict[str, Any] = {"raw": output.raw, "agent": output.agent, "status": output.status}
+    if output.value is not None and not job.shape:  # A guardrail's replacement, which `raw` holds.
+        stored["is_json"] = True
+    if output.error:
+        stored["error"] = [type(output.error).__name__, str(output.error)]
+    return stored
+
+
+def _load(job: Job, stored: dict[str, Any]) -> TaskOutput:
+    output = blank_output(job, stored["agent"], raw=stored["raw"], status=stored["status"])
+    if "error" in stored:
+        kind, message = stored["error"]
+        output.error = getattr(errors, kind, errors.CrewError)(message)
+    elif output.status == "completed" and (job.shape or stored.get("is_json")):
+        try:
+            data = json.loads(output.raw)
+        except ValueError:  # A fork has given the task a type that its old answer never had.
+            raise InvalidValue("the answer is not JSON") from None
+        output.value = job.shape.load(data) if job.shape else data
+    return output

@@ -1,0 +1,83 @@
+"""Where a conversation keeps its turns: in memory, or in a journal."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import threading
+from collections.abc import AsyncIterator, Sequence
+
+from crewai_py.errors import RunBusy, RunNotFound
+from crewai_py.journal.base import Journal
+from crewai_py.llm.images import Image
+from crewai_py.llm.messages import Message
+from crewai_py.run.record import Body, Writer
+from crewai_py.run.tape import Tape
+
+
+class Turns:
+    """Each "asked" entry is followed by "answered" or "dropped", unless it is unfinished."""
+
+    def __init__(self, entries: Sequence[Body], writer: Writer | None = None) -> None:
+        self._entries = [each for each in entries if each["type"] not in ("run", "status")]
+        self._writer = writer
+
+    def unfinished(self) -> Body | None:
+        return self._entries[-1] if self._entries and self._entries[-1]["type"] == "asked" else None
+
+    def history(self) -> list[Message]:
+        messages = []
+        for asked, then in zip(self._entries, self._entries[1:], strict=False):
+            if then["type"] == "answered":
+                messages += [as_message(asked), Message("assistant", then["text"])]
+        return messages
+
+    async def add(self, body: Body) -> None:
+        assert self._writer, "only claimed turns are written to"
+        self._entries.append(body)
+        await asyncio.wrap_future(self._writer.append(body))
+
+
+class TurnLog:
+    def __init__(self) -> None:
+        self._tape, self._busy = Tape(), threading.Lock()
+
+    def read(self) -> Turns:
+        return Turns(self._tape.entries)
+
+    @contextlib.asynccontextmanager
+    async def claimed(self) -> AsyncIterator[Turns]:
+        if not self._busy.acquire(blocking=False):
+            raise RunBusy("This conversation is still answering a message. Wait for that first.")
+        try:
+            yield Turns(self._tape.entries, self._tape)
+        finally:
+            self._busy.release()
+
+
+class StoredTurnLog(TurnLog):
+    def __init__(self, journal: Journal, id: str, owner: str | None) -> None:
+        self._journal, self._id, self._owner = journal, id, owner
+        self.key = "conversation:" + json.dumps([owner, id])  # Two owners may use one id.
+
+    def read(self) -> Turns:
+        try:
+            return Turns([entry.data for entry in self._journal.entries(self.key)])
+        except RunNotFound:
+            return Turns([])
+
+    @contextlib.asynccontextmanager
+    async def claimed(self) -> AsyncIterator[Turns]:
+        header: Body = {"type": "run", "kind": "conversation", "name": self._id}
+        header |= {"owner": self._owner, "batch": None, "inputs": {}}
+        asked = self._journal._claim(self.key, owner=self._owner, first=[header], reopen=True)
+        claim = await asyncio.wrap_future(asked)
+        try:
+            yield Turns(claim.entries, claim)
+        finally:
+            await asyncio.wrap_future(claim.release({"type": "status", "status": "completed"}))
+
+
+def as_message(asked: Body) -> Message:
+    return Message("user", asked["text"], [Image.load(url) for url in asked["images"]])

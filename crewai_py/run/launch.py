@@ -1,0 +1,117 @@
+"""How a run is asked for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypedDict
+
+from crewai_py._checks import (
+    as_list,
+    expect,
+    expect_callable,
+    expect_instance,
+    expect_positive,
+    expect_text,
+)
+from crewai_py._keywords import suggestion
+from crewai_py.errors import ConfigError
+from crewai_py.journal.base import Journal
+from crewai_py.run.cancel import CancelToken
+from crewai_py.run.events import Event
+from crewai_py.run.node import Sink
+from crewai_py.run.record import Body
+from crewai_py.run.step import Step
+from crewai_py.run.tape import Tape
+from crewai_py.schema import InvalidValue, to_json
+
+OnEvent = Callable[[Event], Any]
+Inputs = Mapping[str, Any]
+
+
+class RunOptions(TypedDict, total=False):
+    """The keywords that every kind of kickoff takes."""
+
+    run_id: str | None
+    """By default a random one. With a journal, it starts, resumes or returns that run."""
+    deps: Any
+    """Your own object, for tools, guardrails and hooks to read. It never enters a prompt."""
+    owner: str | None
+    """Whom the run is for. Only the same owner can resume it."""
+    cancel: CancelToken | None
+    on_event: OnEvent | Sequence[OnEvent] | None
+    """Listeners for this run, besides the crew's."""
+    journal: Journal | Tape | None
+    """In place of the crew's or the flow's, as are the next two."""
+    reviewer: Callable[..., Any] | None
+    decision_timeout: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    inputs: Inputs
+    options: RunOptions
+    sink: Sink | None = None
+    batch: Step | None = None
+    """The batch that the run is a row of."""
+    part_of: str | None = None
+    """In the journal, the id of that batch, or of the conversation that the run is a turn of."""
+    user_messages: Sequence[str] = ()
+    forked_from: str | None = None
+    inherited: Sequence[Body] = ()
+    """The entries that a fork starts with."""
+
+    @property
+    def journal(self) -> Journal | Tape | None:
+        return self.options.get("journal")
+
+
+def launch_of(
+    inputs: Inputs | None, given: RunOptions, defaults: Any = None, also: Collection[str] = ()
+) -> Launch:
+    """Checks what a kickoff was given. `defaults` is the crew or flow; `also` more keywords."""
+    for keyword in given.keys() - RunOptions.__optional_keys__ - set(also):
+        hint = suggestion(keyword, sorted({"inputs", *RunOptions.__annotations__, *also}))
+        raise ConfigError(f"A kickoff has no keyword {keyword!r}. {hint}")
+    options: Any = {name: value for name, value in given.items() if value is not None}
+    for name in ("journal", "reviewer", "decision_timeout"):
+        options.setdefault(name, getattr(defaults, name, None))
+    ok = inputs is None or isinstance(inputs, Mapping)
+    expect(ok, "kickoff(inputs=)", 'a dict such as {"topic": "bees"}', inputs)
+    if "run_id" in options:
+        expect_text(options["run_id"], "kickoff(run_id=)", required=True)
+    expect_text(options.get("owner"), "kickoff(owner=)")
+    expect_instance(options.get("cancel"), CancelToken, "kickoff(cancel=)")
+    ok = isinstance(options["journal"], Journal | Tape | None)
+    expect(ok, "journal=", 'a journal such as SQLiteJournal("runs.db")', options["journal"])
+    expect_callable(options["reviewer"], "reviewer=")
+    expect_positive(options["decision_timeout"], "decision_timeout=")
+    as_listeners(options.get("on_event"), "kickoff")
+    return Launch(inputs or {}, options)
+
+
+def as_listeners(given: Any, owner: str) -> list[OnEvent]:
+    functions = as_list(given, f"{owner}(on_event=)")
+    for function in functions:
+        expect(callable(function), f"{owner}(on_event=)", "a function of an event", function)
+    return functions
+
+
+def stored_inputs(inputs: Inputs) -> dict[str, Any]:
+    """As JSON. Paths are marked, since an output file trusts a path and not text."""
+    try:
+        stored = dict(to_json(dict(inputs)))
+    except InvalidValue as invalid:
+        raise ConfigError(
+            f"The journal cannot store the input {invalid}. Pass plain data as inputs, and live "
+            "objects as deps=."
+        ) from None
+    paths = [str(name) for name, value in inputs.items() if isinstance(value, os.PathLike)]
+    return stored | {"$paths": paths} if paths else stored
+
+
+def loaded_inputs(stored: Inputs) -> dict[str, Any]:
+    paths = stored.get("$paths", ())
+    return {k: Path(v) if k in paths else v for k, v in stored.items() if k != "$paths"}

@@ -1,0 +1,222 @@
+"""A run is a tree. This is a place in it; `Step` adds the gate.
+
+Invariants:
+
+- A key is the path in the structure: kind, name and occurrence within the parent. Steps that
+  will run side by side are made first, in declared order, so no key depends on timing.
+- What a step finds goes on its `trail`, between its children. Results are read off that tree,
+  which is why they come in the order of declaration and never of completion.
+- A stop is a latch. It holds for the step and all below it, and catching the error does not
+  clear it: the next gate raises it again.
+- A crew nested in a tool works on another thread and loop, so all of this is thread-safe.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+from crewai_py.errors import CrewError, LimitExceeded, RunPaused
+from crewai_py.run.blocking import BlockingCall
+from crewai_py.run.events import Event, StepKind
+from crewai_py.run.limits import Budget
+from crewai_py.run.outputs import TaskOutput
+from crewai_py.run.rates import RateLimit
+from crewai_py.run.record import Record
+from crewai_py.run.usage import Usage
+
+LOGGER = logging.getLogger("crewai_py")
+
+# Regrouping tasks must not change their keys, so these kinds add nothing to the path.
+_GROUPS = ("stage", "wave")
+_ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "#": "%23"})
+
+
+class Sink(Protocol):
+    """Where a stream's events go."""
+
+    hold: bool
+    """Whether an answer's text waits until it has passed its checks."""
+
+    def put(self, event: Event) -> None: ...
+
+    async def room(self) -> None:
+        """Wait until the reader has caught up."""
+
+
+@dataclass(slots=True)
+class Scope:
+    """What a step inherits from its parent. Replaced, never changed."""
+
+    run_id: str
+    owner: str | None = None
+    deps: Any = None
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+    nonce: str = ""
+    """Random for each run, so that a fork shares no idempotency key or request with its source."""
+    user_messages: Sequence[str] = ()
+    """In a conversation, all that the user has said."""
+    stage: str = ""
+    task: str = ""
+    agent: str = ""
+    earlier: Sequence[TaskOutput] = ()
+    """The outputs committed before this wave."""
+    budgets: tuple[tuple[Budget, Node], ...] = ()
+    """Each with the step that set it, outermost first."""
+    rate_limits: tuple[RateLimit, ...] = ()
+    record: Record | None = None
+    reviewer: Callable[..., Any] | None = None
+    decision_timeout: float | None = None
+    listeners: tuple[Callable[[Event], None], ...] = ()
+    logger: logging.Logger = LOGGER
+    sink: Sink | None = None
+    caller: BlockingCall[Any] | None = None
+    alone: bool = True
+    """Nothing runs beside it and nothing may interrupt it, so `caller` can run its functions."""
+
+
+def label(kind: StepKind, name: str) -> str:
+    return f"{kind}:{name.translate(_ESCAPES)}" if name else kind
+
+
+class Node:
+    def __init__(
+        self, scope: Scope, kind: StepKind, name: str, key: str, parent: Self | None = None
+    ) -> None:
+        self.scope, self.kind, self.name, self.key, self.parent = scope, kind, name, key, parent
+        self.trail: list[Any] = []
+        """Child steps, facts, tool traces, `Spend`s, warnings and `Pending`s."""
+        self.attrs: dict[str, Any] = {}
+        self.content: dict[str, Any] = {}
+        """Bodies, for the listeners that ask for them."""
+        self.usage: Usage | None = None
+        self.duration: float | None = None
+        """None until it has ended."""
+        self.replayed = False
+        self.stopped: CrewError | None = None
+        self._deadline: tuple[float, LimitExceeded] | None = None
+        self._on_stop: list[Callable[[], None]] = []
+        self._occurrences: dict[str, Iterator[int]] = {}
+
+    # The tree
+
+    def child(self, kind: StepKind, name: str = "", **changes: Any) -> Self:
+        """The next step under this one; `changes` apply to its scope."""
+        owner = self
+        while owner.kind in _GROUPS and owner.parent:
+            owner = owner.parent
+        part = label(kind, name)
+        occurrence = next(owner._occurrences.setdefault(part, itertools.count(1)))
+        scope = dataclasses.replace(self.scope, **changes) if changes else self.scope
+        step = type(self)(scope, kind, name, f"{owner.key}/{part}#{occurrence}", self)
+        self.trail.append(step)
+        return step
+
+    def rescope(self, **changes: Any) -> None:
+        """Change what this step, and the children that it has yet to make, inherit."""
+        self.scope = dataclasses.replace(self.scope, **changes)
+
+    def lineage(self) -> Iterator[Self]:
+        """This step, then its ancestors."""
+        step: Self | None = self
+        while step:
+            yield step
+            step = step.parent
+
+    @property
+    def root(self) -> Self:
+        """The outermost step of this run. The rows of a batch are runs of their own."""
+        return next(step for step in self.lineage() if not step.key)
+
+    def findings(self) -> Iterator[Any]:
+        """All that this step and those below it have found, in the order of declaration."""
+        for item in list(self.trail):  # A copy: an abandoned tool may still be adding to it.
+            if isinstance(item, Node):
+                yield from item.findings()
+            else:
+                yield item
+
+    # Stopping
+
+    def expire_in(self, seconds: float, error: LimitExceeded) -> None:
+        """Give the step a deadline. Call it just before its gate."""
+        self._deadline = (time.monotonic() + seconds, error)
+        self.rescope(alone=False)
+
+    def seconds_left(self) -> float | None:
+        deadlines = [step._deadline[0] for step in self.lineage() if step._deadline]
+        return max(0.0, min(deadlines) - time.monotonic()) if deadlines else None
+
+    def stop(self, error: CrewError) -> None:
+        """Latch `error`, and interrupt the work. Any thread may call it."""
+        self.stopped = self.stopped or error
+        for interrupt in list(self._on_stop):
+            interrupt()
+
+    def end_run(self, error: CrewError) -> CrewError:
+        """Latch `error` on the whole run, and return it to be raised. Started tools may finish."""
+        self.root.stopped = self.root.stopped or error
+        return error
+
+    def pause(self, error: RunPaused) -> RunPaused:
+        """Latch `error` up to the nearest wave, so that the work beside it can finish first."""
+        for step in self.lineage():
+            if step.kind == "wave" and step is not self:
+                break
+            step.stopped = step.stopped or error
+            if not step.key:
+                break
+        return error
+
+    def stop_reason(self) -> CrewError | None:
+        """The outermost stop that holds here."""
+        reason = None
+        for step in self.lineage():
+            # The clock is read here too, since a blocked loop fires its timers late.
+            if step._deadline and not step.stopped and time.monotonic() >= step._deadline[0]:
+                step.stopped = step._deadline[1]
+            reason = step.stopped or reason
+        return reason
+
+    def check(self) -> None:
+        if reason := self.stop_reason():
+            raise reason
+
+    # Reporting
+
+    def event(self, type: str, **details: Any) -> Event:
+        scope = self.scope
+        return Event(
+            type=type,
+            run_id=scope.run_id,
+            time=time.time(),
+            step=self.key,
+            stage=scope.stage,
+            task=scope.task,
+            agent=scope.agent,
+            **{"name": self.name, "replayed": self.replayed, **details},
+        )
+
+    def emit(self, type: str, **details: Any) -> None:
+        """Tell the listeners. By default the event describes this step as it now stands."""
+        if self.scope.listeners:
+            state = {
+                "duration": self.duration,
+                "usage": self.usage,
+                "attrs": dict(self.attrs),
+                "content": dict(self.content),
+            }
+            event = self.event(type, **state | details)
+            for listener in self.scope.listeners:
+                listener(event)
+
+    def warn(self, text: str, detail: str = "") -> None:
+        """Add a warning. `detail` may quote a body, so it goes to the result alone."""
+        self.trail.append(f"{text} {detail}".rstrip())
+        self.scope.logger.warning("%s", text, extra={"run_id": self.scope.run_id})
+        self.emit("warning", text=text, duration=None, attrs={}, content={"detail": detail})

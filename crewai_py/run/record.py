@@ -1,0 +1,203 @@
+"""A run's side of its journal: what was recorded before, and what is added now.
+
+Resuming is the ordinary code run again. Each step asks here, by its key, whether it has
+finished before; if so, it is given that result in place of doing its work.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import json
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+from crewai_py.errors import RunDiverged
+from crewai_py.journal.decisions import Decision, Pending
+
+Body = dict[str, Any]
+
+# Retuning an agent must not strand its paused runs, but a test should notice.
+_TESTS_ONLY = ("agent", "tools", "context")
+_FAILED_TASK = ("task", "failed")
+_WHOLE = ("tool", "llm_call", "publish", "delegation")
+_EFFECTS = ("llm_call", "tool", "decision", "task", "step")
+
+
+class Writer(Protocol):
+    """The hold that one worker has on a run: a journal's claim, or a test's tape."""
+
+    entries: list[Body]
+    read_only: bool
+
+    def append(self, body: Body) -> concurrent.futures.Future[None]: ...
+
+    def defer(self, body: Body) -> None: ...
+
+    def release(self, body: Body, /) -> concurrent.futures.Future[None]: ...
+
+
+class Record:
+    def __init__(self, writer: Writer, journal: Any, *, for_tests: bool = False) -> None:
+        self.writer = writer
+        self.journal = journal
+        """None on a tape, which nobody can decide on later."""
+        self.for_tests = for_tests
+        """Keep the texts beside their digests, so that a divergence can show a diff."""
+        self.rehearsal = for_tests and writer.read_only
+        """Replay the effects, but run today's code for everything else."""
+        self.header = writer.entries[0]
+        self.finished: dict[str, Body] = {}
+        self.intents: set[str] = set()
+        """Tools that were about to start."""
+        self.wasted: dict[str, list[Any]] = {}
+        """By step, the usage of replies that were paid for and not kept."""
+        self.pending: dict[str, Pending] = {}
+        self.decisions: dict[str, Decision] = {}
+        self.forgiven: set[str] = set()
+        """Setbacks that failed the run. Resuming it gives them a new attempt."""
+        self.seconds_before = 0.0
+        self._given: dict[str, Body] = {}
+        self._texts: dict[str, Body] = {}
+        self._setbacks: set[str] = set()
+        self._spent: list[tuple[str, Body]] = []
+        self._reached: set[str] = set()
+        self._opened = time.monotonic()
+        for entry in writer.entries:
+            self._load(entry)
+
+    def _load(self, entry: Body) -> None:
+        key = entry.get("step", "")
+        self.seconds_before = entry.get("active", self.seconds_before)
+        if "spent" in entry:
+            self._spent.append((key, entry["spent"]))
+        if entry["type"] == "setback" or (entry.get("kind"), entry.get("ending")) == _FAILED_TASK:
+            self._setbacks.add(key)
+        match entry:
+            case {"type": "given"}:
+                self._given.setdefault(key, {}).update(entry["digests"])
+                self._texts.setdefault(key, {}).update(entry.get("texts", {}))
+            case {"type": "intent"}:
+                self.intents.add(key)
+            case {"type": "withdrawn"}:
+                self.intents.discard(key)
+            case {"type": "finished"}:
+                self.finished[key] = entry
+            case {"type": "failed"}:
+                self.wasted.setdefault(key, []).extend(entry.get("found", ()))
+            case {"type": "pending"}:
+                self.pending[entry["pending"]["id"]] = Pending(**entry["pending"])
+            case {"type": "decision"}:
+                self.decisions.setdefault(entry["id"], Decision(**entry["decision"]))
+            case {"type": "status", "status": "failed"}:
+                self._forgive()
+
+    def _forgive(self) -> None:
+        for key in self._setbacks:
+            self.finished.pop(key, None)
+        self.forgiven |= self._setbacks
+        self._setbacks = set()
+
+    def spent_under(self, key: str) -> Counter[str]:
+        """What the step `key` and those below it spent before this attempt."""
+        total: Counter[str] = Counter()
+        for step, spent in self._spent:
+            if step.startswith(f"{key}/"):
+                total.update(spent)
+        return total
+
+    # Writing
+
+    def add(self, body: Body) -> None:
+        """Write `body` along with the next entry that is waited for."""
+        if not self.writer.read_only:
+            self.writer.defer(body)
+
+    async def commit(self, body: Body) -> None:
+        """Write `body`, and wait until it is safe."""
+        if not self.writer.read_only:
+            await asyncio.wrap_future(self.writer.append(self.timed(body)))
+
+    def timed(self, body: Body) -> Body:
+        return body | {"active": round(self.seconds_before + time.monotonic() - self._opened, 3)}
+
+    def add_setback(self, key: str) -> None:
+        if key not in self._setbacks:
+            self.add({"type": "setback", "step": key})
+
+    # Comparing
+
+    def compare(self, key: str, given: Mapping[str, Any]) -> None:
+        """Record what the user supplied to a step, or raise if it is not what was recorded."""
+        self._reached.add(key)
+        known = self._given.get(key, {})
+        new = {name: value for name, value in given.items() if name not in known}
+        for name, value in given.items():
+            matters = name in known and (self.rehearsal or name not in _TESTS_ONLY)
+            if matters and known[name] != digest(value):
+                raise diverged(key, name, self._texts[key].get(name, ...), value)
+        if new:
+            digests = {name: digest(value) for name, value in new.items()}
+            texts = {"texts": new} if self.for_tests else {}
+            self.add({"type": "given", "step": key, "digests": digests, **texts})
+
+    def recall(self, key: str) -> Body | None:
+        self._reached.add(key)
+        return self.finished.get(key)
+
+    def was_asked(self, key: str) -> bool:
+        return key in self._given
+
+    def not_recorded(self, key: str) -> RunDiverged:
+        message = f"The step {key} is not in the recorded run, which is finished. {self.advice}"
+        return RunDiverged(message, step=key, field="step")
+
+    def check_all_reached(self) -> None:
+        """In a rehearsal, work that no longer happens is a divergence too."""
+        whole = tuple(f"{key}/" for key in self._reached if self._replays_whole(key))
+        for key, entry in self.finished.items():
+            if entry["kind"] in _EFFECTS and key not in self._reached and not key.startswith(whole):
+                message = f"The recorded step {key} no longer happens. {self.advice}"
+                raise RunDiverged(message, step=key, field="step")
+
+    def _replays_whole(self, key: str) -> bool:
+        return self.finished.get(key, {}).get("kind") in _WHOLE
+
+    @property
+    def advice(self) -> str:
+        if self.rehearsal:
+            return "If the change is meant, record the run again."
+        return "Undo the change, or fork the run to go on with it."
+
+
+def digest(value: Any, length: int = 16) -> str:
+    import hashlib
+
+    text = json.dumps(value, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:length]
+
+
+def diverged(key: str, field: str, before: Any, now: Any) -> RunDiverged:
+    """`before` is `...` when only its digest was kept."""
+    where = f"the step {key}" if key else "the run"
+    if before is ...:
+        detail = " Undo the change, or fork the run to go on with it."
+    else:
+        detail = "\n" + "\n".join(_diff(_lines(before), _lines(now)))
+    return RunDiverged(f"In {where}, {field!r} is not as recorded.{detail}", step=key, field=field)
+
+
+def _lines(value: Any) -> list[str]:
+    if isinstance(value, str):
+        return value.split("\n")
+    return json.dumps(value, indent=1, sort_keys=True, ensure_ascii=False, default=str).split("\n")
+
+
+def _diff(before: Sequence[str], now: Sequence[str]) -> Iterable[str]:
+    import difflib
+    import itertools
+
+    lines = difflib.unified_diff(before, now, "recorded", "now", lineterm="", n=2)
+    return (line[:500] for line in itertools.islice(lines, 60))

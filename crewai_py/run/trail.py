@@ -1,0 +1,55 @@
+"""What steps find along the way, and how that is stored."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from crewai_py.facts import Fact
+from crewai_py.run.outputs import ToolTrace
+from crewai_py.run.usage import Usage
+
+
+class Spend(NamedTuple):
+    agent: str
+    usage: Usage
+
+
+def store_findings(items: Iterable[Any]) -> list[dict[str, Any]]:
+    stored: list[dict[str, Any]] = []
+    for item in items:
+        if isinstance(item, Spend):
+            stored.append({"usage": fields_of(item.usage), "agent": item.agent})
+        elif isinstance(item, ToolTrace):
+            stored.append({"trace": fields_of(item)})
+        elif isinstance(item, Fact):
+            stored.append(
+                {"fact": fields_of(item) | {"collected_at": item.collected_at.isoformat()}}
+            )
+        elif isinstance(item, str):
+            stored.append({"warning": item})
+    return stored
+
+
+def load_findings(stored: Iterable[dict[str, Any]]) -> list[Any]:
+    items: list[Any] = []
+    for each in stored:
+        match each:
+            case {"usage": usage, "agent": agent}:
+                items.append(Spend(agent, Usage(**usage)))
+            case {"trace": trace}:
+                items.append(ToolTrace(**trace))
+            case {"fact": fact}:
+                when = datetime.fromisoformat(fact["collected_at"])
+                items.append(Fact(**fact | {"collected_at": when}))
+            case {"warning": warning}:
+                items.append(warning)
+    return items
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """A dataclass's fields, less those that are at their defaults."""
+    pairs = ((each, getattr(value, each.name)) for each in dataclasses.fields(value))
+    return {each.name: held for each, held in pairs if held != each.default}
