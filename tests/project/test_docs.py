@@ -1,0 +1,54 @@
+import pytest
+
+from tests.project import pages
+from tests.project.programs import python
+from tests.support.shared import ROOT
+
+README = ROOT / "README.md"
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+every_page = pytest.mark.parametrize("page", [README, *MANUAL], ids=lambda page: page.name)
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+@every_page
+def test_every_block_runs_and_prints_what_the_page_shows(page, tmp_path):
+    assert len(pages.blocks(read(page))) == read(page).count("```py"), "A block is malformed."
+    done = python(pages.__file__, page, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
+@every_page
+def test_relative_links_lead_somewhere(page):
+    for link in pages.links(read(page)):
+        if not link.startswith(("http://", "https://")):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            assert target.exists(), link
+            assert not anchor or anchor in pages.anchors(read(target)), link
+
+
+def test_the_readme_links_to_every_page():
+    assert {f"docs/{page.name}" for page in MANUAL} - set(pages.links(read(README))) == set()
+
+
+def test_ci_runs_the_readmes_test_command():
+    [command] = [line for line in read(README).splitlines() if line.startswith("python3 -m venv")]
+    assert command in read(ROOT / ".ci" / "run").splitlines()
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("```python\nprint(1)\n```\n\n```text\n2\n```\n", "page.md:1 printed\n1\nand not\n2"),
+        ("```python\nx = 0\n```\n\n```python\n1 / x\n```\n", "ZeroDivisionError"),
+        ("<!-- not run: needs a key -->\n```python\nprint(\n```\n", "SyntaxError"),
+    ],
+)
+def test_a_wrong_page_fails(text, complaint, tmp_path):
+    (tmp_path / "page.md").write_text(text)
+    done = python(pages.__file__, "page.md", cwd=tmp_path)
+    assert done.returncode == 1
+    assert complaint in done.stderr

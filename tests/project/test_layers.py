@@ -1,0 +1,88 @@
+"""A module imports only from its own layer and those below, and no imports form a cycle."""
+
+import ast
+import graphlib
+import importlib
+import sys
+
+import pytest
+
+from tests.support.shared import ROOT
+
+LAYERS = [  # From the bottom. A module imports from its own row and those before it.
+    "net schema errors facts",  # And the `_*.py` helpers.
+    "run journal",
+    "llm",
+    "tools search memory knowledge",
+    "agent task guardrails prompts hooks agentic grounding",
+    "engine",
+    "crew conversation process flow",
+    "compat project server mcp a2a observe integrations testing",
+    "crewai_py",  # The package's own `__init__`, which names everything.
+]
+ROWS = {name: row for row, names in enumerate(LAYERS) for name in names.split()}
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+PATHS = {module_name(path): path for path in sorted((ROOT / "crewai_py").rglob("*.py"))}
+PACKAGES = [name for name, path in PATHS.items() if path.stem == "__init__"]
+
+
+def row_of(module):
+    top = module.split(".")[:2][-1]
+    return 0 if top.startswith("_") else ROWS[top]
+
+
+def imports_in(node, within=""):
+    """Each imported module, with the dotted name of the class or function that imports it."""
+    if isinstance(node, ast.Import):
+        yield from ((alias.name, within) for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        source = "." * node.level + (node.module or "")
+        for alias in node.names:
+            submodule = f"{source}.{alias.name}"
+            yield submodule if submodule in PATHS else source, within
+    elif isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+        within = f"{within}.{node.name}".lstrip(".")
+    for child in ast.iter_child_nodes(node):
+        yield from imports_in(child, within)
+
+
+@pytest.fixture(scope="module")
+def imports():
+    """Pairs of importer and imported, but for the one way up: an agent's own kickoff."""
+    return {
+        (module, imported)
+        for module, path in PATHS.items()
+        for imported, within in imports_in(ast.parse(path.read_bytes()))
+        if not (
+            f"{module}.{within}".startswith("crewai_py.agent.Agent.kickoff") and imported in PATHS
+        )
+    }
+
+
+def test_only_the_standard_library_is_imported_and_by_absolute_names(imports):
+    allowed = {"crewai_py", *sys.stdlib_module_names}
+    assert [pair for pair in imports if pair[1].partition(".")[0] not in allowed] == []
+
+
+def test_no_module_imports_from_a_row_above_it(imports):
+    own = [(module, imported) for module, imported in imports if imported in PATHS]
+    assert len(own) > len(PATHS)
+    assert [pair for pair in own if row_of(pair[0]) < row_of(pair[1])] == []
+
+
+def test_no_modules_import_each_other(imports):
+    graph = graphlib.TopologicalSorter()
+    for module, imported in imports:
+        graph.add(module, imported)
+    graph.prepare()  # Its CycleError names the modules.
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_no_submodule_shares_a_name_with_an_export(package):
+    exported = getattr(importlib.import_module(package), "__all__", ())
+    assert [name for name in exported if f"{package}.{name}" in PATHS] == []
