@@ -1,0 +1,348 @@
+"""Remembering and recalling, on any store."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, ParamSpec, Self, TypeVar
+
+from crewai_py._checks import as_list, expect, expect_count, expect_instance, expect_positive
+from crewai_py._keywords import strict_keywords
+from crewai_py._threads import in_thread
+from crewai_py.errors import ConfigError, CrewError, RunNotFound
+from crewai_py.journal.base import Journal
+from crewai_py.memory import ranking, scopes
+from crewai_py.memory.entry import MemoryEntry, expect_name, storable
+from crewai_py.memory.in_memory import InMemoryStore
+from crewai_py.memory.store import MemoryStore, StoreError
+from crewai_py.memory.vectors import EmbedderLike, Vectors
+from crewai_py.memory.words import terms
+from crewai_py.run.blocking import run_blocking
+from crewai_py.run.context import RunContext, is_async
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_CANDIDATES = 50  # From each of the two searches, for the combined ranking to choose among.
+_MAX_QUERY_CHARS = 100_000
+_REEMBED_BATCH = 256
+
+
+def _blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    @functools.wraps(method)
+    def blocking(*args: P.args, **keywords: P.kwargs) -> T:
+        return run_blocking(method(*args, **keywords))
+
+    blocking.__name__ = method.__name__.removesuffix("_async")
+    return strict_keywords(blocking)
+
+
+async def _call(method: Callable[P, T], /, *args: P.args, **keywords: P.kwargs) -> T:
+    """Call a store, off the event loop."""
+    try:
+        return await in_thread(functools.partial(method, *args, **keywords))
+    except CrewError:
+        raise
+    except Exception as error:
+        raise StoreError(f"The memory's store raised {error!r}.") from error
+
+
+@strict_keywords
+class Memory:
+    """Entries in a store, recalled by relevance. Each method has an `_async` form.
+
+    A method works in the `scope=` that it is given, taken as it is, or else in
+    `scope_for(owner=owner)`. No call reads from two scopes.
+    """
+
+    def __init__(
+        self,
+        store: MemoryStore | None = None,
+        *,
+        embedder: EmbedderLike | None = None,
+        scope: str | Callable[[RunContext[Any]], object] | None = None,
+        limit: int = 8,
+        max_chars: int = 4000,
+        ttl: float | None = None,
+        embed_chars: int = 2000,
+        save_outputs: bool = True,
+        tools: bool = False,
+    ) -> None:
+        ok = isinstance(store, MemoryStore | None) and not isinstance(store, type)
+        expect(ok, "store=", "a MemoryStore, such as SQLiteStore(path)", store)
+        ok = isinstance(scope, str | None) or (callable(scope) and not is_async(scope))
+        expect(ok, "scope=", "a text or a plain function", scope)
+        expect_count(limit, "limit=")
+        expect_count(max_chars, "max_chars=", least=1)
+        expect_count(embed_chars, "embed_chars=", least=1)
+        expect_positive(ttl, "ttl=")
+        expect(isinstance(save_outputs, bool), "save_outputs=", "True or False", save_outputs)
+        expect(isinstance(tools, bool), "tools=", "True or False", tools)
+        self.store: MemoryStore = InMemoryStore() if store is None else store
+        self._vectors = None if embedder is None else Vectors(embedder, embed_chars)
+        self.embedder = self._vectors.embedder if self._vectors else None
+        """An `Embedder`, or a function from a list of texts to their vectors."""
+        self.scope = scope
+        self._template = scopes.Template(scope) if isinstance(scope, str) else None
+        self.limit, self.max_chars = limit, max_chars
+        """The most entries that a recall gives, and the most characters in all of them."""
+        self.ttl = ttl
+        """Seconds until an entry expires, unless it says otherwise."""
+        self.save_outputs, self.tools = save_outputs, tools
+        """Whether a crew saves its tasks' outputs, and gives its agents the memory tools."""
+
+    def __repr__(self) -> str:
+        return f"Memory(store={type(self.store).__name__}, scope={self.scope!r})"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    @strict_keywords
+    def scope_for(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        owner: str | None = None,
+        crew: str | None = None,
+        context: RunContext[Any] | None = None,
+    ) -> str:
+        """The scope of a run with these inputs and this owner, in the crew of this name.
+
+        A scope function gets `context`; with none, one that has only `inputs` and `owner`.
+        """
+        expect(isinstance(inputs, Mapping | None), "inputs=", "a dict", inputs)
+        expect_name(owner, "owner=")
+        if self._template:
+            return self._template.fill(inputs or {}, owner)
+        if not callable(self.scope):
+            default = scopes.OF_CREW if owner is None else scopes.OF_CREW_AND_OWNER
+            return default.fill({"crew": crew or "crew"}, owner)
+        stand_in: Any = SimpleNamespace(inputs=inputs or {}, owner=owner)
+        try:
+            scope = self.scope(context or stand_in)
+        except CrewError:
+            raise
+        except Exception as error:
+            hint = "" if context else " Outside a run, pass scope=."
+            raise ConfigError(f"The memory's scope function raised {error!r}.{hint}") from error
+        return scopes.as_name(scope, "The result of the memory's scope function")
+
+    @strict_keywords
+    async def remember_async(
+        self,
+        content: str,
+        *,
+        scope: str | None = None,
+        owner: str | None = None,
+        source: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        ttl: float | None = None,
+    ) -> MemoryEntry:
+        """Save one text, for `ttl` seconds if that is given."""
+        expect_positive(ttl, "ttl=")
+        entry = MemoryEntry(content, source=source, metadata={} if metadata is None else metadata)
+        entry = _stamped(entry, owner, ttl or self.ttl)
+        await self.save_async([entry], scope=scope, owner=owner)
+        return entry
+
+    @strict_keywords
+    async def save_async(
+        self,
+        entries: Iterable[MemoryEntry],
+        *,
+        scope: str | None = None,
+        owner: str | None = None,
+        replace: str | Iterable[str] = (),
+    ) -> None:
+        """Save all of `entries` or none, in place of those whose source is in `replace`.
+
+        An entry whose id is taken is skipped, and not embedded, so saving twice changes nothing.
+        """
+        scope = self._resolve(scope, owner)
+        given = as_list(entries, "save()", MemoryEntry)
+        sources = set(as_list(replace, "replace=", str))
+        for source in sources:
+            expect_name(source, "replace=")
+        new = await in_thread(lambda: [_stamped(entry, owner, self.ttl) for entry in given])
+        if self._vectors and new:
+            stored = await _call(self.store.entries, scope, ids=[entry.id for entry in new])
+            taken = {entry.id for entry in stored if entry.source not in sources}
+            new = await self._embedded(self._vectors, scope, [e for e in new if e.id not in taken])
+        await _call(self.store.save, scope, new, replace=sources)
+
+    @strict_keywords
+    async def recall_async(
+        self,
+        query: str = "",
+        *,
+        scope: str | None = None,
+        owner: str | None = None,
+        limit: int | None = None,
+        max_chars: int | None = None,
+    ) -> list[MemoryEntry]:
+        """The entries that best match `query`, best first; with no query, the newest.
+
+        Their contents come to `max_chars` at most: long ones are cut to the part that matches.
+        """
+        scope = self._resolve(scope, owner)
+        expect(isinstance(query, str), "recall()", "text", query)
+        limit = self.limit if limit is None else limit
+        max_chars = self.max_chars if max_chars is None else max_chars
+        expect_count(limit, "limit=")
+        expect_count(max_chars, "max_chars=", least=1)
+        query = storable(query.strip()[:_MAX_QUERY_CHARS])
+        wanted = dict.fromkeys(terms(query))
+        if not limit:
+            return []
+        if query:
+            hits = await self._search(scope, query, list(wanted), limit)
+        else:
+            hits = await _call(self.store.entries, scope, limit=limit)
+        return await in_thread(lambda: ranking.fit(hits, max_chars, wanted))
+
+    @strict_keywords
+    async def entries_async(
+        self, *, scope: str | None = None, owner: str | None = None, source: str | None = None
+    ) -> list[MemoryEntry]:
+        """All that the scope holds, or holds from one source: whole, and newest first."""
+        expect_name(source, "source=")
+        return await _call(self.store.entries, self._resolve(scope, owner), source=source)
+
+    @strict_keywords
+    async def forget_async(
+        self,
+        ids: str | MemoryEntry | Iterable[str | MemoryEntry] | None = None,
+        *,
+        scope: str | None = None,
+        owner: str | None = None,
+        source: str | None = None,
+    ) -> int:
+        """Delete these entries, or those of one source, and say how many there were."""
+        if ids is None and source is None:
+            raise ConfigError("forget() needs entries, their ids or source=. To drop all, reset().")
+        names = [e.id if isinstance(e, MemoryEntry) else e for e in as_list(ids, "forget()")]
+        for name in names:
+            expect_name(name, "forget()", required=True)
+        expect_name(source, "source=")
+        scope = self._resolve(scope, owner)
+        chosen = None if ids is None else names
+        return await _call(self.store.delete, scope, ids=chosen, source=source)
+
+    @strict_keywords
+    async def reset_async(self, *, scope: str | None = None, owner: str | None = None) -> int:
+        """Delete all of one scope's entries, and say how many there were."""
+        return await _call(self.store.delete, self._resolve(scope, owner))
+
+    @strict_keywords
+    async def erase_async(
+        self, *, owner: str | None = None, scope: str | None = None, journal: Journal | None = None
+    ) -> int:
+        """Wipe one end user from the files, and say how many entries there were.
+
+        That is `owner`'s entries in any scope, the scopes that are `owner`'s alone, all of
+        `scope`, and `owner`'s runs in `journal`. If it fails, call it again.
+        """
+        expect_name(scope, "scope=")
+        expect_name(owner, "owner=", required=scope is None or journal is not None)
+        expect_instance(journal, Journal, "journal=")
+        # The runs go first: one that was resumed meanwhile would save its memories again.
+        while journal and (runs := await journal.runs_async(owner=owner)):
+            for run in runs:
+                try:
+                    await journal.delete_async(run.run_id, owner=owner)
+                except RunNotFound:  # It went with its batch or conversation.
+                    continue
+        return await _call(self._erase, owner, scope)
+
+    @strict_keywords
+    async def reembed_async(self, *, scope: str | None = None, owner: str | None = None) -> int:
+        """Embed the entries that have no vector or another embedder's, and say how many.
+
+        It costs little when there are none, and goes on where it stopped if it is interrupted.
+        """
+        scope = self._resolve(scope, owner)
+        if not (vectors := self._vectors):
+            raise ConfigError("reembed() needs a Memory(embedder=...).")
+        newest = await _call(self.store.entries, scope, embedded=True, limit=1)
+        if newest and not await vectors.made(newest[0]):
+            await vectors.of([newest[0].content])  # A broken embedder must cost no vector.
+            await _call(self._drop_vectors, scope)
+        bare = (await _call(self.store.entries, scope, embedded=False))[::-1]
+        for start in range(0, len(bare), _REEMBED_BATCH):
+            batch = await self._embedded(vectors, scope, bare[start : start + _REEMBED_BATCH])
+            await _call(self.store.update, scope, batch)
+        return len(bare)
+
+    remember = _blocking(remember_async)
+    save = _blocking(save_async)
+    recall = _blocking(recall_async)
+    entries = _blocking(entries_async)
+    forget = _blocking(forget_async)
+    reset = _blocking(reset_async)
+    erase = _blocking(erase_async)
+    reembed = _blocking(reembed_async)
+
+    def _resolve(self, scope: str | None, owner: str | None) -> str:
+        expect_name(scope, "scope=")
+        expect_name(owner, "owner=")
+        return self.scope_for(owner=owner) if scope is None else scope
+
+    async def _search(
+        self, scope: str, query: str, wanted: list[str], limit: int
+    ) -> list[MemoryEntry]:
+        if not (self._vectors and await self._has_vectors(self._vectors, scope)):
+            return await _call(self.store.search, scope, wanted, limit)
+        [vector] = await self._vectors.of([query])
+        many = max(limit, _CANDIDATES)
+        by_text = await _call(self.store.search, scope, wanted, many)
+        by_vector = await _call(self.store.nearest, scope, vector, many) if any(vector) else []
+        return (await in_thread(lambda: ranking.combine(by_text, by_vector, vector)))[:limit]
+
+    async def _has_vectors(self, vectors: Vectors, scope: str) -> bool:
+        """Raises if they are another embedder's. All of a scope's are alike, so one tells."""
+        newest = await _call(self.store.entries, scope, embedded=True, limit=1)
+        if newest and not await vectors.made(newest[0]):
+            raise ConfigError(
+                f"The embedder has changed: the vectors in scope {scope!r} are from "
+                f"{newest[0].embedder}, and do not match those of this one ({vectors.name}). "
+                f"Go back to the old embedder, or call memory.reembed(scope={scope!r})."
+            )
+        return bool(newest)
+
+    async def _embedded(
+        self, vectors: Vectors, scope: str, entries: Sequence[MemoryEntry]
+    ) -> list[MemoryEntry]:
+        if entries:
+            await self._has_vectors(vectors, scope)
+        pairs = zip(entries, await vectors.of([entry.content for entry in entries]), strict=True)
+        return await in_thread(
+            lambda: [dataclasses.replace(e, vector=v, embedder=vectors.name) for e, v in pairs]
+        )
+
+    def _drop_vectors(self, scope: str) -> None:
+        old = self.store.entries(scope, embedded=True)
+        self.store.update(scope, [dataclasses.replace(e, vector=None, embedder=None) for e in old])
+
+    def _erase(self, owner: str | None, scope: str | None) -> int:
+        store = self.store
+        count = 0 if scope is None else store.delete(scope)
+        if owner is not None:
+            template = self._template or scopes.OF_CREW_AND_OWNER
+            count += sum(store.delete(s) for s in store.scopes() if template.belongs_to(owner, s))
+            count += sum(store.delete(s, owner=owner) for s in store.scopes(owner=owner))
+        store.compact()
+        return count
+
+
+def _stamped(entry: MemoryEntry, owner: str | None, ttl: float | None) -> MemoryEntry:
+    """With the owner and expiry that it lacks, and no vector from wherever it was before."""
+    expires_at = time.time() + ttl if ttl and entry.expires_at is None else entry.expires_at
+    owner = entry.owner or owner
+    if (owner, expires_at, None) == (entry.owner, entry.expires_at, entry.vector):
+        return entry
+    return dataclasses.replace(
+        entry, owner=owner, expires_at=expires_at, vector=None, embedder=None
+    )

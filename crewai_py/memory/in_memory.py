@@ -1,0 +1,200 @@
+"""Entries in this process's memory."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import heapq
+import itertools
+import threading
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from crewai_py.memory.entry import MemoryEntry
+from crewai_py.memory.ranking import K1, B, closest, term_weights
+
+
+class Shelf:
+    """One scope's entries, numbered in order of saving. Words are indexed at the next search."""
+
+    def __init__(self) -> None:
+        self.entries: dict[int, MemoryEntry] = {}
+        self.numbers: dict[str, int] = {}
+        self._counter = itertools.count()
+        self._sources: dict[str | None, set[int]] = collections.defaultdict(set)
+        self._expiries: list[tuple[float, int]] = []
+        self._unindexed: set[int] = set()
+        self._postings: dict[str, dict[int, int]] = collections.defaultdict(dict)
+        self._lengths: dict[int, int] = {}
+
+    def put(self, entry: MemoryEntry) -> None:
+        """One that is here already keeps its place."""
+        if (number := self.numbers.get(entry.id)) is None:
+            number = self.numbers[entry.id] = next(self._counter)
+        else:
+            self._unlist(number)
+        self.entries[number] = entry
+        self._sources[entry.source].add(number)
+        self._unindexed.add(number)
+        if entry.expires_at is not None:
+            heapq.heappush(self._expiries, (entry.expires_at, number))
+
+    def remove(self, id: str) -> None:
+        if (number := self.numbers.pop(id, None)) is not None:
+            self._unlist(number)
+            del self.entries[number]
+
+    def expire(self) -> None:
+        while self._expiries and self._expiries[0][0] <= time.time():
+            when, number = heapq.heappop(self._expiries)
+            if (entry := self.entries.get(number)) and entry.expires_at == when:
+                self.remove(entry.id)
+
+    def find(self, ids: Collection[str] | None, source: str | None) -> Iterator[MemoryEntry]:
+        numbers: Iterable[int] = reversed(self.entries)
+        if ids is not None:
+            numbers = sorted({self.numbers[id] for id in ids if id in self.numbers}, reverse=True)
+        elif source is not None:
+            numbers = sorted(self._sources.get(source, ()), reverse=True)
+        return (self.entries[n] for n in numbers if source in (None, self.entries[n].source))
+
+    def best(self, terms: Sequence[str], limit: int) -> list[tuple[float, int]]:
+        self._index()
+        holders = {term: len(self._postings.get(term, ())) for term in terms}
+        if not (weights := term_weights(holders, len(self.entries))):
+            return []
+        lengths = self._lengths
+        base, slope = K1 * (1 - B), K1 * B * len(lengths) / sum(lengths.values())
+        scores: dict[int, float] = collections.defaultdict(float)
+        for term, weight in weights.items():
+            for number, count in self._postings[term].items():
+                scores[number] += weight * count / (count + base + slope * lengths[number])
+        return heapq.nlargest(limit, zip(scores.values(), scores, strict=True))
+
+    def _index(self) -> None:
+        for number in self._unindexed:
+            terms = self.entries[number].terms()
+            self._lengths[number] = len(terms)
+            for term, count in collections.Counter(terms).items():
+                self._postings[term][number] = count
+        self._unindexed.clear()
+
+    def _unlist(self, number: int) -> None:
+        entry = self.entries[number]
+        self._sources[entry.source].remove(number)
+        if not self._sources[entry.source]:
+            del self._sources[entry.source]
+        self._unindexed.discard(number)
+        for term in set(entry.terms()) if self._lengths.pop(number, 0) else ():
+            del self._postings[term][number]
+            if not self._postings[term]:
+                del self._postings[term]
+
+
+class InMemoryStore:
+    """A `MemoryStore` that lasts as long as the object."""
+
+    def __init__(self) -> None:
+        self._shelves: dict[str, Shelf] = {}
+        self._lock = threading.RLock()
+
+    def __repr__(self) -> str:
+        return "InMemoryStore()"
+
+    def save(
+        self, scope: str, entries: Sequence[MemoryEntry], *, replace: Collection[str] = ()
+    ) -> None:
+        with self._shelf(scope) as shelf:
+            gone = {old.id for source in replace for old in shelf.find(None, source)}
+            new: dict[str, MemoryEntry] = {}
+            for entry in entries:
+                if entry.id in gone or entry.id not in shelf.numbers:
+                    new.setdefault(entry.id, dataclasses.replace(entry, score=0.0))
+            self._change(scope, sorted(gone), list(new.values()))
+
+    def update(self, scope: str, entries: Sequence[MemoryEntry]) -> None:
+        with self._shelf(scope) as shelf:
+            changed = [
+                dataclasses.replace(old, vector=new.vector, embedder=new.embedder)
+                for new in entries
+                for old in shelf.find([new.id], None)
+            ]
+            self._change(scope, [], changed)
+
+    def entries(
+        self,
+        scope: str,
+        *,
+        ids: Collection[str] | None = None,
+        source: str | None = None,
+        embedded: bool | None = None,
+        limit: int | None = None,
+    ) -> list[MemoryEntry]:
+        with self._shelf(scope) as shelf:
+            found = (e for e in shelf.find(ids, source) if embedded in (None, e.vector is not None))
+            # Copies, since a caller can change an entry's metadata.
+            return [dataclasses.replace(entry) for entry in itertools.islice(found, limit)]
+
+    def delete(
+        self,
+        scope: str,
+        *,
+        ids: Collection[str] | None = None,
+        source: str | None = None,
+        owner: str | None = None,
+    ) -> int:
+        with self._shelf(scope) as shelf:
+            gone = [entry.id for entry in shelf.find(ids, source) if owner in (None, entry.owner)]
+            self._change(scope, gone, [])
+            return len(gone)
+
+    def search(self, scope: str, terms: Sequence[str], limit: int) -> list[MemoryEntry]:
+        with self._shelf(scope) as shelf:
+            return _scored(shelf.entries, shelf.best(terms, limit))
+
+    def nearest(self, scope: str, vector: Sequence[float], limit: int) -> list[MemoryEntry]:
+        with self._shelf(scope) as shelf:
+            entries = dict(shelf.entries)
+        # The scan is long, so other scopes do not wait for it.
+        ranked = closest(vector, ((n, e.vector) for n, e in entries.items() if e.vector), limit)
+        return _scored(entries, ranked)
+
+    def scopes(self, *, owner: str | None = None) -> list[str]:
+        with self._turn():
+            return sorted(
+                scope
+                for scope, shelf in self._shelves.items()
+                if any(owner in (None, entry.owner) for entry in shelf.entries.values())
+            )
+
+    def compact(self) -> None:
+        with self._lock:
+            for shelf in self._shelves.values():
+                shelf.expire()
+            self._shelves = {name: shelf for name, shelf in self._shelves.items() if shelf.entries}
+
+    def _turn(self) -> contextlib.AbstractContextManager[object]:
+        """Sole use of the shelves, which are up to date."""
+        return self._lock
+
+    @contextlib.contextmanager
+    def _shelf(self, scope: str) -> Iterator[Shelf]:
+        with self._turn():
+            shelf = self._shelves.get(scope) or Shelf()
+            shelf.expire()
+            yield shelf
+
+    def _change(self, scope: str, gone: list[str], entries: list[MemoryEntry]) -> None:
+        """Every write comes down to this."""
+        shelf = self._shelves.get(scope) or self._shelves.setdefault(scope, Shelf())
+        for id in gone:
+            shelf.remove(id)
+        for entry in entries:
+            shelf.put(entry)
+        if not shelf.entries:
+            del self._shelves[scope]
+
+
+def _scored(entries: dict[int, MemoryEntry], ranked: list[tuple[float, int]]) -> list[MemoryEntry]:
+    return [dataclasses.replace(entries[number], score=score) for score, number in ranked]

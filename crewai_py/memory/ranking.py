@@ -1,0 +1,88 @@
+"""How well entries answer a query: by words (BM25), by vectors, by both, and within a budget."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from crewai_py.memory.entry import MemoryEntry
+from crewai_py.memory.words import terms
+
+K1, B = 1.2, 0.75  # BM25's usual constants.
+_MAX_TERMS = 64
+_VECTOR_SHARE = 0.5
+
+
+def term_weights(holders: Mapping[str, int], entries: int) -> dict[str, float]:
+    """From how many of a scope's `entries` hold each term. A long query keeps its rarest."""
+    rarest = heapq.nsmallest(_MAX_TERMS, ((n, term) for term, n in holders.items() if n))
+    return {term: math.log(1 + (entries - n + 0.5) / (n + 0.5)) for n, term in rarest}
+
+
+def cosine(one: Sequence[float], other: Sequence[float]) -> float:
+    """Of vectors of length 1 or 0. `math.dist` is the fastest loop that Python 3.11 has."""
+    return 1 - math.dist(one, other) ** 2 / 2 if any(one) and any(other) else 0.0
+
+
+def closest(
+    vector: Sequence[float], others: Iterable[tuple[int, Sequence[float]]], limit: int
+) -> list[tuple[float, int]]:
+    """The best cosines, each with its vector's number. The higher number wins a tie."""
+    query = tuple(vector)
+    scored = ((cosine(query, other), n) for n, other in others if len(other) == len(query))
+    return heapq.nlargest(limit, scored)
+
+
+def combine(
+    by_text: Sequence[MemoryEntry], by_vector: Sequence[MemoryEntry], vector: Sequence[float]
+) -> list[MemoryEntry]:
+    """Both searches' hits by a weighted sum of their scores, each scaled from 0 to 1.
+
+    Unlike a merge by rank, this lets a search that is sure outvote one that is guessing.
+    """
+    hits = {hit.id: hit for hit in (*by_text, *(hit for hit in by_vector if hit.score > 1e-6))}
+    text = {hit.id: hit.score / by_text[0].score for hit in by_text}
+    near = {
+        hit.id: cosine(vector, hit.vector)
+        for hit in hits.values()
+        if hit.vector and len(hit.vector) == len(vector)
+    }
+    low, high = min(near.values(), default=0), max(near.values(), default=0)
+
+    def score(id: str) -> float:
+        words = text.get(id, 0.0)
+        if id not in near:  # Having no vector says nothing against it.
+            return words
+        meaning = (near[id] - low) / (high - low) if high - low > 1e-6 else 1.0
+        return _VECTOR_SHARE * meaning + (1 - _VECTOR_SHARE) * words
+
+    return [replace(hits[id], score=score(id)) for id in sorted(hits, key=score, reverse=True)]
+
+
+def fit(hits: Sequence[MemoryEntry], budget: int, wanted: Collection[str]) -> list[MemoryEntry]:
+    """Each hit gets an equal share of `budget`, and the long ones share what the short leave."""
+    hits = hits[: max(1, budget // 40)] if sum(len(h.content) for h in hits) > budget else hits
+    shares = {}
+    for served, hit in enumerate(sorted(hits, key=lambda hit: len(hit.content))):
+        shares[hit.id] = min(len(hit.content), budget // (len(hits) - served))
+        budget -= shares[hit.id]
+    return [replace(hit, content=_passage(hit.content, shares[hit.id], wanted)) for hit in hits]
+
+
+def _passage(text: str, size: int, wanted: Collection[str]) -> str:
+    """The stretch with the most of the `wanted` terms, with an ellipsis where it was cut."""
+    if len(text) <= size:
+        return text
+    if (width := size - 2) < 2:
+        return "…"
+    last = len(text) - width
+    starts = [*range(0, last, width // 2), last] if wanted else [0]
+    found = [len({t for t in terms(text[at : at + width]) if t in wanted}) for at in starts]
+    best = found.index(max(found))
+    if best and found[best + 1 : best + 2] == [found[best]]:  # Keep what follows the words, too.
+        start = (starts[best] + starts[best + 1]) // 2
+    else:
+        start = starts[best]
+    return "…" * (start > 0) + text[start : start + width] + "…" * (start < last)

@@ -1,0 +1,70 @@
+"""What `Memory` needs of the place that keeps its entries."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Protocol, runtime_checkable
+
+from crewai_py.errors import CrewError
+from crewai_py.memory.entry import MemoryEntry
+
+
+class StoreError(CrewError):
+    """A memory store could not be read or written. What it had stored is unchanged."""
+
+
+@runtime_checkable
+class MemoryStore(Protocol):
+    """Entries in scopes. `check_store` tests a store against all that is promised here.
+
+    Methods block, and any threads may call them at once. Each write happens whole or not at all,
+    and is durable when it returns. Scopes, ids, sources and owners are compared exactly. An
+    expired entry counts as deleted. "Newest" goes by the order of saving, not by `created_at`.
+    """
+
+    def save(
+        self, scope: str, entries: Sequence[MemoryEntry], *, replace: Collection[str] = ()
+    ) -> None:
+        """Delete the entries whose source is in `replace`, then add `entries` in order.
+
+        An entry whose id is taken is skipped, so saving twice changes nothing.
+        """
+
+    def update(self, scope: str, entries: Sequence[MemoryEntry]) -> None:
+        """Give stored entries the `vector` and `embedder` of these. Unknown ids are skipped."""
+
+    def entries(
+        self,
+        scope: str,
+        *,
+        ids: Collection[str] | None = None,
+        source: str | None = None,
+        embedded: bool | None = None,
+        limit: int | None = None,
+    ) -> list[MemoryEntry]:
+        """Those that pass every filter given, newest first. `embedded` is "has a vector"."""
+
+    def delete(
+        self,
+        scope: str,
+        *,
+        ids: Collection[str] | None = None,
+        source: str | None = None,
+        owner: str | None = None,
+    ) -> int:
+        """Delete and count those that pass every filter given: with none, the whole scope."""
+
+    def search(self, scope: str, terms: Sequence[str], limit: int) -> list[MemoryEntry]:
+        """The best of those whose `terms()` hold any of `terms`, each with a `score` above 0.
+
+        Best first, as by BM25: rarer terms and more of them count for more.
+        """
+
+    def nearest(self, scope: str, vector: Sequence[float], limit: int) -> list[MemoryEntry]:
+        """Those with the closest vectors of this size, closest first. `score` is the cosine."""
+
+    def scopes(self, *, owner: str | None = None) -> list[str]:
+        """Those that hold an entry, or one of `owner`. It may name some that have emptied."""
+
+    def compact(self) -> None:
+        """Wipe what is left of deleted and expired entries from the store's files."""
