@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 
 from crewai_py._checks import (
     as_list,
+    expect,
     expect_callable,
     expect_choice,
     expect_count,
@@ -18,6 +21,7 @@ from crewai_py._checks import (
 )
 from crewai_py._keywords import strict_keywords
 from crewai_py.agentic import AgenticLoop
+from crewai_py.errors import ConfigError
 from crewai_py.guardrails import GuardrailLike
 from crewai_py.hooks import Hooks
 from crewai_py.llm.adapters import checked_llm
@@ -31,6 +35,36 @@ from crewai_py.run.outputs import CrewOutput
 from crewai_py.run.rates import RateLimit, as_rate_limit
 from crewai_py.run.stream import RunStream
 from crewai_py.tools.base import as_tools
+
+C = TypeVar("C", bound=type)
+
+
+def takes_config(target: C) -> C:
+    """Let `config=`, a mapping of keywords, fill those that a call leaves out or sets to None.
+
+    If the mapping has an `origin`, as the entries of a YAML file do, errors name it.
+    """
+    declared: Any = target
+    build = declared.__init__
+    names = list(inspect.signature(build).parameters)[1:]
+
+    @functools.wraps(build)
+    def configured(self: Any, /, *args: Any, config: Any = None, **keywords: Any) -> None:
+        ok = isinstance(config, Mapping | None)
+        expect(ok, f"{target.__name__}(config=)", "a dict of its keywords", config)
+        for key, value in (config or {}).items():
+            left_empty = value is None and key in names
+            if not left_empty and keywords.get(key) is None and key not in names[: len(args)]:
+                keywords[str(key)] = value
+        try:
+            build(self, *args, **keywords)
+        except ConfigError as error:
+            if origin := getattr(config, "origin", None):
+                raise ConfigError(f"{error} Its config= is {origin}.") from None
+            raise
+
+    declared.__init__ = configured
+    return target
 
 
 class MessageOptions(RunOptions, total=False):
@@ -46,15 +80,19 @@ class MessageOptions(RunOptions, total=False):
     limits: Limits | None
 
 
+@takes_config
 @strict_keywords
 @dataclass(eq=False, repr=False)
 class Agent:
     """A declaration, with no state: any number of tasks, crews and runs may share one."""
 
-    role: str
+    role: str = ""
+    """Required, here or in `config`."""
     goal: str = ""
     backstory: str = ""
     _: KW_ONLY
+    config: Mapping[str, Any] | None = None
+    """Values for the keywords that are left out or None. It is read once, and not kept."""
     llm: Any = None
     """A name such as "ollama/qwen3", an `LLM`, or any object with `call(messages) -> str`.
     By default the crew's, or else the one that the environment names."""

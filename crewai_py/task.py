@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ from crewai_py._checks import (
     expect_text,
 )
 from crewai_py._keywords import strict_keywords
-from crewai_py.agent import Agent
+from crewai_py.agent import Agent, takes_config
 from crewai_py.agentic import AgenticLoop
 from crewai_py.errors import ConfigError
 from crewai_py.guardrails import GuardrailLike, as_guardrails
@@ -26,6 +26,7 @@ from crewai_py.schema import Shape
 from crewai_py.tools.base import as_tools
 
 
+@takes_config
 @strict_keywords
 @dataclass(eq=False, repr=False)
 class Task:
@@ -35,11 +36,14 @@ class Task:
     kickoff's inputs.
     """
 
-    description: str
+    description: str = ""
+    """Required, here or in `config`."""
     expected_output: str = ""
     agent: Agent | None = None
     """By default the crew's agent at the same position, or its last; or a manager's choice."""
     _: KW_ONLY
+    config: Mapping[str, Any] | None = None
+    """Values for the keywords that are left out or None. It is read once, and not kept."""
     name: str | None = None
     """Unique in its crew. By default "Task 1", "Task 2" and so on."""
     context: Sequence[Task | str] | None = None
