@@ -7,6 +7,7 @@ import contextlib
 import html
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from crewai_py._text import encoding_of
 
@@ -24,6 +25,9 @@ _BLOCK = re.compile(
 )
 _PREFIXES = {"li": "- ", **{f"h{level}": "#" * level + " " for level in range(1, 7)}}
 _INLINE = {"sup": "^", "button": " ", "/button": " ", "img": " "}  # 10<sup>2</sup> is not 102.
+_STRUCK = dict.fromkeys(("del", "/del", "s", "/s", "strike", "/strike"), "~~")
+_IN_ROW = re.compile("/?(?:p|div|br)")
+_IN_WHOLE_ROW = re.compile("/?(?:p|div|br|li|[ou]l|d[dlt])")
 _DECLARED = re.compile(rb"""<(?:meta[^<>]*charset|\?xml[^<>]*encoding)\s*=["'\s]*([\w-]+)""", re.I)
 # Browsers read these names as a larger set, and pages rely on that.
 _WIDER = {"ascii": "cp1252", "iso8859-1": "cp1252", "gb2312": "gb18030", "shift_jis": "cp932"}
@@ -68,33 +72,51 @@ def _unescape(text: str) -> str:
     return html.unescape(re.sub(r"&#\d{20,};?", "\ufffd", text)) if "&" in text else text
 
 
+@dataclass(slots=True)
+class Line:
+    """A block of the page, or a row of a table."""
+
+    prefix: str = ""
+    verbatim: bool = False
+    table: int = 0
+    """The same for the rows of one table."""
+    parts: list[tuple[str | None, list[str]]] = field(default_factory=lambda: [(None, [])])
+    """The pieces of text before any cell, and then each cell's attributes and pieces."""
+
+    def __str__(self) -> str:
+        text = "".join(piece for _, pieces in self.parts for piece in pieces)
+        text = "\n".join(text.splitlines()).strip("\n") if self.verbatim else " ".join(text.split())
+        return text and self.prefix + text
+
+
 def html_to_text(page: str) -> str:
     """A line for each block, with `#` before headings, `-` before items and `|` between cells."""
-    lines: list[tuple[str, bool, list[str]]] = [("", False, [])]  # prefix, verbatim, pieces
-    hidden = cells = 0
-    verbatim = in_cell = False
+    return "\n".join(filter(None, map(str, html_lines(page))))
+
+
+def html_lines(page: str, *, exact: bool = False) -> Iterator[Line]:
+    """With `exact`, a list in a cell stays in its row, and struck text is marked as in Markdown."""
+    inline, in_row = (_INLINE | _STRUCK, _IN_WHOLE_ROW) if exact else (_INLINE, _IN_ROW)
+    line = Line()
+    hidden = cells = table = 0
+    verbatim = False
     for name, attributes, text in tags(page):
         if name.lstrip("/") in _HIDDEN and not attributes.endswith("/"):
             hidden = max(hidden + (-1 if name[0] == "/" else 1), 0)
         if hidden:
             continue
         verbatim = name == "pre" or (verbatim and name != "/pre")
-        gap = _INLINE.get(name, "")
+        gap = inline.get(name, "")
         if name.lstrip("/") in ("tr", "table"):
-            cells, in_cell = 0, False
+            cells, table = 0, table + name.endswith("table")
         if name in ("td", "th"):
-            gap, cells, in_cell = " | " if cells else "", cells + 1, True
-        elif in_cell and name.lstrip("/") in ("p", "div", "br") and not verbatim:
+            gap, cells = " | " if cells else "", cells + 1
+            line.parts.append((attributes, []))
+        elif cells and in_row.fullmatch(name) and not verbatim:
             gap = " "  # The row stays on one line.
         elif _BLOCK.fullmatch(name):
-            prefix, _, pieces = lines[-1]
-            waiting = prefix if name[0] != "/" and not "".join(pieces).strip() else ""  # <li><p>
-            lines.append((_PREFIXES.get(name, waiting), verbatim, []))
-        lines[-1][2].append(gap + text)
-    return "\n".join(filter(None, (_line(*line) for line in lines)))
-
-
-def _line(prefix: str, verbatim: bool, pieces: list[str]) -> str:
-    text = "".join(pieces)
-    text = "\n".join(text.splitlines()).strip("\n") if verbatim else " ".join(text.split())
-    return text and prefix + text
+            yield line
+            waiting = line.prefix if name[0] != "/" and not str(line).strip() else ""  # <li><p>
+            line = Line(_PREFIXES.get(name, waiting), verbatim, table)
+        line.parts[-1][1].append(gap + text)
+    yield line

@@ -1,0 +1,89 @@
+"""What a reader is given, and what it gives back."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from crewai_py._text import encoding_of, excerpt
+
+MAX_BYTES = 64 * 2**20
+# One long cell or header can be repeated in every row, so a file's size does not bound its text.
+MAX_CHARS = 200_000_000
+MAX_DEPTH = 100
+
+
+class Unreadable(Exception):
+    """The cause and the fix, as sentences that follow the document's name."""
+
+
+def over_limit(what: str) -> Unreadable:
+    return Unreadable(f"It is over the limit of {what}. Split it, or leave it out.")
+
+
+class Block(NamedTuple):
+    """A line, paragraph, row or page."""
+
+    text: str
+    section: str = ""
+    """Its headings, sheet or JSON path. No passage spans two sections."""
+    unit: str = ""
+    """What `number` counts, such as "line"."""
+    number: int = 0
+    lead: str = ""
+    """What a passage that starts here must repeat to make sense: a table's header or title."""
+    alone: bool = False
+    """It is a record, and shares no passage with its neighbours."""
+
+
+@dataclass
+class Document:
+    data: bytes
+    chunk_chars: int
+    encoding: str | None = None
+    """That of text with no byte order mark which is not UTF-8."""
+    warnings: dict[str, str] = field(default_factory=dict)
+    """The first of each kind."""
+
+    @functools.cached_property
+    def text(self) -> str:
+        """With `\\n` for every kind of line end."""
+        text = self._decoded()
+        if text[:4096].count("\0") > len(text[:4096]) / 5:
+            raise Unreadable("It is full of NUL bytes, like a binary file. Save it as UTF-8.")
+        return text.replace("\r\n", "\n").replace("\r", "\n")
+
+    @property
+    def unfenced(self) -> str:
+        """Data that was copied from a chat may have its code fence. Lines keep their numbers."""
+        first, _, rest = self.text.partition("\n")
+        fenced = first.startswith("```") and (rest := rest.rstrip()).endswith("\n```")
+        return f"\n{rest[:-3]}" if fenced else self.text
+
+    def _decoded(self) -> str:
+        for encoding in (encoding_of(self.data), self.encoding or "utf-8"):
+            try:
+                return self.data.decode(encoding)
+            except UnicodeError:
+                continue
+        raise Unreadable(
+            f"It is not {self.encoding or 'UTF-8'} text. Save it as UTF-8, or name its encoding: "
+            'Knowledge(encoding="cp1252") for most files from Windows.'
+        )
+
+    def warn(self, kind: str, text: str) -> None:
+        self.warnings.setdefault(kind, text)
+
+
+class Outline:
+    """The headings above the current place."""
+
+    def __init__(self) -> None:
+        self.path = ""
+        self._open: list[tuple[int, str]] = []
+
+    def enter(self, level: int, heading: str) -> None:
+        self._open = [each for each in self._open if each[0] < level]
+        self._open.append((level, excerpt(heading, 100)))
+        self.path = " > ".join(text for _, text in self._open if text)

@@ -1,0 +1,140 @@
+"""Word documents, as they read with every tracked change accepted."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from xml.etree.ElementTree import Element
+
+from crewai_py.knowledge.document import Block, Document, Outline
+from crewai_py.knowledge.readers.grid import Cell, grid_lines
+from crewai_py.knowledge.readers.numbering import Numbering, setting
+from crewai_py.knowledge.readers.office import Package, open_package
+
+# A `Fallback` repeats a text box for old programs, and `rt` is a phonetic guide.
+_UNSEEN = {"del", "moveFrom", "Fallback", "rt", "pPr", "rPr", "sdtPr"}
+_MARKS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-", "p": "\n"}
+_MARKS |= {"den": "/", "sup": "^", "sub": "_"}  # In an equation.
+_SYMBOLS = {"F0FC": "✓", "F0FB": "✗", "F0FE": "☑", "F0FD": "☒", "F0A8": "☐", "F06F": "☐"}
+
+
+def read_docx(document: Document) -> Iterator[Block]:
+    with open_package(document.data, "docx") as package:
+        text, outline, number = _Text(package), Outline(), 0
+        [root] = package.elements(package.main, "document")
+        if root.find(".//altChunk") is not None:
+            document.warn("embedded", "A document inside it was left out. Save it in Word again.")
+        for element in _children(root, "p", "tbl"):
+            if element.tag == "tbl":
+                rows = list(text.table(element))
+            else:
+                rows = [(text.paragraph(element), "")]
+                if rows[0][0] and (level := text.level(element)) is not None:
+                    outline.enter(level, rows[0][0].partition("\n[Note: ")[0])
+            number += any(line for line, _ in rows)
+            for line, header in rows:
+                if line:
+                    yield Block(line, outline.path, "paragraph", number, header)
+        for kind in ("header", "footer"):
+            lines = map(text.paragraph, package.side_elements(kind, "p"))
+            worded = (line for line in lines if re.search(r"[^\W\d]", line))  # No page numbers.
+            yield from (Block(line, f"page {kind}") for line in dict.fromkeys(worded))
+
+
+class _Text:
+    def __init__(self, package: Package) -> None:
+        styles = package.side_elements("styles", "style")
+        self._styles = {style.get("styleId"): style for style in styles}
+        self._numbering = Numbering(package.side_elements("numbering", "abstractNum", "num"))
+        self._notes = {
+            (f"{kind}Reference", note.get("id")): note
+            for kind in ("footnote", "endnote")
+            for note in package.side_elements(f"{kind}s", kind)
+        }
+
+    def paragraph(self, element: Element) -> str:
+        """With its list label before it and its notes after it, so that they share a passage."""
+        notes: list[Element] = []
+        text = "".join(self._pieces(element, notes)).replace("~~~~", "").strip()
+        if not text or re.fullmatch(r"toc \d", self._style_name(element)):
+            return ""
+        lines = [self._label(element) + text]
+        lines += (f"[Note: {' '.join(''.join(self._pieces(n, [])).split())}]" for n in notes)
+        return "\n".join(lines)
+
+    def level(self, paragraph: Element) -> int | None:
+        """A title's is 0, and ordinary text has none."""
+        if named := re.fullmatch(r"title|heading (\d)", self._style_name(paragraph)):
+            return int(named[1] or 0)
+        level = int(self._inherited(paragraph, "outlineLvl") or 9)
+        return level + 1 if level < 9 else None
+
+    def table(self, table: Element) -> Iterator[tuple[str, str]]:
+        rows = (row for row in _children(table, "tr") if row.find("trPr/del") is None)
+        return grid_lines(map(self._cells, rows))
+
+    def _cells(self, row: Element) -> Iterator[Cell]:
+        yield Cell("", int(setting(row, "trPr/gridBefore") or 0))
+        for cell in _children(row, "tc"):
+            lines: list[str] = []
+            for each in _children(cell, "p", "tbl"):
+                inner = self.table(each) if each.tag == "tbl" else [(self.paragraph(each), "")]
+                lines += (" ".join(line.split()) for line, _ in inner if line)
+            continues = setting(cell, "tcPr/vMerge") in ("", "continue")
+            across = max(int(setting(cell, "tcPr/gridSpan") or 1), 1)
+            yield Cell(None if continues else "; ".join(lines), across)
+
+    def _pieces(self, parent: Element, notes: list[Element]) -> Iterator[str]:
+        for element in parent:
+            if element.tag == "t":
+                yield element.text or ""
+            elif element.tag == "sym":
+                yield _SYMBOLS.get(element.get("char", "").upper(), "\ufffd")
+            elif (note := self._notes.pop((element.tag, element.get("id")), None)) is not None:
+                notes.append(note)
+            elif element.tag == "r":
+                yield self._run(element, notes)
+            elif element.tag not in _UNSEEN:
+                yield _MARKS.get(element.tag, "")
+                yield from self._pieces(element, notes)
+                yield "\n" if element.tag == "txbxContent" else ""
+
+    def _run(self, run: Element, notes: list[Element]) -> str:
+        text = "" if _is_on(run, "vanish") else "".join(self._pieces(run, notes))
+        if setting(run, "rPr/vertAlign") == "superscript" and re.match(r"[-−]?\d", text):
+            text = f"^{text}"  # 10² is not 102.
+        return f"~~{text}~~" if text and (_is_on(run, "strike") or _is_on(run, "dstrike")) else text
+
+    def _label(self, paragraph: Element) -> str:
+        level = int(self._inherited(paragraph, "numPr/ilvl") or 0)
+        return self._numbering.next_label(self._inherited(paragraph, "numPr/numId"), level)
+
+    def _style_name(self, paragraph: Element) -> str:
+        """Word translates a style's id, but stores its name in English."""
+        key = setting(paragraph, "pPr/pStyle") or ""
+        style = self._styles.get(key)
+        return (key if style is None else setting(style, "name") or "").lower()
+
+    def _inherited(self, paragraph: Element, path: str) -> str | None:
+        """A setting of the paragraph, or else of its style and those that it is based on."""
+        holder: Element | None = paragraph
+        for link in ("pPr/pStyle", *["basedOn"] * 20):  # Styles may form a loop.
+            if holder is None:
+                break
+            if (value := setting(holder, f"pPr/{path}")) is not None:
+                return value
+            holder = self._styles.get(setting(holder, link) or "")
+        return None
+
+
+def _children(parent: Element, *names: str) -> Iterator[Element]:
+    """Through wrappers, such as content controls and tracked insertions."""
+    for child in parent:
+        if child.tag in names:
+            yield child
+        elif child.tag not in _UNSEEN:
+            yield from _children(child, *names)
+
+
+def _is_on(run: Element, name: str) -> bool:
+    return setting(run, f"rPr/{name}") not in (None, "0", "false", "off")
