@@ -6,18 +6,33 @@ from crewai_py._lazy import lazy_names
 
 if TYPE_CHECKING:
     from crewai_py.memory.base import Memory
+    from crewai_py.memory.conformance import check_store
     from crewai_py.memory.entry import MemoryEntry
+    from crewai_py.memory.file import FileStore
     from crewai_py.memory.in_memory import InMemoryStore
+    from crewai_py.memory.sqlite import SQLiteStore
     from crewai_py.memory.store import MemoryStore, StoreError
 
-__all__ = ["InMemoryStore", "Memory", "MemoryEntry", "MemoryStore", "StoreError"]
+__all__ = [
+    "FileStore",
+    "InMemoryStore",
+    "Memory",
+    "MemoryEntry",
+    "MemoryStore",
+    "SQLiteStore",
+    "StoreError",
+    "check_store",
+]
 
 __getattr__, __dir__ = lazy_names(
     __name__,
     {
         ".base": "Memory",
+        ".conformance": "check_store",
         ".entry": "MemoryEntry",
+        ".file": "FileStore",
         ".in_memory": "InMemoryStore",
+        ".sqlite": "SQLiteStore",
         ".store": "MemoryStore StoreError",
     },
 )

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+import struct
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -73,6 +74,15 @@ def expect_name(value: object, where: str, *, required: bool = False) -> None:
     if value is not None or required:
         expect_text(value, where, required=True)
         expect(not _UNSTORABLE.search(str(value)), where, "valid Unicode with no NUL", value)
+
+
+def pack(vector: Sequence[float]) -> bytes:
+    """As stores keep it: 32-bit floats, little-endian."""
+    return struct.pack(f"<{len(vector)}f", *vector)
+
+
+def unpack(data: bytes) -> tuple[float, ...]:
+    return struct.unpack(f"<{len(data) // 4}f", data)
 
 
 def _is_time(value: object) -> bool:

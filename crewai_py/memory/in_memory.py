@@ -7,11 +7,11 @@ import contextlib
 import dataclasses
 import heapq
 import itertools
-import threading
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from crewai_py.memory.entry import MemoryEntry
+from crewai_py.memory.guard import Guard
 from crewai_py.memory.ranking import K1, B, closest, term_weights
 
 
@@ -97,7 +97,7 @@ class InMemoryStore:
 
     def __init__(self) -> None:
         self._shelves: dict[str, Shelf] = {}
-        self._lock = threading.RLock()
+        self._guard = Guard()
 
     def __repr__(self) -> str:
         return "InMemoryStore()"
@@ -169,14 +169,17 @@ class InMemoryStore:
             )
 
     def compact(self) -> None:
-        with self._lock:
-            for shelf in self._shelves.values():
-                shelf.expire()
-            self._shelves = {name: shelf for name, shelf in self._shelves.items() if shelf.entries}
+        with self._turn():
+            self._compact()
+
+    def _compact(self) -> None:
+        for shelf in self._shelves.values():
+            shelf.expire()
+        self._shelves = {name: shelf for name, shelf in self._shelves.items() if shelf.entries}
 
     def _turn(self) -> contextlib.AbstractContextManager[object]:
         """Sole use of the shelves, which are up to date."""
-        return self._lock
+        return self._guard.lock
 
     @contextlib.contextmanager
     def _shelf(self, scope: str) -> Iterator[Shelf]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Protocol, runtime_checkable
 
+from crewai_py._checks import expect, expect_positive
 from crewai_py.errors import CrewError
 from crewai_py.memory.entry import MemoryEntry
 
@@ -57,7 +60,7 @@ class MemoryStore(Protocol):
     def search(self, scope: str, terms: Sequence[str], limit: int) -> list[MemoryEntry]:
         """The best of those whose `terms()` hold any of `terms`, each with a `score` above 0.
 
-        Best first, as by BM25: rarer terms and more of them count for more.
+        Best first, as by BM25: rarer terms and more of them count for more. Newer wins a tie.
         """
 
     def nearest(self, scope: str, vector: Sequence[float], limit: int) -> list[MemoryEntry]:
@@ -68,3 +71,12 @@ class MemoryStore(Protocol):
 
     def compact(self) -> None:
         """Wipe what is left of deleted and expired entries from the store's files."""
+
+
+def locate(path: str | os.PathLike[str], timeout: float) -> Path:
+    """Check the arguments of a store that has a file, and give its full path."""
+    ok = isinstance(path, str | os.PathLike) and path not in ("", ":memory:")
+    expect(ok, "path=", "a file's path (InMemoryStore() needs no file)", path)
+    expect(timeout is not None, "timeout=", "a number of seconds", timeout)
+    expect_positive(timeout, "timeout=")
+    return Path(path).expanduser().absolute()

@@ -1,0 +1,109 @@
+"""The file of a `SQLiteStore`: its format, its connections and its errors."""
+
+from __future__ import annotations
+
+import contextlib
+import sqlite3
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from crewai_py.journal.sqlite.file import _ADVICE, _code, _Connection, _creating, _use_wal
+from crewai_py.memory.guard import Guard
+from crewai_py.memory.store import StoreError
+
+_APPLICATION_ID = int.from_bytes(b"CRWM")
+_FORMAT = 1
+_SCHEMA = f"""
+CREATE TABLE scopes (number INTEGER PRIMARY KEY, name TEXT UNIQUE, entries INTEGER, length INTEGER);
+CREATE TABLE entries (
+    number INTEGER PRIMARY KEY, scope INTEGER, id TEXT, source TEXT, owner TEXT, created_at REAL,
+    expires_at REAL, embedder TEXT, vector BLOB, metadata TEXT, content TEXT,
+    length INTEGER, terms TEXT);
+CREATE TABLE postings (
+    scope INTEGER, term TEXT, entry INTEGER, count INTEGER, length INTEGER,
+    PRIMARY KEY (scope, term, entry)) WITHOUT ROWID;
+CREATE UNIQUE INDEX by_id ON entries (scope, id);
+CREATE INDEX by_age ON entries (scope);
+CREATE INDEX by_source ON entries (scope, source) WHERE source IS NOT NULL;
+CREATE INDEX by_owner ON entries (owner, scope) WHERE owner IS NOT NULL;
+CREATE INDEX by_expiry ON entries (scope, expires_at) WHERE expires_at IS NOT NULL;
+CREATE INDEX with_vector ON entries (scope) WHERE vector IS NOT NULL;
+CREATE INDEX without_vector ON entries (scope) WHERE vector IS NULL;
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {_FORMAT}
+"""
+_MEMORY_ADVICE = _ADVICE | {
+    sqlite3.SQLITE_FULL: "The disk is full: free some space.",
+    sqlite3.SQLITE_IOERR: "The disk may be full, or failing: check it.",
+    sqlite3.SQLITE_NOTADB: "The file is corrupt or is not a SQLite database: check the path.",
+}
+
+
+class Lane(Guard):
+    """One connection, opened on demand, that threads take in turns."""
+
+    def __init__(self, path: Path, timeout: float) -> None:
+        self._path, self._timeout = path, timeout
+        self._db: sqlite3.Connection | None = None
+        super().__init__()
+
+    def let_go(self) -> None:
+        if self._db:
+            self._db.close()  # This also undoes an open transaction.
+            self._db = None
+
+    @contextlib.contextmanager
+    def transaction(self, begin: str) -> Iterator[sqlite3.Connection]:
+        with self.lock:
+            try:
+                self._db = self._db or _connect(self._path, self._timeout)
+                self._db.execute(begin)
+                yield self._db
+                self._db.commit()
+            except BaseException as error:
+                self.let_go()
+                if not isinstance(error, sqlite3.Error | OSError):
+                    raise
+                advice = _MEMORY_ADVICE.get(_code(error), "")
+                message = f"Cannot use the memory file {self._path}: {error}. {advice}"
+                raise StoreError(message.strip()) from error
+
+
+def _connect(path: Path, timeout: float) -> sqlite3.Connection:
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _creating, contextlib.suppress(FileExistsError):  # The side files get this mode too.
+        path.touch(0o600, exist_ok=False)
+    db = _Connection(path, timeout, isolation_level=None, check_same_thread=False)
+    try:
+        empty = _is_empty(db, path)
+        db.execute("PRAGMA synchronous = FULL")
+        db.execute("PRAGMA secure_delete = ON")
+        db.execute("PRAGMA cache_size = -32000")  # In KiB. One save touches pages all over.
+        _use_wal(db, time.monotonic() + timeout)
+        if empty:
+            db.execute("BEGIN IMMEDIATE")
+            for statement in _SCHEMA.split(";") if _is_empty(db, path) else ():
+                db.execute(statement)
+            db.commit()
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def _is_empty(db: sqlite3.Connection, path: Path) -> bool:
+    """Raises for a file that is neither empty nor a store that this release can use."""
+    application, version, used = db.execute(
+        "SELECT *, EXISTS (SELECT 1 FROM sqlite_master) "
+        "FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if application != _APPLICATION_ID and (application or version or used):
+        raise StoreError(f"{path} is a database of another kind. Give the memory its own file.")
+    if version > _FORMAT:
+        raise StoreError(
+            f"The memory file {path} has format {version}, and this release reads up to "
+            f"{_FORMAT}. Upgrade crewai_py."
+        )
+    return not application
