@@ -1,0 +1,35 @@
+"""Crews declared as a class, with their texts in `agents.yaml` and `tasks.yaml`."""
+
+from crewai_py.project.base import CrewBase
+from crewai_py.project.methods import (
+    after_kickoff,
+    agent,
+    before_kickoff,
+    cache_handler,
+    callback,
+    crew,
+    llm,
+    output_json,
+    output_pydantic,
+    task,
+    tool,
+)
+from crewai_py.project.starter import create_project
+from crewai_py.project.yaml.file import load_yaml
+
+__all__ = [
+    "CrewBase",
+    "after_kickoff",
+    "agent",
+    "before_kickoff",
+    "cache_handler",
+    "callback",
+    "create_project",
+    "crew",
+    "llm",
+    "load_yaml",
+    "output_json",
+    "output_pydantic",
+    "task",
+    "tool",
+]
