@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from crewai_py._text import encoding_of, excerpt
 
-MAX_BYTES = 64 * 2**20
 # One long cell or header can be repeated in every row, so a file's size does not bound its text.
 MAX_CHARS = 200_000_000
 MAX_DEPTH = 100
