@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import time
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from types import SimpleNamespace
@@ -32,6 +33,8 @@ _REEMBED_BATCH = 256
 
 
 def _blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    method = inspect.unwrap(method)  # So that a wrong keyword is reported under this form's name.
+
     @functools.wraps(method)
     def blocking(*args: P.args, **keywords: P.kwargs) -> T:
         return run_blocking(method(*args, **keywords))

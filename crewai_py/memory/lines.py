@@ -57,7 +57,7 @@ def _entry(fields: Any) -> MemoryEntry:
     given: dict[str, Any] = {"content": None, "id": None, "created_at": 0.0}
     given |= {name: value for name, value in fields.items() if value is not None}
     try:
-        if packed := fields.get("vector"):
+        if (packed := fields.get("vector")) is not None:
             given["vector"] = array("f", unpack(base64.b64decode(packed, validate=True)))
     except (TypeError, ValueError, struct.error):
         raise ConfigError('Its "vector" is damaged: take it out.') from None

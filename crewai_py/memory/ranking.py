@@ -13,6 +13,7 @@ from crewai_py.memory.words import terms
 K1, B = 1.2, 0.75  # BM25's usual constants.
 _MAX_TERMS = 64
 _VECTOR_SHARE = 0.5
+_LEAST_SHARE = 40  # Characters. Fewer would tell a reader nothing.
 
 
 def term_weights(holders: Mapping[str, int], entries: int) -> dict[str, float]:
@@ -63,7 +64,9 @@ def combine(
 
 def fit(hits: Sequence[MemoryEntry], budget: int, wanted: Collection[str]) -> list[MemoryEntry]:
     """Each hit gets an equal share of `budget`, and the long ones share what the short leave."""
-    hits = hits[: max(1, budget // 40)] if sum(len(h.content) for h in hits) > budget else hits
+    if sum(len(hit.content) for hit in hits) <= budget:
+        return list(hits)
+    hits = hits[: max(1, budget // _LEAST_SHARE)]
     shares = {}
     for served, hit in enumerate(sorted(hits, key=lambda hit: len(hit.content))):
         shares[hit.id] = min(len(hit.content), budget // (len(hits) - served))

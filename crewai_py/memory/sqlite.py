@@ -159,8 +159,9 @@ class _Rows:
 
     def __init__(self, db: sqlite3.Connection, name: str) -> None:
         self.db = db
-        row = db.execute("SELECT number, entries, length FROM scopes WHERE name = ?", [name])
-        self.scope, self._entries, self._length = row.fetchone() or (None, 0, 0)
+        query = "SELECT number, entries, length FROM scopes WHERE name = ?"
+        row: tuple[int, int, int] = db.execute(query, [name]).fetchone() or (0, 0, 0)
+        self.scope, self._entries, self._length = row
         self._values: dict[str, Any] = {"scope": self.scope, "now": time.time()}
 
     def where(

@@ -40,28 +40,38 @@ _STOP_WORDS = """
     wouldn you your yours
 """
 _STOP = frozenset(_STOP_WORDS.split())
-_PLURALS = {"children": "child", "people": "person", "men": "man", "women": "woman", "feet": "foot"}
+_PLURALS = {"children": "child", "people": "person", "men": "man", "women": "woman", "buses": "bus"}
 
-# For each script, by its first and last letter, what to take off a word, in order. A stem need
-# not be a word: it only has to be the same for a word's common forms.
-_AFFIXES = {
+_SHORT = "[^aeiou]*[aeiou][^aeiouwxy]"  # Here a last "e" makes another word: "car" and "care".
+# For each script, by its first and last letter: patterns for whole words, each with what to make
+# of a word that fits, applied in turn. A stem need not be a word, only the same for common forms.
+_RULES = {
     ("a", "z"): [
-        r"(?<=..[^su])s$|(?<=[^aeiou]{2}u)s$|(?<=menu)s$",
-        r"(?<=[aeiouy].)(?<=...)(?:ing|ed)$|(?<=[aeiouy]..)(?:ing|(?<!e)ed)$|(?<=...ee)d$",
-        r"(?<=.{5})(?:ly|ment|ness)$|(?<=...[st])ion$",
-        r"(?<=...)e$",
-        r"(?<=..[^aeiou])[iy]$|(?<=..([bdglmnprt]))\1$",
+        (r"(.{2,})(?:ies|ied|ie)", r"\1y"),
+        (r"(.+[^su]|.*[^aeiou]{2}u|menu)s", r"\1"),
+        (rf"({_SHORT})(?:ing|(?<!e)ed)", r"\1e"),
+        (r"(.*[aeiouy].*?)(?:ing|(?<!e)ed)|(...ee)d", r"\1\2"),
+        (r"(.{4,})(?:(?<![ip])ly|ness)|(.{5,})(?:ment|(?<=[st])ion)", r"\1\2"),
+        (rf"(?!{_SHORT}e$)(.{{2,}})e", r"\1"),
+        (r"(.{2,}([bdglmnprt]))\2", r"\1"),
     ],
     ("а", "џ"): [
-        r"(?<=...)с[яь]$",
-        r"(?<=...)(?:и?[ая]ми|[ое]го|[ое]му|[иы]ми|[аяеи]ть|[аяе]?[еи]т|[ая]?[ую]т|[аяеи]л[аои]"
-        r"|и?[аяоеиы][мх]|[ое]в|[аеиоуыэюяь]{1,2})$",
+        (r"(.{3,})с[яь]", r"\1"),
+        (
+            r"(.{3,}?)(?:и?[ая]ми|[ое]го|[ое]му|[иы]ми|[аяеи]ть|[аяе]?[еи]т|[ая]?[ую]т"
+            r"|[аяеи]л[аои]|и?[аяоеиы][мх]|[ое]в|[аеиоуыэюяь]{1,2})",
+            r"\1",
+        ),
     ],
     ("ء", "ي"): [
-        r"^(?:[وبكف]?ال|و?لل)(?=..)|^و(?=...)",
-        r"(?<=...)(?:ها|ان|ات|ون|ين|يه|هم|ه|ي|ا)$",
+        (r"(?:[وبكف]?ال|و?لل|و(?=...))(.{2,})", r"\1"),
+        (r"(.{3,}?)(?:ها|ان|ات|ون|ين|يه|هم|ه|ي|ا)", r"\1"),
     ],
-    ("ऀ", "ॿ"): [r"(?<=..)(?:ियों|ियां|ाओं|ाएं|ों|ें|ीं|[ािीुूेो])$"],
+    ("ऀ", "ॿ"): [(r"(.{2,}?)(?:ियों|ियां|ाओं|ाएं|ों|ें|ीं|[ािीुूेो])", r"\1")],
+}
+_STEMMERS = {
+    letters: [(re.compile(f"^(?:{pattern})$"), stem) for pattern, stem in rules]
+    for letters, rules in _RULES.items()
 }
 
 
@@ -92,7 +102,7 @@ def _pairs(run: str) -> Iterator[str]:
     yield from filter(_IS_WORD_ALONE, letters) if len(letters) > 1 else letters
 
 
-@functools.lru_cache(maxsize=50_000)
+@functools.lru_cache(maxsize=65_536)
 def _stem(word: str) -> str:
     word = word.casefold().translate(_SAME_LETTERS)
     if not word.isascii():  # Every script's digits are the same numbers.
@@ -100,7 +110,7 @@ def _stem(word: str) -> str:
     if any(map(str.isdigit, word)):
         return word
     word = _PLURALS.get(word, word)
-    for (first, last), affixes in _AFFIXES.items():
-        for affix in affixes if first <= word[0] <= last else ():
-            word = re.sub(affix, "", word)
+    for (first, last), rules in _STEMMERS.items():
+        for pattern, stem in rules if first <= word[0] <= last else ():
+            word = pattern.sub(stem, word) if pattern.match(word) else word
     return word

@@ -1,0 +1,94 @@
+"""What saving and recalling cost: python3 -m tests.benchmarks.memory [ENTRIES ...]"""
+
+import contextlib
+import itertools
+import random
+import sqlite3
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from crewai_py.memory import FileStore, InMemoryStore, Memory, MemoryEntry, SQLiteStore
+
+BATCH, DIMENSIONS = 1000, 384
+BARE = "SELECT content FROM notes WHERE notes MATCH ? ORDER BY rank LIMIT 8"
+chance = random.Random(6)
+WORDS = ["".join(chance.choices("bcdfghkmpvwz", k=7)) for _ in range(50_000)]
+# Zipf's law, from the 50th word on: those before it would be stop words.
+ODDS = list(itertools.accumulate(1 / (rank + 50) for rank in range(len(WORDS))))
+
+
+def text(words):
+    return " ".join(chance.choices(WORDS, cum_weights=ODDS, k=words))
+
+
+def seconds(function, *args, **keywords):
+    start = time.perf_counter()
+    function(*args, **keywords)
+    return time.perf_counter() - start
+
+
+def median_ms(function, queries):
+    return 1000 * statistics.median(seconds(function, query) for query in queries)
+
+
+def ingest(memory, texts):
+    for start in range(0, len(texts), BATCH):
+        memory.save(map(MemoryEntry, texts[start : start + BATCH]))
+    memory.recall(WORDS[-1])  # Two of the stores index at the first search.
+
+
+def bare_fts5(path, texts, queries):
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        db.execute("CREATE VIRTUAL TABLE notes USING fts5(content)")
+        with db:
+            db.executemany("INSERT INTO notes VALUES (?)", zip(texts))
+
+        def search(query):
+            return db.execute(BARE, [" OR ".join(set(query.split()))]).fetchall()
+
+        return [median_ms(search, each) for each in queries.values()]
+
+
+def measure_text(folder, count):
+    texts = [text(30) for _ in range(count)]
+    queries = {words: [text(words) for _ in range(60)] for words in (2, 6, 100)}
+    bare = bare_fts5(folder / "bare.db", texts, queries)
+    print(f"{count:,} entries; recall with {list(queries)} words")
+    print("  bare FTS5:", ", ".join(f"{ms:.1f} ms" for ms in bare))
+    for store in (SQLiteStore(folder / "m.db"), FileStore(folder / "m.jsonl"), InMemoryStore()):
+        memory = Memory(store)
+        filling = seconds(ingest, memory, texts)
+        times = [median_ms(memory.recall, each) for each in queries.values()]
+        recalls = [f"{ms:.1f} ms ({ms / base:.1f}x)" for ms, base in zip(times, bare, strict=True)]
+        one = median_ms(memory.remember, texts[:30])
+        small = Memory(store, scope="small")
+        ingest(small, texts[:100])
+        print(
+            f"  {type(store).__name__}: ingest {filling:.1f} s; recall {', '.join(recalls)}; "
+            f"remember {one:.1f} ms; recall in a scope of 100 beside it "
+            f"{median_ms(small.recall, queries[6]):.1f} ms; "
+            f"erase {seconds(small.erase, scope='small'):.1f} s"
+        )
+        if path := getattr(store, "path", None):
+            first = seconds(Memory(type(store)(path)).recall, WORDS[0])
+            print(f"    {path.stat().st_size / 1e6:.0f} MB; first recall on opening {first:.2f} s")
+        getattr(store, "close", bool)()
+
+
+def measure_vectors(folder, count):
+    vectors = [[chance.gauss(0, 1) for _ in range(DIMENSIONS)] for _ in range(997)]
+    with SQLiteStore(folder / "vectors.db") as store:
+        memory = Memory(store, embedder=lambda texts: [vectors[hash(t) % 997] for t in texts])
+        filling = seconds(ingest, memory, [text(30) for _ in range(count)])
+        recall = median_ms(memory.recall, [text(6) for _ in range(7)])
+    print(f"  SQLiteStore, {DIMENSIONS} dimensions: ingest {filling:.1f} s; recall {recall:.0f} ms")
+
+
+if __name__ == "__main__":
+    for size in map(int, sys.argv[1:] or [10_000, 100_000]):
+        with tempfile.TemporaryDirectory() as scratch:
+            measure_text(Path(scratch), size)
+            measure_vectors(Path(scratch), size)
