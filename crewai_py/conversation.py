@@ -10,7 +10,16 @@ from typing import Any, Unpack
 from crewai_py._checks import as_list, expect, expect_text
 from crewai_py.agent import Agent, MessageOptions
 from crewai_py.crew import Crew
-from crewai_py.errors import ConfigError, CrewError, JournalError, RunBusy, RunPaused
+from crewai_py.errors import (
+    ConfigError,
+    CrewError,
+    JournalError,
+    RunBusy,
+    RunCancelled,
+    RunDiverged,
+    RunNotFound,
+    RunPaused,
+)
 from crewai_py.journal.base import Journal
 from crewai_py.llm.base import Prompt, as_messages
 from crewai_py.llm.images import Image
@@ -44,10 +53,12 @@ class Conversation:
         """`messages` come before the first turn. `options` apply to every turn."""
         expect(isinstance(partner, Agent | Crew), "Conversation()", "an Agent or a Crew", partner)
         expect_text(id, "Conversation(id=)", required=id is not None)
+        expect_text(options.get("owner"), "Conversation(owner=)")
         self.partner, self.id = partner, id
         self._opening, self._options = as_messages(messages), options
-        journal = options.get("journal") or getattr(partner, "journal", None)
-        self._journalled = isinstance(journal, Journal)
+        journal = self._journal_of(options)
+        if journal and options.get("run_id"):
+            raise ConfigError("Each turn is a run: give run_id= to send(), or id= to Conversation.")
         self._log = TurnLog()
         self.key: str | None = None
         """The id that the journal keeps it under, for `journal.delete` and `runs(batch=)`."""
@@ -75,11 +86,11 @@ class Conversation:
 
     def send_stream(
         self, message: str, *, hold: bool = False, **options: Unpack[MessageOptions]
-    ) -> RunStream:
+    ) -> RunStream[CrewOutput]:
         return RunStream(self._prepare(message, options), hold)
 
     def resume(self, **options: Unpack[MessageOptions]) -> CrewOutput:
-        """Finish the turn that was paused or cut short, with no new message."""
+        """Finish the turn that was paused, was cut short or failed, with no new message."""
         return run_blocking(self.resume_async(**options))
 
     async def resume_async(self, **options: Unpack[MessageOptions]) -> CrewOutput:
@@ -90,6 +101,8 @@ class Conversation:
     ) -> Callable[[Sink | None], Awaitable[CrewOutput]]:
         expect_text(text, "A conversation's message", required=True)
         options = self._options | given
+        inputs = options.get("inputs") or {}
+        expect(hasattr(inputs, "keys"), "inputs=", "a dict", inputs)
         images = [Image.load(each).as_url for each in as_list(options.pop("images", ()), "images=")]
         asked = {"type": "asked", "text": text, "images": images}
         return functools.partial(self._take_turn, asked, options)
@@ -97,49 +110,67 @@ class Conversation:
     async def _take_turn(
         self, asked: Body | None, options: MessageOptions, sink: Sink | None
     ) -> CrewOutput:
-        if self.id and options.get("owner") != self._options.get("owner"):
-            raise ConfigError("A stored conversation has one owner. Give it to Conversation().")
+        for name in ("owner", "journal") if self.id else ():
+            if options.get(name) != self._options.get(name):
+                raise ConfigError(f"A stored conversation has one {name}: give it at the start.")
+        if asked and isinstance(self._journal_of(options), Journal):
+            asked = asked | {"inputs": stored_inputs(options.get("inputs") or {})}
+            asked |= {"run_id": options["run_id"]} if options.get("run_id") else {}
         async with self._log.claimed() as turns:
-            if unfinished := turns.unfinished():
-                # The same message again is a retry of that turn, not a second one.
-                if asked is None or asked.items() <= unfinished.items():
-                    return await self._answer(turns, unfinished, options, sink)
-                await self._finish(turns, unfinished, options)
+            if asked and "run_id" in asked and turns.has_answered(asked["run_id"]):
+                return await self._run(turns, asked, options, sink)  # Delivered twice.
+            # The same message again goes on with its run, so that no tool does its work twice.
+            last = turns.unfinished() or turns.failed()
+            if last and (asked is None or asked.items() <= last.items()):
+                return await self._answer(turns, last, options, sink)
             if asked is None:
                 raise ConfigError("This conversation has no unfinished turn to resume.")
-            if self._journalled:
-                run_id = options.get("run_id") or os.urandom(12).hex()
-                asked = asked | {
-                    "run_id": run_id,
-                    "inputs": stored_inputs(options.get("inputs") or {}),
-                }
-            await turns.add(asked)
-            return await self._answer(turns, asked, options, sink)
+            warnings = await self._finish(turns, options)
+            if "inputs" in asked:
+                asked = {"run_id": os.urandom(12).hex()} | asked
+            output = await self._answer(turns, asked, options, sink)
+            output.warnings = [*warnings, *output.warnings]
+            return output
 
-    async def _finish(self, turns: Turns, unfinished: Body, options: MessageOptions) -> None:
-        """An old turn that fails is dropped, and must not take the new message with it."""
+    async def _finish(self, turns: Turns, options: MessageOptions) -> list[str]:
+        """An old turn that fails is dropped with a warning, and the new message goes ahead."""
         shared: Any = {k: v for k, v in options.items() if k in RunOptions.__optional_keys__}
         try:
-            await self._answer(turns, unfinished, self._options | shared, None)
-        except CrewError:
+            if unfinished := turns.unfinished():
+                await self._answer(turns, unfinished, self._options | shared, None)
+        except CrewError as error:
             if turns.unfinished():
                 raise
+            return [f"The turn before this one was dropped. {type(error).__name__}: {error}"]
+        return []
 
     async def _answer(
         self, turns: Turns, asked: Body, options: MessageOptions, sink: Sink | None
     ) -> CrewOutput:
-        if "run_id" in asked:
-            options = options | {
-                "run_id": asked["run_id"],
-                "inputs": loaded_inputs(asked["inputs"]),
-            }
+        was_open = asked is turns.unfinished()
+        if not was_open:
+            await turns.add(asked)
         try:
-            messages = [*self._opening, *turns.history(), as_message(asked)]
-            output = await message_run(self.partner, messages, options, self.key).run(sink)
+            output = await self._run(turns, asked, options, sink)
         except BaseException as error:
-            # A turn that waits, or that another worker has, stays open.
-            if not (self._journalled and isinstance(error, RunPaused | RunBusy | JournalError)):
-                await turns.add({"type": "dropped"})
+            waits = isinstance(error, RunPaused | RunBusy | JournalError)
+            # A bad deployment must not cost a turn that a person may already have approved.
+            mendable = was_open and isinstance(error, ConfigError | RunDiverged)
+            if not ("run_id" in asked and (waits or mendable)):
+                final = isinstance(error, RunCancelled | RunDiverged | RunNotFound)
+                await turns.add({"type": "dropped", "final": final})
             raise
         await turns.add({"type": "answered", "text": output.raw})
         return output
+
+    async def _run(
+        self, turns: Turns, asked: Body, options: MessageOptions, sink: Sink | None
+    ) -> CrewOutput:
+        options = options | {"images": ()}  # They are in the message.
+        if "run_id" in asked:
+            options |= {"run_id": asked["run_id"], "inputs": loaded_inputs(asked["inputs"])}
+        messages = [*self._opening, *turns.history(), as_message(asked)]
+        return await message_run(self.partner, messages, options, self.key).run(sink)
+
+    def _journal_of(self, options: MessageOptions) -> object:
+        return options.get("journal") or getattr(self.partner, "journal", None)

@@ -123,7 +123,7 @@ class Journal(abc.ABC):
             position = before._position if isinstance(before, RunInfo) else None
             if isinstance(before, str):
                 position = reading.find(store, before, owner).position
-            return [reading.describe(store, head) for head in store.heads(equal, position, limit)]
+            return [reading.listed(store, head) for head in store.heads(equal, position, limit)]
 
         return self._submit(Job(page, "read"))
 
@@ -177,10 +177,10 @@ class Journal(abc.ABC):
 
     def _delete(self, run_id: str, *, owner: str | None = None) -> Future[None]:
         """Erase a run; with a batch or a conversation, also its rows or turns."""
-        return self._on(run_id, owner, "erase", writing.delete, _given(owner=owner))
+        return self._on(run_id, owner, "erase", writing.delete)
 
     def _cancel(self, run_id: str, *, owner: str | None = None) -> Future[None]:
-        """End a run for good. A worker that has it stops at its next write."""
+        """End a run for good, with its rows or turns. Its worker stops at its next write."""
         return self._on(run_id, owner, "write", writing.cancel)
 
     def _decide(

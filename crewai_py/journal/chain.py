@@ -57,7 +57,7 @@ def decode(run_id: str, number: int, text: str) -> Body:
 
 def link(run_id: str, number: int, previous: str, text: str) -> Link:
     covered = f"{previous}\n{run_id}\n{number}\n{text}"
-    return Link(number, hashlib.sha256(covered.encode()).hexdigest(), text)
+    return Link(number, hashlib.sha256(covered.encode(errors="surrogatepass")).hexdigest(), text)
 
 
 def check(run_id: str, links: Sequence[Link], length: int, last_hash: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import os
 import sys
@@ -11,7 +12,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from crewai_py.errors import JournalError, RunBusy, RunCancelled
+from crewai_py.errors import JournalError, RunBusy, RunCancelled, RunDiverged
 from crewai_py.journal import reading, writing
 from crewai_py.journal.chain import Body
 from crewai_py.journal.store import Head, Job, Store
@@ -56,15 +57,20 @@ class Claim:
     def _take(self, store: Store, owner: str | None, first: list[Draft], reopen: bool) -> None:
         head = store.head(self.run_id)
         self.created = head is None
-        if head is None and first:
-            self.entries = [json.loads(each.text) for each in first]
-            run = self.entries[0]
+        self.entries = [json.loads(each.text) for each in first]
+        run = self.entries[0] if first else {}
+        if head is None and run:
             head = Head(self.run_id, run["kind"], run["name"], owner, run.get("batch"), time.time())
+            if head.batch and reading.is_cancelled(store, head.batch):
+                raise _cancelled(head.batch)
             store.create(head)
         elif head is None or head.owner != owner:
             raise reading.not_found(self.run_id)
+        elif run.get("batch") not in (None, head.batch):
+            message = f"Run {self.run_id!r} is not part of {run['batch']!r}. Use another run_id."
+            raise RunDiverged(message, field="batch")
         elif head.status == "cancelled":
-            raise self._cancelled()
+            raise _cancelled(self.run_id)
         else:
             self.read_only = head.status == "completed" and not reopen
             if not self.read_only:
@@ -97,7 +103,7 @@ class Claim:
             return self._send(last=True)
 
     def __del__(self) -> None:
-        # A task can be cancelled just as its claim arrives, and then never sees it.
+        # A run can be dropped unfinished, as when its event loop is closed under it.
         if self._holder and not sys.is_finalizing():
             self.release()
 
@@ -142,7 +148,18 @@ class Claim:
             head.status = "interrupted" if head.status == "running" else head.status
         writing.append(store, head, drafts)
         if refused:
-            raise self._cancelled()
+            raise _cancelled(self.run_id)
 
-    def _cancelled(self) -> RunCancelled:
-        return RunCancelled(f"Run {self.run_id!r} was cancelled, which is final. Use a new run_id.")
+
+async def arrival(asked: Future[Claim]) -> Claim:
+    """Wait for a claim. A task that is cancelled just as it arrives still lets go of it."""
+    try:
+        return await asyncio.wrap_future(asked)
+    except asyncio.CancelledError:
+        if not asked.cancel():
+            asked.add_done_callback(lambda _: asked.exception() or asked.result().release())
+        raise
+
+
+def _cancelled(run_id: str) -> RunCancelled:
+    return RunCancelled(f"Run {run_id!r} was cancelled, which is final. Use a new run_id.")

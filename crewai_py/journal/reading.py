@@ -30,6 +30,11 @@ def find(store: Store, run_id: str, owner: str | None = None) -> Head:
     return head
 
 
+def is_cancelled(store: Store, run_id: str) -> bool:
+    head = store.head(run_id)
+    return head is not None and head.status == "cancelled"
+
+
 def verified(store: Store, head: Head) -> list[Link]:
     links = store.links(head)
     chain.check(head.run_id, links, head.length, head.hash)
@@ -63,14 +68,23 @@ def open_requests(store: Store, head: Head) -> list[Pending]:
 def describe(store: Store, head: Head) -> RunInfo:
     try:
         outcome = _body(store, head, head.outcome) if head.outcome else {}
-        details: dict[str, Any] = {
-            "inputs": _body(store, head, 1).get("inputs") or {},
-            "raw": outcome.get("raw") or "",
-            "error": outcome.get("error") or "",
-            "pending": open_requests(store, head),
-        }
-    except JournalError as error:  # One unreadable run must not hide the others in a list.
-        details = {"error": str(error)}
+        inputs, pending = _body(store, head, 1).get("inputs") or {}, open_requests(store, head)
+    except (JournalError, LookupError, TypeError):
+        verified(store, head)  # It can say what is wrong.
+        raise
+    raw, error = outcome.get("raw") or "", outcome.get("error") or ""
+    return _info(head, inputs=inputs, pending=pending, raw=raw, error=error)
+
+
+def listed(store: Store, head: Head) -> RunInfo:
+    """One unreadable run must not hide the others."""
+    try:
+        return describe(store, head)
+    except JournalError as error:
+        return _info(head, error=str(error))
+
+
+def _info(head: Head, **details: Any) -> RunInfo:
     spent = json.loads(head.spent)
     shared = ("run_id", "kind", "name", "owner", "batch", "status", "created_at", "updated_at")
     return RunInfo(

@@ -64,7 +64,8 @@ class Store(Protocol):
 
     def drop_undecided(self, head: Head) -> None: ...
 
-    def remove(self, head: Head) -> None: ...
+    def remove(self, heads: Sequence[Head]) -> None:
+        """Erase these runs, with their entries and requests."""
 
     def hold(self, head: Head) -> None:
         """Make `is_held` true for everyone, until this process lets go of the epoch or dies."""

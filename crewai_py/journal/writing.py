@@ -15,6 +15,7 @@ from crewai_py.journal.records import STATUSES
 from crewai_py.journal.store import Head, Store
 
 _FINAL = ("completed", "cancelled")
+_GROUPS = ("batch", "conversation")  # They have runs of their own, and go on after completing.
 
 
 class Draft(NamedTuple):
@@ -107,10 +108,12 @@ def _too_late(pending_id: str, first: Decision) -> ConfigError:
 
 
 def cancel(store: Store, head: Head) -> None:
-    if head.status == "completed":
+    if head.status == "completed" and head.kind not in _GROUPS:
         raise ConfigError(f"Run {head.run_id!r} has completed, so there is nothing to cancel.")
-    if head.status != "cancelled":
-        append(store, head, [draft({"type": "status", "status": "cancelled"})])
+    unfinished = [each for each in _members(store, head) if each.status != "completed"]
+    for each in (head, *unfinished):
+        if each.status != "cancelled":
+            append(store, each, [draft({"type": "status", "status": "cancelled"})])
 
 
 def refuse_if_held(store: Store, head: Head) -> None:
@@ -118,14 +121,14 @@ def refuse_if_held(store: Store, head: Head) -> None:
         raise RunBusy(f"A worker has run {head.run_id!r}. Try again when it has ended or paused.")
 
 
-def delete(store: Store, head: Head, scope: dict[str, str]) -> None:
-    """Also deletes the runs that belong to this one, among those that match `scope`."""
-    doomed, waiting = {}, [head]
-    while waiting:
-        head = waiting.pop()
-        if head.run_id not in doomed:
-            refuse_if_held(store, head)
-            doomed[head.run_id] = head
-            waiting += store.heads({**scope, "batch": head.run_id}, None, None)
-    for head in doomed.values():
-        store.remove(head)
+def delete(store: Store, head: Head) -> None:
+    doomed = [head, *_members(store, head)]
+    for each in doomed:
+        refuse_if_held(store, each)
+    store.remove(doomed)
+
+
+def _members(store: Store, head: Head) -> list[Head]:
+    """The rows of a batch, or the turns of a conversation."""
+    found = store.heads({"batch": head.run_id}, None, None) if head.kind in _GROUPS else []
+    return [each for each in found if each.owner == head.owner]

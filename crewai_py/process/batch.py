@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -24,21 +25,26 @@ from typing import Any, Literal, overload
 from crewai_py._checks import expect, expect_callable, expect_count, expect_instance
 from crewai_py._threads import in_thread
 from crewai_py.errors import (
+    ConfigError,
     CrewError,
     JournalError,
     LimitExceeded,
     ModelError,
+    RunCancelled,
+    RunDiverged,
     RunNotFound,
     RunPaused,
 )
 from crewai_py.journal.base import Journal
+from crewai_py.journal.records import RunInfo
 from crewai_py.process.casting import Casting
 from crewai_py.process.crew_run import CrewRun
 from crewai_py.run.console import SCREEN
-from crewai_py.run.launch import RunOptions, launch_of
+from crewai_py.run.launch import RunOptions, launch_of, stored_inputs
 from crewai_py.run.limits import Limits
 from crewai_py.run.outputs import CrewOutput
 from crewai_py.run.parallel import side_by_side, wave_step
+from crewai_py.run.record import digest
 from crewai_py.run.start import conduct, open_run, set_limits
 from crewai_py.run.step import Step
 from crewai_py.run.usage import Usage
@@ -48,6 +54,7 @@ Status = Literal["completed", "failed", "paused", "stopped"]
 
 _END: Any = object()
 _LOG_SECONDS = 10
+_CLOCK_SECONDS = 1
 
 
 class BatchOptions(RunOptions, total=False):
@@ -102,6 +109,8 @@ class BatchOutput(Sequence[Row]):
     """Why the batch ended before its inputs did."""
     remaining: Any = field(default=(), repr=False)
     """The inputs of stopped and unread rows: an iterator to give to another batch."""
+    run_id: str = ""
+    """With a journal, give it and all the inputs again to go on with this batch."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -135,12 +144,13 @@ class Batch:
         self._indices = itertools.count()
         self._unfinished: dict[int, Inputs] = {}
         self._crash: Exception | None = None
-        self._logged = time.monotonic()
+        self._logged = self._clocked = time.monotonic()
         self._result = BatchOutput()
         self._journal: Journal | None = None
 
     async def run(self) -> BatchOutput:
         step = open_run(self._launch, self._casting.crew.name, "batch")
+        self._result.run_id = step.scope.run_id
         self._budget = set_limits(step, self._options.get("limits"))
         self._casting.check_ready(step, self._launch)
         step.rescope(alone=step.scope.alone and self._concurrency == 1)
@@ -165,6 +175,8 @@ class Batch:
             raise CrewError(
                 f"The batch's inputs or on_row raised {self._crash!r}."
             ) from self._crash
+        summary = [f"{count} {status}" for status, count in sorted(self._result.counts.items())]
+        step.content["answer"] = ", ".join(summary + ["ended early"] * bool(self._result.stopped))
 
     async def _carry_over(self, step: Step) -> None:
         """The budget starts with what this batch's rows spent before, a page at a time."""
@@ -177,13 +189,11 @@ class Batch:
             if not page:
                 return
 
-    async def _is_finished(self, run_id: str) -> bool:
-        try:
-            return bool(
-                self._journal and (await self._journal.run_async(run_id)).status == "completed"
-            )
-        except RunNotFound:
-            return False
+    async def _stored(self, step: Step, run_id: str) -> RunInfo | None:
+        with contextlib.suppress(RunNotFound):
+            if self._journal:
+                return await self._journal.run_async(run_id, owner=step.scope.owner)
+        return None
 
     async def _lane(self, step: Step) -> None:
         while not (self._result.stopped or self._crash):
@@ -192,13 +202,26 @@ class Batch:
                 if inputs is _END:
                     return
                 index = next(self._indices)
-            self._unfinished[index] = inputs
-            run_id = f"{step.scope.run_id}-{index}"
-            refusal = self._result.stopped or (self._budget and self._budget.refusal())
-            if refusal and not await self._is_finished(run_id):
-                self._result.stopped = self._result.stopped or refusal
-            else:
-                await self._record(step, await self._row(step, run_id, index, inputs))
+                self._unfinished[index] = inputs
+                run_id = f"{step.scope.run_id}-{index}"
+                # In order: once rows have shifted, the last would look new and be done twice.
+                if not await self._may_start(step, run_id, inputs):
+                    return
+            await self._record(step, await self._row(step, run_id, index, inputs))
+
+    async def _may_start(self, step: Step, run_id: str, inputs: Inputs) -> bool:
+        stored = await self._stored(step, run_id)
+        if stored and stored.batch == step.scope.run_id and not _has_inputs(stored, inputs):
+            message = (
+                f"The row {run_id!r} was stored with other inputs. Give the same rows in the same "
+                "order, with new ones last. To run a corrected row, delete its run first."
+            )
+            raise step.end_run(RunDiverged(message, field="inputs"))
+        if stored and stored.status == "completed":  # It costs nothing.
+            return True
+        if self._budget and not self._result.stopped:
+            self._result.stopped = self._budget.refusal()
+        return not self._result.stopped
 
     def _next(self) -> Any:
         if self._source is None:
@@ -228,6 +251,8 @@ class Batch:
             if error.partial:
                 self._result.token_usage += error.partial.token_usage
             step.check()
+            if isinstance(error, RunCancelled):
+                await self._check_in(step)
             if isinstance(error, RunPaused):
                 return Row(index, inputs, "paused", error=error)
             spent = self._is_spent(error)
@@ -236,6 +261,12 @@ class Batch:
             return Row(index, inputs, "stopped" if spent else "failed", error=error)
         self._result.token_usage += output.token_usage
         return Row(index, inputs, "completed", output)
+
+    async def _check_in(self, step: Step) -> None:
+        """Store the time that the batch has used. Raises if it was cancelled in the journal."""
+        self._clocked = time.monotonic()
+        if self._journal:
+            await step.write({"type": "status", "status": "running"})
 
     def _is_spent(self, error: CrewError) -> bool:
         """Whether every later row would meet the same end."""
@@ -260,6 +291,8 @@ class Batch:
         if on_row := self._options.get("on_row"):
             async with self._turn:
                 await self._as_caller(step, functools.partial(on_row, row))
+        if step.seconds_left() and time.monotonic() - self._clocked > _CLOCK_SECONDS:
+            await self._check_in(step)
 
     def _finish(self, step: Step) -> None:
         result = self._result
@@ -285,6 +318,13 @@ class Batch:
         if last or (not SCREEN.live and time.monotonic() - self._logged > _LOG_SECONDS):
             self._logged = time.monotonic()
             SCREEN.line(text)
+
+
+def _has_inputs(stored: RunInfo, inputs: Inputs) -> bool:
+    with contextlib.suppress(ConfigError):  # What cannot be stored is not what was stored.
+        if isinstance(inputs, Mapping):
+            return digest(stored_inputs(inputs)) == digest(stored.inputs)
+    return False
 
 
 async def _chain_async(first: list[Inputs], rest: AsyncIterable[Inputs]) -> AsyncIterator[Inputs]:

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import json
 import threading
 from collections.abc import AsyncIterator, Sequence
 
-from crewai_py.errors import RunBusy, RunNotFound
+from crewai_py.errors import CrewError, RunBusy, RunNotFound
 from crewai_py.journal.base import Journal
+from crewai_py.journal.claims import arrival
 from crewai_py.llm.images import Image
 from crewai_py.llm.messages import Message
 from crewai_py.run.record import Body, Writer
 from crewai_py.run.tape import Tape
+
+_IDLE = {"type": "status", "status": "completed"}
 
 
 class Turns:
@@ -24,14 +28,29 @@ class Turns:
         self._writer = writer
 
     def unfinished(self) -> Body | None:
-        return self._entries[-1] if self._entries and self._entries[-1]["type"] == "asked" else None
+        match self._entries[-1:]:
+            case [{"type": "asked"} as asked]:
+                return asked
+        return None
+
+    def failed(self) -> Body | None:
+        """The last turn, if it was dropped and a journal can give its run a new attempt."""
+        match self._entries[-2:]:
+            case [{"run_id": _} as asked, {"type": "dropped", "final": False}]:
+                return asked
+        return None
+
+    def has_answered(self, run_id: str) -> bool:
+        return any(asked.get("run_id") == run_id for asked, _ in self._answered())
 
     def history(self) -> list[Message]:
         messages = []
-        for asked, then in zip(self._entries, self._entries[1:], strict=False):
-            if then["type"] == "answered":
-                messages += [as_message(asked), Message("assistant", then["text"])]
+        for asked, answer in self._answered():
+            messages += [as_message(asked), Message("assistant", answer["text"])]
         return messages
+
+    def _answered(self) -> list[tuple[Body, Body]]:
+        return [pair for pair in itertools.pairwise(self._entries) if pair[1]["type"] == "answered"]
 
     async def add(self, body: Body) -> None:
         assert self._writer, "only claimed turns are written to"
@@ -72,11 +91,14 @@ class StoredTurnLog(TurnLog):
         header: Body = {"type": "run", "kind": "conversation", "name": self._id}
         header |= {"owner": self._owner, "batch": None, "inputs": {}}
         asked = self._journal._claim(self.key, owner=self._owner, first=[header], reopen=True)
-        claim = await asyncio.wrap_future(asked)
+        claim = await arrival(asked)
         try:
             yield Turns(claim.entries, claim)
-        finally:
-            await asyncio.wrap_future(claim.release({"type": "status", "status": "completed"}))
+        except BaseException:
+            with contextlib.suppress(CrewError):  # The turn's own error says more.
+                await asyncio.wrap_future(claim.release(_IDLE))
+            raise
+        await asyncio.wrap_future(claim.release(_IDLE))
 
 
 def as_message(asked: Body) -> Message:

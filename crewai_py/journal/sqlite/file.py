@@ -14,7 +14,7 @@ _APPLICATION_ID = int.from_bytes(b"CREW")
 _FORMAT = 1
 _SCHEMA = f"""
 CREATE TABLE runs (
-    position INTEGER PRIMARY KEY, run_id TEXT NOT NULL UNIQUE, kind TEXT NOT NULL,
+    position INTEGER PRIMARY KEY AUTOINCREMENT, run_id TEXT NOT NULL UNIQUE, kind TEXT NOT NULL,
     name TEXT NOT NULL, owner TEXT, batch TEXT, created_at REAL, updated_at REAL,
     status TEXT, epoch INTEGER, length INTEGER, hash TEXT, outcome INTEGER, spent TEXT);
 CREATE TABLE entries (run INTEGER, number INTEGER, hash TEXT, body TEXT, UNIQUE (run, number));
@@ -49,7 +49,8 @@ class _Connection(sqlite3.Connection):
 
 
 def connect(path: Path, timeout: float) -> sqlite3.Connection:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.parent.is_dir():  # Perhaps a volume is not mounted: a new file would forget all.
+        raise JournalError(f"Cannot use the journal {path}: its folder does not exist. Make it.")
     # SQLite gives its side files this one's mode. An existing file must not be touched: closing a
     # descriptor of it would drop the locks of this process's other connections.
     with _creating, contextlib.suppress(FileExistsError):
@@ -103,7 +104,9 @@ def _use_wal(db: sqlite3.Connection, deadline: float) -> None:
 
 def explain(error: Exception, path: Path) -> JournalError:
     """A new error each time, since every run that it ends writes its id on it."""
-    message = f"Cannot use the journal {path}: {error}. {_ADVICE.get(_code(error), '')}".strip()
+    code = sqlite3.SQLITE_CANTOPEN if isinstance(error, PermissionError) else _code(error)
+    reason = getattr(error, "strerror", None) or error
+    message = f"Cannot use the journal {path}: {reason}. {_ADVICE.get(code, '')}".strip()
     explained = JournalError(str(error) if isinstance(error, JournalError) else message)
     explained.__cause__ = error
     return explained

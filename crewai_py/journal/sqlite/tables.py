@@ -6,8 +6,10 @@ import dataclasses
 import heapq
 import itertools
 import operator
+import re
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from crewai_py.journal.chain import Link
 from crewai_py.journal.sqlite import locks
@@ -17,6 +19,29 @@ _FIELDS = [field.name for field in dataclasses.fields(Head)]
 _SELECT = f"SELECT {', '.join(_FIELDS)} FROM runs"
 _INSERT = f"INSERT INTO runs ({', '.join(_FIELDS[:-1])}) VALUES (?{', ?' * (len(_FIELDS) - 2)})"
 _values = operator.attrgetter(*_FIELDS[:-1])
+_odd = re.compile(r"[\ud800-\udfff]").search
+_MOSTLY_BLANK = "SELECT count(*)*2 >= (SELECT count(*) FROM entries) FROM entries WHERE run ISNULL"
+_REWRITE = (
+    "CREATE TABLE kept AS SELECT * FROM entries WHERE run NOTNULL",
+    "DELETE FROM entries",
+    "INSERT INTO entries SELECT * FROM kept",
+    "DROP TABLE kept",
+)
+
+
+def _bound(values: Iterable[Any]) -> list[Any]:
+    """Text with a lone surrogate, as an id made from a file's name may have, goes in as a blob."""
+    return [
+        each.encode(errors="surrogatepass") if isinstance(each, str) and _odd(each) else each
+        for each in values
+    ]
+
+
+def _as_head(row: Iterable[Any]) -> Head:
+    values: list[Any] = [
+        each.decode(errors="surrogatepass") if isinstance(each, bytes) else each for each in row
+    ]
+    return Head(*values)
 
 
 class Tables:
@@ -25,8 +50,8 @@ class Tables:
         self._lock_file = lock_file
 
     def head(self, run_id: str) -> Head | None:
-        row = self.db.execute(f"{_SELECT} WHERE run_id = ?", (run_id,)).fetchone()
-        return Head(*row) if row else None
+        row = self.db.execute(f"{_SELECT} WHERE run_id = ?", _bound([run_id])).fetchone()
+        return _as_head(row) if row else None
 
     def heads(self, equal: Mapping[str, str], before: int | None, limit: int | None) -> list[Head]:
         dead: set[int] = set()
@@ -74,10 +99,10 @@ class Tables:
     def _search(self, equal: Mapping[str, str], before: int | None) -> Iterator[Head]:
         where = "".join(f"{column} = ? AND " for column in equal)
         query = f"{_SELECT} WHERE {where} position < ? ORDER BY position DESC"
-        return itertools.starmap(Head, self.db.execute(query, (*equal.values(), before or 2**62)))
+        return map(_as_head, self.db.execute(query, _bound([*equal.values(), before or 2**62])))
 
     def create(self, head: Head) -> None:
-        head.position = self.db.execute(_INSERT, _values(head)).lastrowid or 0
+        head.position = self.db.execute(_INSERT, _bound(_values(head))).lastrowid or 0
 
     def save(self, head: Head, links: Sequence[Link]) -> None:
         run = head.position
@@ -102,10 +127,10 @@ class Tables:
 
     def request(self, head: Head, pending_id: str) -> tuple[int, int]:
         query = "SELECT asked, decided FROM requests WHERE run = ? AND id = ?"
-        return self.db.execute(query, (head.position, pending_id)).fetchone() or (0, 0)
+        return self.db.execute(query, _bound([head.position, pending_id])).fetchone() or (0, 0)
 
     def set_request(self, head: Head, pending_id: str, asked: int, decided: int) -> None:
-        row = (head.position, pending_id, asked, decided)
+        row = _bound([head.position, pending_id, asked, decided])
         self.db.execute("REPLACE INTO requests VALUES (?, ?, ?, ?)", row)
 
     def undecided(self, head: Head) -> list[int]:
@@ -115,9 +140,15 @@ class Tables:
     def drop_undecided(self, head: Head) -> None:
         self.db.execute("DELETE FROM requests WHERE run = ? AND NOT decided", (head.position,))
 
-    def remove(self, head: Head) -> None:
-        for rows in ("entries WHERE run", "requests WHERE run", "runs WHERE position"):
-            self.db.execute(f"DELETE FROM {rows} = ?", (head.position,))
+    def remove(self, heads: Sequence[Head]) -> None:
+        # Entries are blanked where they lie. Deleting rows makes SQLite move their neighbours,
+        # which leaves stray copies of those that even secure_delete does not wipe later.
+        blank = "UPDATE entries SET (run, number, hash, body) = (NULL, NULL, NULL, NULL) WHERE run"
+        for change in (blank, "DELETE FROM requests WHERE run", "DELETE FROM runs WHERE position"):
+            self.db.executemany(f"{change} = ?", [(head.position,) for head in heads])
+        if self.db.execute(_MOSTLY_BLANK).fetchone()[0]:
+            for statement in _REWRITE:
+                self.db.execute(statement)
 
     def hold(self, head: Head) -> None:
         locks.hold(self._lock_file, head.epoch)

@@ -1,0 +1,151 @@
+"""Batches with a journal."""
+
+import time
+
+import pytest
+
+from crewai_py import Crew, Limits, RunBusy, RunCancelled, RunDiverged, RunNotFound, Task
+from tests.benchmarks.journal_batch import run_killed_twice
+from tests.journal_store.helpers import clerk, hang, ids, outcome, say, shop
+
+
+def refunds_of(*amounts):
+    return [{"say": f"refund {amount}"} for amount in amounts]
+
+
+def test_each_row_is_a_run_and_a_finished_one_is_not_done_again(journal):
+    paid = []
+    crew = shop(journal, paid.append)
+    first = crew.kickoff_for_each(refunds_of(1, 1, 2), owner="ann")
+    again = crew.kickoff_for_each(refunds_of(1, 1, 2, 3), run_id=first.run_id, owner="ann")
+    assert [row.raw for row in again] == [f"Done: refunded {n}" for n in (1, 1, 2, 3)]
+    assert [row.output.replayed for row in again] == [True, True, True, False]
+    assert (sorted(paid), len(crew.agents[0].llm.requests)) == ([1, 1, 2, 3], 8)
+    assert again.token_usage.successful_requests == 8
+    rows = journal.runs(batch=first.run_id, owner="ann")
+    assert sorted(ids(rows)) == [f"{first.run_id}-{n}" for n in range(4)]
+    with pytest.raises(RunNotFound):
+        crew.kickoff_for_each(refunds_of(1), run_id=first.run_id, owner="bo")
+
+
+def test_a_paused_or_failed_row_holds_up_no_other_and_is_taken_up_later(journal):
+    paid, rows = [], [*refunds_of(500, 1), {"say": "fail"}, {"say": object()}, "text"]
+    crew = shop(journal, paid.append)
+    first = crew.kickoff_for_each(rows, run_id="b", concurrency=1)
+    assert [row.status for row in first] == ["paused", "completed", "failed", "failed", "failed"]
+    assert journal.run("b").raw == "1 completed, 3 failed, 1 paused"
+    [waiting] = journal.runs(batch="b", status="paused")
+    assert waiting.pending == first[0].error.pending
+    journal.decide(waiting.run_id, waiting.pending[0])
+    again = crew.kickoff_for_each(rows, run_id="b")
+    assert (again[0].raw, paid) == ("Done: refunded 500", [1, 500])
+    assert sum("fail" in request.text for request in crew.agents[0].llm.requests) == 2
+
+
+def test_the_budget_remembers_what_was_spent(journal):
+    crew, rows = shop(journal), refunds_of(1, 2, 3)
+
+    def run(calls):
+        limits = Limits(model_calls=calls)
+        batch = crew.kickoff_for_each(rows, run_id="b", concurrency=1, limits=limits)
+        return batch.counts["completed"], bool(batch.stopped), len(crew.agents[0].llm.requests)
+
+    assert [run(3), run(3), run(4)] == [(1, True, 3), (1, True, 3), (2, True, 4)]
+    assert journal.run("b").raw == "2 completed, ended early"
+    assert [run(6), run(6)] == [(3, False, 6)] * 2
+
+
+@pytest.mark.parametrize("amounts", [(9, 1, 2, 3), (2, 1, 3), (1, 3), (1, 2, 4, 3)])
+def test_changed_or_shifted_rows_are_refused_before_any_work(journal, amounts):
+    paid, seen = [], []
+    crew = shop(journal, paid.append)
+    crew.kickoff_for_each(refunds_of(1, 2, 3), run_id="b")
+    with pytest.raises(RunDiverged, match="same order"):
+        crew.kickoff_for_each(refunds_of(*amounts), run_id="b", concurrency=8, on_row=seen.append)
+    assert sorted(paid) == [1, 2, 3]
+    assert all(row.raw.split()[-1] == row.inputs["say"].split()[-1] for row in seen)
+    assert crew.kickoff_for_each(refunds_of(1, 2, 3), run_id="b").counts == {"completed": 3}
+
+
+def test_a_row_is_corrected_by_deleting_its_run(journal):
+    crew = shop(journal)
+    crew.kickoff_for_each([{"say": "fail"}, {"say": 1, "a": 2}], run_id="b")
+    journal.delete("b-0")
+    batch = crew.kickoff_for_each([{"say": "hi"}, {"a": 2, "say": 1}], run_id="b")
+    assert [row.raw for row in batch] == ["Done: hi", "Done: 1"]
+    with pytest.raises(RunDiverged):
+        crew.kickoff_for_each([{"say": "hi"}, {"say": True, "a": 2}], run_id="b")
+
+
+def test_a_changed_task_gets_no_old_answer(journal):
+    shop(journal).kickoff_for_each([{"say": "hi"}], run_id="b")
+    changed = Crew([clerk()], [Task("Shout {say}")], journal=journal)
+    assert isinstance(changed.kickoff_for_each([{"say": "hi"}], run_id="b")[0].error, RunDiverged)
+
+
+def test_a_run_that_only_has_a_rows_id_is_not_taken_for_it(journal):
+    say(journal, "hi", "b-0")
+    [row] = shop(journal).kickoff_for_each([{"say": "hi"}], run_id="b")
+    assert "not part of 'b'" in str(row.error)
+    journal.delete("b")
+    assert ids(journal.runs(status="completed")) == ["b-0"]
+
+
+def test_a_batch_has_one_worker(journal):
+    seen = []
+    crew = shop(journal, lambda _: seen.append(outcome(crew.kickoff_for_each, [], run_id="b")))
+    crew.kickoff_for_each(refunds_of(1), run_id="b")
+    assert isinstance(seen[0], RunBusy)
+
+
+def test_cancelling_a_batch_stops_it_and_cancels_its_unfinished_rows(journal):
+    paid = []
+
+    def on_row(row):
+        if row.index == 1:
+            journal.cancel("b")
+
+    with pytest.raises(RunCancelled, match="'b'"):
+        shop(journal, paid.append).kickoff_for_each(
+            refunds_of(500, 1, 2, 3), run_id="b", concurrency=1, on_row=on_row
+        )
+    statuses = {run.run_id: run.status for run in journal.runs()}
+    assert (statuses, paid) == ({"b": "cancelled", "b-0": "cancelled", "b-1": "completed"}, [1])
+    journal.delete("b")
+    assert journal.runs() == []
+
+
+def test_one_cancelled_row_does_not_stop_a_batch_and_an_idle_batch_can_be_cancelled(journal):
+    crew, rows = shop(journal), refunds_of(500, 600, 1)
+    crew.kickoff_for_each(rows, run_id="b")
+    journal.cancel("b-0")
+    again = crew.kickoff_for_each(rows, run_id="b", concurrency=1)
+    assert [row.status for row in again] == ["failed", "paused", "completed"]
+    journal.cancel("b")
+    assert journal.runs(status="paused") == []
+
+
+def hang_in_second_row(journal):
+    crew = shop(journal, lambda amount: hang(amount) if amount == 2 else time.sleep(1.5))
+    crew.kickoff_for_each(refunds_of(1, 2, 3), run_id="b", concurrency=1, limits=Limits(seconds=50))
+
+
+@pytest.mark.slow
+def test_a_crash_keeps_rows_and_time_spent_and_leaves_the_open_tool_to_a_person(journal, spawn):
+    child, paid = spawn(hang_in_second_row, journal), []
+    child.hear()
+    child.close()
+    crew, rows = shop(journal, paid.append), refunds_of(1, 2, 3)
+    late = crew.kickoff_for_each(rows, run_id="b", limits=Limits(seconds=1.4))
+    assert (late.stopped.limit, paid) == ("seconds", [])
+    batch = crew.kickoff_for_each(rows, run_id="b")
+    assert ([row.status for row in batch], paid) == (["completed", "paused", "completed"], [3])
+    assert batch[1].error.pending[0].kind == "in_doubt"
+
+
+@pytest.mark.slow
+def test_a_batch_that_is_killed_twice_does_every_row_once(tmp_path):
+    pytest.importorskip("resource")
+    result = run_killed_twice(tmp_path, 300)
+    assert (result["rows completed"], result["tools run"], result["distinct"]) == (300, 300, 300)
+    assert result["model calls stored"] == 600

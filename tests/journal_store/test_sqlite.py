@@ -1,0 +1,232 @@
+"""One SQLite file, shared by threads and processes."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import random
+import re
+import sqlite3
+import stat
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from crewai_py import ConfigError, RunBusy
+from crewai_py.journal import SQLiteJournal
+from tests.journal_store.helpers import (
+    hang,
+    ids,
+    outcome,
+    say,
+    shop,
+    start_together,
+    tell,
+    wait_for_go,
+)
+from tests.support.shared import ROOT
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
+
+
+@pytest.mark.parametrize("path", [":memory:", "", None])
+def test_a_journal_needs_a_file(path):
+    with pytest.raises(ConfigError, match="file's path"):
+        SQLiteJournal(path)
+
+
+def test_nothing_is_made_before_first_use_and_an_unclosed_journal_exits_cleanly(tmp_path):
+    program = """
+import os, threading
+from crewai_py.journal import SQLiteJournal
+journal = SQLiteJournal("runs.db")
+assert (threading.active_count(), os.listdir()) == (1, [])
+journal.runs()
+"""
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    command = [sys.executable, "-X", "dev", "-c", program]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, timeout=20)
+    assert (done.returncode, done.stderr, os.listdir(tmp_path)) == (0, b"", ["runs.db"])
+
+
+@posix
+def test_every_file_is_private(sqlite, tmp_path):
+    say(sqlite, "hi", "r")
+    sqlite.export("r", tmp_path / "r.jsonl")
+    modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()}
+    names = ["r.jsonl", "runs.db", "runs.db-lock", "runs.db-shm", "runs.db-wal"]
+    assert modes == dict.fromkeys(names, 0o600)
+
+
+@posix
+def test_journals_that_are_closed_or_dropped_keep_no_file_open(tmp_path):
+    say(None, "hi", reviewer=print)  # The engine's own loop has descriptors.
+    before = len(os.listdir("/dev/fd"))
+    for n in range(10):
+        say(SQLiteJournal(tmp_path / "runs.db"), "hi")
+        with SQLiteJournal(tmp_path / "runs.db") as journal:
+            assert len(journal.runs()) == n + 1
+    gc.collect()
+    assert len(os.listdir("/dev/fd")) <= before + 8  # Its worker may not have left the last one.
+
+
+def work_on_threads(journal, name):
+    """Each run has its own journal object, as in a web handler that makes one."""
+
+    def work(n):
+        with SQLiteJournal(journal.path) as own:
+            say(own if n % 2 else journal, f"refund {n}", f"{name}{n}")
+            assert own.run(f"{name}{n}").raw == f"Done: refunded {n}"
+            assert own.runs(status="interrupted") == []
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(24)))
+
+
+def test_threads_share_a_new_file(sqlite):
+    work_on_threads(sqlite, "r")
+    assert len({sqlite.verify(run.run_id) for run in sqlite.runs()}) == 24
+
+
+def work_in_child(journal, name):
+    wait_for_go()
+    work_on_threads(journal, name)
+    tell("done")
+
+
+@pytest.mark.slow
+def test_processes_share_a_new_file(sqlite, spawn):
+    children = [spawn(work_in_child, sqlite, name) for name in "abcdefgh"]
+    start_together(children)
+    assert [child.hear() for child in children] == ["done"] * 8
+    assert len({sqlite.verify(run.run_id) for run in sqlite.runs(limit=500)}) == 8 * 24
+
+
+def report_status(journal):
+    tell(journal.run("r").status)
+
+
+@posix
+@pytest.mark.slow
+def test_a_second_journal_on_the_file_sees_a_claim_and_closing_it_drops_none(sqlite, spawn):
+    link, seen = sqlite.path.with_name("link.db"), []
+    link.symlink_to(sqlite.path)
+
+    def during(_):
+        with SQLiteJournal(link) as second:
+            seen.append(type(outcome(shop(second).kickoff, run_id="r")))
+            say(second, "hi", "other")
+        sqlite.close()
+        seen.append(spawn(report_status, sqlite).hear())
+
+    assert shop(sqlite, during).kickoff({"say": "refund 5"}, run_id="r").raw == "Done: refunded 5"
+    assert seen == [RunBusy, "running"]
+
+
+def test_the_loop_goes_on_while_writes_wait_and_they_then_share_commits(sqlite, monkeypatch):
+    statements, connect = [], sqlite3.connect
+
+    def traced(*args, **keywords):
+        db = connect(*args, **keywords)
+        db.set_trace_callback(statements.append)
+        return db
+
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    crew = shop(sqlite)
+    assert sqlite.runs() == []
+
+    async def main():
+        with contextlib.closing(connect(sqlite.path)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            runs = asyncio.gather(*(crew.kickoff_async({"say": "refund 5"}) for _ in range(50)))
+            await asyncio.sleep(0.05)
+            assert (await sqlite.runs_async(), runs.done()) == ([], False)
+        return await runs
+
+    assert {output.raw for output in asyncio.run(main())} == {"Done: refunded 5"}
+    assert 0 < statements.count("COMMIT") < 50 * 4  # Alone, such a run commits 7 times.
+
+
+def fork_inside_a_run(journal):
+    def fork(_):
+        if os.fork() == 0:
+            tell(type(outcome(shop(journal).kickoff, run_id="r")).__name__)
+            work_on_threads(journal, "child")
+            journal.close()
+            wait_for_go("the child is done")
+            os._exit(0)
+        work_on_threads(journal, "parent")
+        os.wait()
+        tell(journal.run("r").status)
+
+    tell(shop(journal, fork).kickoff({"say": "refund 5"}, run_id="r").raw)
+
+
+@posix
+@pytest.mark.slow
+def test_both_sides_of_a_fork_go_on_and_the_claim_stays_with_the_parent(sqlite, spawn):
+    child = spawn(fork_inside_a_run, sqlite)
+    assert [child.hear(), child.hear()] == ["RunBusy", "the child is done"]
+    assert sqlite.run("r").status == "running"
+    child.go()
+    assert [child.hear(), child.hear()] == ["running", "Done: refunded 5"]
+    assert len({sqlite.verify(run.run_id) for run in sqlite.runs(status="completed")}) == 49
+
+
+@posix
+def test_a_worker_that_lost_its_claim_adds_nothing(sqlite):
+    def lose_the_claim(_):
+        os.unlink(f"{sqlite.path}-lock")
+        outcome(shop(sqlite).kickoff, run_id="r")
+
+    with pytest.raises(RunBusy, match="does not hold"):
+        shop(sqlite, lose_the_claim).kickoff({"say": "refund 5"}, run_id="r")
+    assert [pending.kind for pending in sqlite.run("r").pending] == ["in_doubt"]
+
+
+def secrets_on_disk(journal):
+    """Read in another process, since closing the file in this one would drop SQLite's locks."""
+    program = "import sys\nfor p in sys.argv[1:]: sys.stdout.buffer.write(open(p, 'rb').read())"
+    files = list(journal.path.parent.iterdir())
+    data = subprocess.check_output([sys.executable, "-S", "-c", program, *files])
+    return {int(number) for number in re.findall(rb"<secret (\d+)>", data)}
+
+
+@pytest.mark.parametrize("count", [8, pytest.param(300, marks=pytest.mark.slow)])
+def test_deleted_text_leaves_the_file_and_its_log(sqlite, count):
+    chance = random.Random(1)
+    rows = [{"say": f"<secret {n}>" * chance.choice([1, 3, 20, 500])} for n in range(count)]
+    shop(sqlite).kickoff_for_each(rows, run_id="b", concurrency=20)
+    left = chance.sample(range(count), count)
+    while left:
+        for _ in range(max(2, count // 10)):
+            sqlite.delete(f"b-{left.pop()}")
+        assert secrets_on_disk(sqlite) == set(left)
+        assert all(sqlite.verify(f"b-{n}") for n in left)
+
+
+@pytest.mark.slow
+def test_the_space_of_deleted_runs_is_used_again(sqlite):
+    sizes = []
+    for _ in range(6):
+        shop(sqlite).kickoff_for_each([{"say": "hi"}] * 100, run_id="b")
+        sqlite.delete("b")
+        sizes.append(sqlite.path.stat().st_size)
+    assert sizes[-1] < 1.2 * sizes[0]
+
+
+def hang_in_a_tool(journal):
+    shop(journal, hang).kickoff({"say": "refund 5"}, run_id="r")
+
+
+@pytest.mark.slow
+def test_a_killed_workers_claim_ends_with_it(sqlite, spawn):
+    child = spawn(hang_in_a_tool, sqlite)
+    child.hear()
+    assert (ids(sqlite.runs(status="running")), sqlite.runs(status="interrupted")) == (["r"], [])
+    assert isinstance(outcome(shop(sqlite).kickoff, run_id="r"), RunBusy)
+    child.close()
+    assert (sqlite.runs(status="running"), ids(sqlite.runs(status="interrupted"))) == ([], ["r"])
+    assert outcome(shop(sqlite).kickoff, run_id="r").pending[0].kind == "in_doubt"
