@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import re
 import struct
@@ -45,7 +44,7 @@ class MemoryEntry:
     """In a search's results, higher is better. It means nothing from one search to the next."""
 
     def __post_init__(self) -> None:
-        expect_text(self.content, "A memory", required=True)
+        expect_text(self.content, "A memory's content", required=True)
         if len(self.content) > MAX_CHARS:
             raise ConfigError(
                 f"A memory holds up to {MAX_CHARS:,} characters, not {len(self.content):,}. "
@@ -86,7 +85,7 @@ def unpack(data: bytes) -> tuple[float, ...]:
 
 
 def _is_time(value: object) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
+    return isinstance(value, int | float) and abs(value) < 1e12  # More would be milliseconds.
 
 
 def _as_stored(metadata: Mapping[str, Any]) -> Any:

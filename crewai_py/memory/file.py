@@ -201,13 +201,14 @@ def _try_lock(descriptor: int) -> bool:
 
 
 def _is_torn(line: str) -> bool:
-    """An editor may drop the last newline too, but leaves the line whole."""
+    """An editor may drop the last newline too, but leaves the line whole, if perhaps wrong."""
     if line.endswith("\n"):
         return False
     try:
         json.loads(line)
-    except ValueError:
-        return True
+    except json.JSONDecodeError as error:
+        ran_out = error.pos == len(line) or error.msg.startswith("Unterminated")
+        return ran_out or not line.endswith("}")
     return False
 
 

@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
-from crewai_py._checks import as_list, expect
+from crewai_py._checks import as_list, expect, expect_count
 from crewai_py._keywords import suggestion
 from crewai_py.errors import ConfigError
 from crewai_py.memory.entry import MemoryEntry, expect_name, pack, unpack
@@ -33,7 +33,8 @@ def check_header(header: Any) -> None:
     """Like `read`, it raises `ConfigError` with what is wrong."""
     if not isinstance(header, dict) or header.get("format") != _FORMAT:
         raise ConfigError(f"A memory file starts with {HEADER.decode().strip()}.")
-    if (version := header.get("version")) != _VERSION:
+    expect_count(version := header.get("version"), '"version"', least=1)
+    if version != _VERSION:
         raise ConfigError(
             f"It has format {version!r}, and this release reads {_VERSION}. Upgrade crewai_py."
         )

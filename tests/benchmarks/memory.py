@@ -40,29 +40,28 @@ def ingest(memory, texts):
     memory.recall(WORDS[-1])  # Two of the stores index at the first search.
 
 
-def bare_fts5(path, texts, queries):
-    with contextlib.closing(sqlite3.connect(path)) as db:
-        db.execute("CREATE VIRTUAL TABLE notes USING fts5(content)")
-        with db:
-            db.executemany("INSERT INTO notes VALUES (?)", zip(texts))
+def compare(memory, db, queries):
+    """In turns, so that whatever else the machine does slows both alike."""
 
-        def search(query):
-            return db.execute(BARE, [" OR ".join(set(query.split()))]).fetchall()
+    def bare(query):
+        return db.execute(BARE, [" OR ".join(set(query.split()))]).fetchall()
 
-        return [median_ms(search, each) for each in queries.values()]
+    pairs = [(seconds(memory.recall, query), seconds(bare, query)) for query in queries]
+    ours, theirs = (1000 * statistics.median(each) for each in zip(*pairs, strict=True))
+    return f"{ours:.1f} ms against {theirs:.1f} ({ours / theirs:.2f}x)"
 
 
-def measure_text(folder, count):
+def measure_text(folder, db, count):
     texts = [text(30) for _ in range(count)]
     queries = {words: [text(words) for _ in range(60)] for words in (2, 6, 100)}
-    bare = bare_fts5(folder / "bare.db", texts, queries)
-    print(f"{count:,} entries; recall with {list(queries)} words")
-    print("  bare FTS5:", ", ".join(f"{ms:.1f} ms" for ms in bare))
+    db.execute("CREATE VIRTUAL TABLE notes USING fts5(content)")
+    with db:
+        filling = seconds(db.executemany, "INSERT INTO notes VALUES (?)", zip(texts))
+    print(f"{count:,} entries; recall with {list(queries)} words; FTS5 ingest {filling:.1f} s")
     for store in (SQLiteStore(folder / "m.db"), FileStore(folder / "m.jsonl"), InMemoryStore()):
         memory = Memory(store)
         filling = seconds(ingest, memory, texts)
-        times = [median_ms(memory.recall, each) for each in queries.values()]
-        recalls = [f"{ms:.1f} ms ({ms / base:.1f}x)" for ms, base in zip(times, bare, strict=True)]
+        recalls = [compare(memory, db, each) for each in queries.values()]
         one = median_ms(memory.remember, texts[:30])
         small = Memory(store, scope="small")
         ingest(small, texts[:100])
@@ -90,5 +89,6 @@ def measure_vectors(folder, count):
 if __name__ == "__main__":
     for size in map(int, sys.argv[1:] or [10_000, 100_000]):
         with tempfile.TemporaryDirectory() as scratch:
-            measure_text(Path(scratch), size)
+            with contextlib.closing(sqlite3.connect(f"{scratch}/bare.db")) as fts5:
+                measure_text(Path(scratch), fts5, size)
             measure_vectors(Path(scratch), size)

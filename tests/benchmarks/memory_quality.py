@@ -1,7 +1,7 @@
 """How often recall finds the answer: python3 -m tests.benchmarks.memory_quality
 
 It reads XQuAD and LoCoMo from ../shared/data/recall. The part with vectors needs onnxruntime,
-tokenizers and huggingface_hub, and downloads all-MiniLM-L6-v2.
+tokenizers<1 and huggingface_hub, and downloads all-MiniLM-L6-v2.
 """
 
 import functools

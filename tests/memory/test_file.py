@@ -12,14 +12,15 @@ def everything(path):
     return {scope: store.entries(scope) for scope in store.scopes()}
 
 
-def test_a_line_torn_anywhere_counts_as_not_written(tmp_path):
+@pytest.mark.parametrize("step", [7, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_line_torn_anywhere_counts_as_not_written(tmp_path, step):
     path = tmp_path / "m.jsonl"
     memory = Memory(FileStore(path), scope="s")
     kept = memory.remember("kept", source="a")
     start = path.stat().st_size
-    memory.save([MemoryEntry("東京"), MemoryEntry("two")], replace="a")
+    memory.save([MemoryEntry("東京 {}", id="1"), MemoryEntry("\x01", id="2")], replace="a")
     whole = path.read_bytes()
-    for end in range(start, len(whole) - 1):
+    for end in range(start, len(whole) - 1, step):
         path.write_bytes(whole[:end])
         assert everything(path) == {"s": [kept]}
     memory.remember("next")
@@ -80,6 +81,13 @@ def test_a_bad_line_is_named_and_nothing_is_lost(tmp_path, line, message):
     assert path.read_bytes() == good + line + b"\n"
     path.write_bytes(good)
     assert memory.entries() == [lamp]
+
+
+def test_a_slip_in_the_last_line_is_not_taken_for_a_tear(tmp_path):
+    path = sample(FileStore, tmp_path)
+    path.write_bytes(path.read_bytes().removesuffix(b"}\n") + b",}")
+    with pytest.raises(StoreError, match="line 5"):
+        everything(path)
 
 
 @posix
