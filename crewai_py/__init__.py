@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         ToolError,
     )
     from crewai_py.facts import Fact
+    from crewai_py.flow import Flow
     from crewai_py.grounding import grounded
     from crewai_py.guardrails import Guardrail
     from crewai_py.hooks import Hooks
@@ -61,6 +62,7 @@ __all__ = [
     "CrewOutput",
     "Event",
     "Fact",
+    "Flow",
     "Guardrail",
     "GuardrailError",
     "Hooks",
@@ -107,6 +109,7 @@ __getattr__, __dir__ = lazy_names(
         "OutputError JournalError RunBusy RunCancelled RunDiverged "
         "RunNotFound RunPaused StopRun ToolError",
         ".facts": "Fact",
+        ".flow": "Flow",
         ".grounding": "grounded",
         ".guardrails": "Guardrail",
         ".hooks": "Hooks",

@@ -43,7 +43,7 @@ class Crew(CrewDeclaration):
 
     def kickoff_stream(
         self, inputs: Inputs | None = None, *, hold: bool = False, **options: Unpack[RunOptions]
-    ) -> RunStream:
+    ) -> RunStream[CrewOutput]:
         """The run's events and tokens. With `hold`, an answer comes only once it has passed."""
         return RunStream(self._prepare(inputs, options).run, hold)
 

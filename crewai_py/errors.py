@@ -129,3 +129,9 @@ class ToolError(CrewError):
 
 class StopRun(CrewError):
     """Raise it in a tool or a hook to end the whole run. The kickoff raises it in turn."""
+
+
+def rebuilt(name: str, message: str) -> CrewError:
+    """An error from what a journal keeps of it."""
+    kinds = {kind.__name__: kind for kind in CrewError.__subclasses__()}
+    return kinds[name](message) if name in kinds.keys() & globals() else CrewError(message)

@@ -105,6 +105,7 @@ def check(file: Path) -> None:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="replace")  # Not every console can show every character.
     parser = argparse.ArgumentParser(description="Write report.md about a text or CSV file.")
     parser.add_argument("file", nargs="?", type=Path, default=SAMPLE)
     try:

@@ -37,6 +37,9 @@ class Pending:
     expires_at: float | None = None
     """Seconds since the epoch. After it, the request counts as denied."""
 
+    def _is_yes_or_no(self) -> bool:
+        return self.schema == {"type": "boolean"}
+
     def check(self, decision: Decision) -> None:
         """Raise `ConfigError` unless `decision` can answer this request."""
         if decision.arguments is not None and self.kind != "approval":
@@ -45,7 +48,7 @@ class Pending:
             raise ConfigError("A denial takes feedback=, but no arguments= or result=.")
         about_a_call = self.kind in ("approval", "in_doubt")
         edited = decision.arguments if about_a_call else decision.result
-        needed = self.kind == "question" and decision.approve
+        needed = self.kind == "question" and decision.approve and not self._is_yes_or_no()
         if self.schema is not None and (edited is not None or needed):
             try:
                 Shape(dict(self.schema)).load(edited)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 from crewai_py.engine.planning import plan_crew
 from crewai_py.llm.images import ImageSource
 from crewai_py.llm.messages import Message
+from crewai_py.process.bookends import after_kickoff, before_kickoff
 from crewai_py.process.casting import Casting
 from crewai_py.process.scheduler import Scheduler
 from crewai_py.run.findings import with_findings
-from crewai_py.run.launch import Launch, as_listeners
+from crewai_py.run.launch import Inputs, Launch, as_listeners
+from crewai_py.run.limits import Budget
 from crewai_py.run.listeners import Listener, ProgressListener
 from crewai_py.run.node import Sink
 from crewai_py.run.outputs import CrewOutput, TaskOutput
@@ -28,48 +31,61 @@ class CrewRun:
     """For every task."""
     history: Sequence[Message] = ()
     """The earlier turns of a conversation."""
+    _scheduler: Scheduler | None = None
+    _final: TaskOutput | None = None
 
     async def run(self, sink: Sink | None = None) -> CrewOutput:
-        casting, crew = self.casting, self.casting.crew
+        crew = self.casting.crew
         launch = await as_recorded(dataclasses.replace(self.launch, sink=sink))
-        team, jobs = casting.fill(launch.inputs, self.images)
-        team.history = self.history
-        if launch.user_messages and not casting.mentions("message"):
-            team.message = launch.user_messages[-1]
-        scheduler = Scheduler(casting, team, jobs)
-
+        if not crew.before_kickoff_callbacks:
+            self._cast(launch.inputs)  # So that a missing input leaves no run in the journal.
         step = open_run(launch, crew.name)
-        budget = set_limits(step, crew.limits)
-        casting.check_ready(step, launch)
-        listeners = self._watch(step, len(jobs))
+        work = functools.partial(self._work, set_limits(step, crew.limits))
+        self.casting.check_ready(step, launch)
+        await conduct(step, launch, work, lambda: self._result(step), self._watch(step))
+        return self._result(step)
 
-        async def work(step: Step) -> TaskOutput | None:
-            if casting.planner:
-                team.plan = await plan_crew(step, team.workers[casting.planner], jobs)
-            final = await scheduler.run(step)
-            for overrun in budget.overruns() if budget else ():
-                step.warn(overrun)
-            step.check()
-            step.content["answer"] = final.raw if final else ""
-            return final
+    def _cast(self, inputs: Inputs) -> Scheduler:
+        team, jobs = self.casting.fill(inputs, self.images)
+        team.history = self.history
+        if self.launch.user_messages and not self.casting.mentions("message"):
+            team.message = self.launch.user_messages[-1]
+        self._scheduler = Scheduler(self.casting, team, jobs)
+        return self._scheduler
 
-        def result(final: TaskOutput | None = None) -> CrewOutput:
-            outputs = scheduler.outputs
-            completed = (each for each in reversed(outputs) if each.status == "completed")
-            final = final or next(completed, TaskOutput())
-            output = CrewOutput(raw=final.raw, value=final.value, tasks_output=outputs)
-            output.run_id, output.replayed = step.scope.run_id, step.is_only_read()
-            crew.usage_metrics = with_findings(output, step).token_usage
-            return output
+    async def _work(self, budget: Budget | None, step: Step) -> None:
+        crew, planner = self.casting.crew, self.casting.planner
+        if crew.before_kickoff_callbacks:
+            step.rescope(inputs=await before_kickoff(step, crew.before_kickoff_callbacks))
+        scheduler = self._scheduler or self._cast(step.scope.inputs)
+        team = scheduler.team
+        if planner:
+            team.plan = await plan_crew(step, team.workers[planner], scheduler.jobs)
+        final = self._final = await scheduler.run(step) or TaskOutput()
+        for overrun in budget.overruns() if budget else ():
+            step.warn(overrun)
+        if crew.after_kickoff_callbacks:
+            final.raw = await after_kickoff(step, crew.after_kickoff_callbacks, self._result(step))
+        step.check()
+        step.content["answer"] = final.raw
 
-        return result(await conduct(step, launch, work, result, listeners))
+    def _result(self, step: Step) -> CrewOutput:
+        """After an error, the result so far."""
+        outputs = self._scheduler.outputs if self._scheduler else []
+        completed = (each for each in reversed(outputs) if each.status == "completed")
+        final = self._final or next(completed, TaskOutput())
+        output = CrewOutput(raw=final.raw, value=final.value, tasks_output=outputs)
+        output.run_id, output.replayed = step.scope.run_id, step.is_only_read()
+        self.casting.crew.usage_metrics = with_findings(output, step).token_usage
+        return output
 
-    def _watch(self, step: Step, tasks: int) -> list[Listener]:
+    def _watch(self, step: Step) -> list[Listener]:
         crew = self.casting.crew
         if isinstance(crew.max_rpm, RateLimit):
             step.rescope(rate_limits=(*step.scope.rate_limits, crew.max_rpm))
         set_reporting(step, crew.verbose, crew.logger)
         listeners = [Listener(function) for function in as_listeners(crew.on_event, "Crew")]
         if crew.on_progress:
+            tasks = len(self.casting.schedule.tasks)
             listeners.append(ProgressListener(crew.on_progress, step.key, tasks))
         return listeners

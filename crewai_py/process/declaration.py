@@ -91,6 +91,10 @@ class CrewDeclaration:
     decision_timeout: float | None = None
     """Seconds after which an unanswered request counts as denied."""
 
+    before_kickoff_callbacks: Sequence[Callable[..., Any]] = ()
+    """Each gets the inputs, and edits them or returns others."""
+    after_kickoff_callbacks: Sequence[Callable[..., Any]] = ()
+    """Each gets the `CrewOutput`, and may edit its `raw`."""
     step_callback: Callable[..., Any] | None = None
     """For agents that have none."""
     task_callback: Callable[..., Any] | None = None
@@ -126,6 +130,10 @@ class CrewDeclaration:
         expect(ok, "Crew(output_dir=)", "a path", self.output_dir)
         for name in ("step_callback", "task_callback", "on_progress"):
             expect_callable(getattr(self, name), f"Crew({name}=)")
+        for name in ("before_kickoff_callbacks", "after_kickoff_callbacks"):
+            setattr(self, name, as_list(getattr(self, name), f"Crew({name}=)"))
+            for callback in getattr(self, name):
+                expect(callable(callback), f"Crew({name}=)", "a list of functions", callback)
         for name in ("llm", "manager_llm", "planning_llm"):
             setattr(self, name, checked_llm(getattr(self, name), f"Crew({name}=)"))
         self._validate_process()

@@ -35,7 +35,7 @@ DEFAULT_WORKERS = 8
 class Scheduler:
     def __init__(self, casting: Casting, team: Team, jobs: Sequence[Job]) -> None:
         crew = casting.crew
-        self._casting, self._team, self._jobs = casting, team, jobs
+        self._casting, self.team, self.jobs = casting, team, jobs
         self._schedule, self._fail_fast = casting.schedule, crew.fail_fast
         by_default = 0 if crew.stages else DEFAULT_WORKERS
         self._workers = by_default if crew.max_workers is None else crew.max_workers
@@ -74,7 +74,7 @@ class Scheduler:
         for indices in group.waves:
             wave = wave_step(parent, len(indices), self._workers)
             memories = {index: self._memory.branch() for index in indices}
-            steps = {index: self._task_step(wave, self._jobs[index]) for index in indices}
+            steps = {index: self._task_step(wave, self.jobs[index]) for index in indices}
             jobs = [
                 functools.partial(self._settle, i, steps[i], memories[i], optional) for i in steps
             ]
@@ -102,7 +102,7 @@ class Scheduler:
 
     async def _settle(self, index: int, step: Step, memory: ToolMemory, optional: bool) -> None:
         """Leave the task's output in `_outputs`: completed, skipped, or failed if that may be."""
-        job = self._jobs[index]
+        job = self.jobs[index]
         try:
             self._outputs[index] = await self._attempt(index, step, memory)
         except CrewError as error:
@@ -122,7 +122,7 @@ class Scheduler:
                 job.task.output = with_findings(self._outputs[index], step)
 
     async def _attempt(self, index: int, step: Step, memory: ToolMemory) -> TaskOutput:
-        job, owner = self._jobs[index], self._owner(self._jobs[index])
+        job, owner = self.jobs[index], self._owner(self.jobs[index])
         keep, skipped = keep_output(job), blank_output(job, owner.role, status="skipped")
         step.compare(lambda: given_to(job))
         if not step.will_replay(keep):
@@ -142,13 +142,13 @@ class Scheduler:
         for link in self._schedule.links[index] or ():
             if link in self._blocking:
                 self._blocking.add(index)
-                name, needed = self._jobs[index].name, self._jobs[link].name
+                name, needed = self.jobs[index].name, self.jobs[link].name
                 step.warn(f"The task {name!r} was skipped, since {needed!r} gave no answer.")
                 return True
         return False
 
     async def _is_wanted(self, index: int, step: Step) -> bool:
-        if not (condition := self._jobs[index].task.condition):
+        if not (condition := self.jobs[index].task.condition):
             return True
         seen = self._seen_by(index)
 
@@ -163,22 +163,22 @@ class Scheduler:
         return [each for link in links if (each := self._outputs[link]).status == "completed"]
 
     async def _do(self, index: int, memory: ToolMemory, step: Step) -> TaskOutput:
-        job, owner = self._jobs[index], self._owner(self._jobs[index])
-        brief = brief_for(job, self._team, self._seen_by(index))
+        job, owner = self.jobs[index], self._owner(self.jobs[index])
+        brief = brief_for(job, self.team, self._seen_by(index))
         if self._manager:
             output = await self._manager.manage(step, job, brief, memory)
         else:
-            output = await perform(step, job, owner, self._team, brief, memory)
+            output = await perform(step, job, owner, self.team, brief, memory)
         step.check()
         self._outputs[index] = output
         step.content["answer"] = output.raw
-        await publish(step, job, self._team, output, owner.step_callback)
+        await publish(step, job, self.team, output, owner.step_callback)
         return output
 
     def _catch_up(self, step: Step, job: Job, output: TaskOutput, memory: ToolMemory) -> None:
         """What a task that the journal restored whole would have left behind by running."""
         traces = with_findings(output, step).tool_traces
-        for worker in self._team.workers.values() if traces else ():
+        for worker in self.team.workers.values() if traces else ():
             memory.relearn(traces, worker.role, [*worker.agent.tools, *job.tools_of(worker)])
         if output.status == "completed" and (feed := feed_for(step, self._owner(job), aside=False)):
             feed.settle(output.raw)
@@ -186,8 +186,8 @@ class Scheduler:
     async def _final_answer(self, step: Step) -> TaskOutput:
         """The last task met the crew's guardrails. An answer that stands in for it must, too."""
         final = dataclasses.replace(self._committed[-1])
-        job = self._jobs[self._schedule.index(final.name)]
-        if job is not self._jobs[-1]:
+        job = self.jobs[self._schedule.index(final.name)]
+        if job is not self.jobs[-1]:
             rules = self._casting.final_guardrails
             checks = [guardrail_check(rule, judge, self._owner(job), 0) for rule, judge in rules]
             checks = [dataclasses.replace(check, retries=0) for check in checks]

@@ -39,8 +39,7 @@ def _store(job: Job, output: TaskOutput) -> dict[str, Any]:
 def _load(job: Job, stored: dict[str, Any]) -> TaskOutput:
     output = blank_output(job, stored["agent"], raw=stored["raw"], status=stored["status"])
     if "error" in stored:
-        kind, message = stored["error"]
-        output.error = getattr(errors, kind, errors.CrewError)(message)
+        output.error = errors.rebuilt(*stored["error"])
     elif output.status == "completed" and (job.shape or stored.get("is_json")):
         try:
             data = json.loads(output.raw)

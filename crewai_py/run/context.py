@@ -13,6 +13,7 @@ from crewai_py.errors import CrewError, StopRun
 from crewai_py.facts import Fact, distinct
 from crewai_py.run.outputs import TaskOutput, ToolTrace
 from crewai_py.run.parallel import is_waited_for
+from crewai_py.run.record import digest
 from crewai_py.run.step import Step
 
 Deps = TypeVar("Deps")
@@ -24,7 +25,10 @@ enclosing_step: contextvars.ContextVar[Step | None] = contextvars.ContextVar(
 
 
 class RunContext(Generic[Deps]):
-    """What a guardrail, hook, condition or callback gets as its second argument, if it has one."""
+    """What a guardrail, hook, condition or callback gets as its second argument, if it has one.
+
+    A flow's step gets one by annotating a parameter with this class.
+    """
 
     def __init__(self, step: Step) -> None:
         self._step = step
@@ -70,6 +74,16 @@ class RunContext(Generic[Deps]):
     def seconds_left(self) -> float | None:
         """Until the nearest deadline, if there is one."""
         return self._step.seconds_left()
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same for every attempt at this tool call or flow step, and for no other.
+
+        Send it to an API that takes one, and a repeat after a crash does no harm.
+        """
+        step = self._step
+        place = step.parent if step.kind == "tool" and step.parent else step
+        return digest([step.scope.nonce, place.key], length=32)
 
     def warn(self, text: str) -> None:
         """Add a note to the result's `warnings`. The model does not see it."""

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from crewai_py.journal.decisions import Pending
-from crewai_py.run.outputs import CrewOutput
+from crewai_py.run.outputs import RunOutput
 from crewai_py.run.usage import Usage
-from crewai_py.schema import to_json
+from crewai_py.schema import InvalidValue, to_json
 
 StepKind = Literal[
     "kickoff",
     "flow",
     "step",  # of a flow
+    "state",  # a flow's, as it began or as a fork edited it; it has no events
     "batch",
     "stage",
     "wave",  # tasks, or a turn's tool calls, that run side by side
@@ -67,7 +69,7 @@ class Event:
     """Small details, such as a check's verdict."""
     content: Mapping[str, Any] | None = None
     """The bodies, only for a listener whose `wants_content` attribute is true."""
-    output: CrewOutput | None = None
+    output: RunOutput | None = None
     """On a stream's "result"."""
     pending: Sequence[Pending] = ()
     """On a stream's "paused"."""
@@ -80,8 +82,10 @@ class Event:
         """The fields that are set, as JSON data. Tool traces stay out of a result."""
         data = {name: getattr(self, name) for name in Event.__slots__}
         if self.output is not None:
-            shown = ("raw", "value", "token_usage", "facts", "warnings")
+            shown = ("raw", "token_usage", "facts", "warnings")
             data["output"] = {name: getattr(self.output, name) for name in shown}
+            with contextlib.suppress(InvalidValue):  # A flow may return any object.
+                data["output"]["value"] = to_json(self.output.value)
         data.pop("content")
         return {name: to_json(value) for name, value in data.items() if value}
 

@@ -32,7 +32,7 @@ class ToolTrace:
 
 @dataclass(kw_only=True)
 class Output:
-    """What the outputs of a task and of a crew have in common."""
+    """What the outputs of a task, a crew and a flow have in common."""
 
     raw: str = ""
     """The answer as text; with an `output_type`, as JSON."""
@@ -88,12 +88,16 @@ class TaskOutput(Output):
 
 
 @dataclass(kw_only=True)
-class CrewOutput(Output):
-    """`raw` and `value` are those of the last task that completed; the rest covers the run."""
-
+class RunOutput(Output):
     run_id: str = ""
     replayed: bool = field(default=False, compare=False, repr=False)
     """The run had finished before, and this is its recorded result."""
+
+
+@dataclass(kw_only=True)
+class CrewOutput(RunOutput):
+    """`raw` and `value` are those of the last task that completed; the rest covers the run."""
+
     tasks_output: list[TaskOutput] = field(default_factory=list, repr=False)
     """In the order of declaration, failed and skipped tasks included."""
 

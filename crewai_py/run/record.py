@@ -59,6 +59,7 @@ class Record:
         self.forgiven: set[str] = set()
         """Setbacks that failed the run. Resuming it gives them a new attempt."""
         self.seconds_before = 0.0
+        self.status_before: Body = {"status": "interrupted"}
         self._given: dict[str, Body] = {}
         self._texts: dict[str, Body] = {}
         self._setbacks: set[str] = set()
@@ -91,8 +92,11 @@ class Record:
                 self.pending[entry["pending"]["id"]] = Pending(**entry["pending"])
             case {"type": "decision"}:
                 self.decisions.setdefault(entry["id"], Decision(**entry["decision"]))
-            case {"type": "status", "status": "failed"}:
+            case {"type": "status", "status": "failed", "error": error}:
+                self.status_before = {"status": "failed", "error": error}
                 self._forgive()
+            case {"type": "status", "status": "paused" | "interrupted" as status}:
+                self.status_before = {"status": status}
 
     def _forgive(self) -> None:
         for key in self._setbacks:

@@ -10,7 +10,14 @@ import os
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
-from crewai_py.errors import CrewError, LimitExceeded, RunCancelled, RunNotFound, RunPaused
+from crewai_py.errors import (
+    CrewError,
+    LimitExceeded,
+    RunCancelled,
+    RunDiverged,
+    RunNotFound,
+    RunPaused,
+)
 from crewai_py.journal.base import Journal
 from crewai_py.journal.decisions import Pending
 from crewai_py.run.asking import paused
@@ -127,10 +134,13 @@ async def conduct(
     """
     try:
         return await _conduct(step, launch, work, listeners)
-    except CrewError as error:
+    except Exception as error:
+        carried = {"run_id": step.scope.run_id, "partial": partial()}
+        if not isinstance(error, CrewError):  # A flow step's own, whose attributes stay.
+            vars(error).update({k: v for k, v in carried.items() if not hasattr(error, k)})
         # A stop from above is the enclosing run's error, and carries that run's output.
-        if not (step.parent and error is step.parent.stop_reason()):
-            error.run_id, error.partial = step.scope.run_id, partial()
+        elif not (step.parent and error is step.parent.stop_reason()):
+            vars(error).update(carried)
         raise
 
 
@@ -154,7 +164,7 @@ async def _conduct(
         if isinstance(error, RunPaused) and waiting:  # Work beside the first may have added more.
             error.args, error.pending = paused(waiting).args, waiting
         with contextlib.suppress(CrewError):  # The run's own error says more.
-            await _release(record, _ending(error))
+            await _release(record, _ending(error, step))
         if isinstance(error, Exception):
             await _flush(listeners, step)
         raise
@@ -193,8 +203,8 @@ def _take_up(step: Step, own: Record | None) -> None:
     """Go on from where the record ends: the same run, with what it has already spent."""
     header = step.content.pop("header", {})
     for field in ("kind", "inputs", "forked_from"):
-        if own and field in header and header[field] != own.header.get(field):
-            raise diverged("", field, own.header.get(field), header[field])
+        if own and field in header and digest(header[field]) != digest(own.header.get(field)):
+            raise step.end_run(diverged("", field, own.header.get(field), header[field]))
     record = step.scope.record
     for budget, owner in step.scope.budgets:
         if owner is not step:
@@ -207,7 +217,10 @@ def _take_up(step: Step, own: Record | None) -> None:
             step.expire_in(left, LimitExceeded(message, limit="seconds"))
 
 
-def _ending(error: BaseException) -> Body:
+def _ending(error: BaseException, step: Step) -> Body:
+    if isinstance(error, RunDiverged) and error is step.stopped and step.scope.record:
+        # The caller is wrong, not the run: one that waits for a person stays in the inbox.
+        return step.scope.record.status_before
     if isinstance(error, RunPaused):
         return {"status": "paused"}
     if isinstance(error, RunCancelled) or not isinstance(error, Exception):

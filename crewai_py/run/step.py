@@ -12,7 +12,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from crewai_py.errors import CrewError, LimitExceeded, RunDiverged, RunPaused
 from crewai_py.run.node import Node
-from crewai_py.run.record import Body, Record, diverged
+from crewai_py.run.record import Body, Record
 from crewai_py.run.trail import Spend, fields_of, load_findings, store_findings
 from crewai_py.run.usage import Usage
 from crewai_py.schema import InvalidValue
@@ -166,6 +166,13 @@ class Step(Node):
         await self.write(entry | {name: held for name, held in details.items() if held})
         return keep.load(stored)
 
+    async def keep(self, keep: Keep[T], value: T) -> T:
+        """Record `value`, with no work and no event; or give what was recorded in its place."""
+        self._succeeded = True
+        record = self.scope.record
+        entry = record and record.recall(self.key)
+        return self._load(entry, keep) if entry else await self.commit(keep, value)
+
     async def commit_failure(self, keep: Keep[T], result: T, error: Exception) -> T:
         """After the gate has raised `error`: record that the run goes on with `result` instead."""
         self.ending, self.error = "failed", type(error).__name__
@@ -224,13 +231,15 @@ class Step(Node):
             raise self.end_run(record.not_recorded(self.key))
         return None
 
-    def _restore(self, entry: Body, keep: Keep[T]) -> T:
+    def _load(self, entry: Body, keep: Keep[T]) -> T:
         try:
-            result = keep.load(entry["value"])
+            return keep.load(entry["value"])
         except InvalidValue as invalid:
-            error = diverged(self.key, "type", ..., None)
-            error.add_note(f"What was stored does not fit: {invalid}")
-            raise self.end_run(error) from None
+            message = f"What the step {self.key} stored no longer fits its type: {invalid}."
+            raise self.end_run(RunDiverged(message, step=self.key, field="type")) from None
+
+    def _restore(self, entry: Body, keep: Keep[T]) -> T:
+        result = self._load(entry, keep)
         self.replayed = self._succeeded = True
         self.trail = load_findings(entry.get("found", ()))
         self.attrs |= entry.get("attrs", {})

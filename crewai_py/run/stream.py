@@ -10,32 +10,34 @@ import threading
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
-from typing import Any
+from typing import Any, Generic, Self, TypeVar
 
 from crewai_py.errors import ConfigError, CrewError, RunCancelled, RunPaused
 from crewai_py.run.blocking import BlockingCall
 from crewai_py.run.events import Event
 from crewai_py.run.node import Sink
-from crewai_py.run.outputs import CrewOutput
+from crewai_py.run.outputs import RunOutput
+
+R = TypeVar("R", bound=RunOutput)
 
 BUFFER_EVENTS = 256
 
 
-class RunStream:
+class RunStream(Generic[R]):
     """Read it with `for` or `async for`, once. The run starts at the first read.
 
     The last event is "result", "paused" or "error"; reading never raises the run's error.
     Closing the stream, leaving its `with` block or dropping it cancels the run.
     """
 
-    def __init__(self, run: Callable[[Sink], Awaitable[CrewOutput]], hold: bool) -> None:
+    def __init__(self, run: Callable[[Sink], Awaitable[R]], hold: bool) -> None:
         # The readers know the channel but not this object, so that dropping it closes them.
         self._channel = _Channel(run, hold)
         self._reader: Generator[Event, None, None] | None = None
         self._async_reader: AsyncGenerator[Event, None] | None = None
 
     @property
-    def result(self) -> CrewOutput:
+    def result(self) -> R:
         """The run's output, once the stream has ended. Raises the error that ended the run."""
         outcome = self._channel.outcome
         if outcome is None:
@@ -44,14 +46,14 @@ class RunStream:
             raise outcome
         return outcome
 
-    def __iter__(self) -> RunStream:
+    def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Event:
         self._reader = self._reader or self._channel.read()
         return next(self._reader)
 
-    def __aiter__(self) -> RunStream:
+    def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
@@ -71,25 +73,25 @@ class RunStream:
             with contextlib.suppress(RuntimeError):  # Another task is reading, and will finish.
                 await self._async_reader.aclose()
 
-    def __enter__(self) -> RunStream:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    async def __aenter__(self) -> RunStream:
+    async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *error: object) -> None:
         await self.aclose()
 
 
-class _Channel:
+class _Channel(Generic[R]):
     """The bounded buffer between a run, which may span threads, and its one reader."""
 
-    def __init__(self, run: Callable[[Sink], Awaitable[CrewOutput]], hold: bool) -> None:
+    def __init__(self, run: Callable[[Sink], Awaitable[R]], hold: bool) -> None:
         self.hold = hold
-        self.outcome: CrewOutput | Exception | None = None
+        self.outcome: R | Exception | None = None
         self._run = run
         self._events: deque[Event] = deque()
         self._lock = threading.Lock()
@@ -163,7 +165,7 @@ class _Channel:
 
     def _last_event(self) -> Event:
         common: dict[str, Any] = {"run_id": self._run_id, "time": time.time()}
-        if isinstance(self.outcome, CrewOutput):
+        if isinstance(self.outcome, RunOutput):
             return Event(type="result", output=self.outcome, **common)
         if isinstance(self.outcome, RunPaused):
             return Event(type="paused", pending=self.outcome.pending, **common)

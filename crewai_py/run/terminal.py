@@ -44,7 +44,7 @@ def ask_on_terminal(pending: Pending) -> Decision:
 
 def _typed(pending: Pending, line: str) -> Decision:
     typed = line.strip()
-    if line and pending.kind == "question":
+    if line and pending.kind == "question" and not pending._is_yes_or_no():
         return Decision(by="terminal", result=typed)
     if typed.lower() in ("y", "yes"):
         return Decision(by="terminal")

@@ -11,7 +11,6 @@ from crewai_py._keywords import strict_keywords
 from crewai_py.facts import Fact
 from crewai_py.run.context import Deps, RunContext
 from crewai_py.run.node import Scope
-from crewai_py.run.record import digest
 from crewai_py.run.step import Step
 
 
@@ -34,15 +33,6 @@ class ToolContext(RunContext[Deps]):
         super().__init__(_step or Step(Scope("test", owner, deps, inputs or {}), "tool", "", ""))
         self.added_facts: list[Fact] = []
         self.warnings: list[str] = []
-
-    @property
-    def idempotency_key(self) -> str:
-        """The same for every attempt at this call, resumes included, and for no other call.
-
-        Send it to an API that takes one, and the tool can be declared `idempotent`.
-        """
-        call = self._step.parent or self._step
-        return digest([self._step.scope.nonce, call.key], length=32)
 
     def add_fact(self, fact: Fact) -> None:
         """Keep `fact` with the result, if this call succeeds."""

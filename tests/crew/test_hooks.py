@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from crewai_py import ConfigError, CrewError, GuardrailError, Hooks, ToolError
+from crewai_py import Agent, ConfigError, Crew, CrewError, GuardrailError, Hooks, Task, ToolError
 from crewai_py.llm import Message
 from crewai_py.testing import MockLLM, ToolCall
 from tests.support.crews import crew_of, last_told, spied_tools
@@ -90,3 +90,24 @@ def test_a_crashing_step_callback_warns_and_a_crashing_task_callback_fails_the_r
     with pytest.raises(CrewError, match="callback <lambda> raised ZeroDivisionError") as caught:
         crew_of(["ok"], task_callback=lambda _: 1 / 0).kickoff()
     assert caught.value.partial.tasks_output[0].raw == "ok"
+
+
+def test_kickoff_callbacks_edit_the_inputs_and_the_answer():
+    def sign(output):
+        output.raw += " (signed)"
+
+    llm = MockLLM(["Done"])
+    crew = Crew(
+        tasks=[Task("Study {topic} in {year}", agent=Agent("Clerk", llm=llm))],
+        before_kickoff_callbacks=[lambda inputs: {"topic": "bees"}, lambda i: i.update(year=2020)],
+        after_kickoff_callbacks=[sign, lambda output: output],
+    )
+    result = crew.kickoff()
+    assert "Study bees in 2020" in last_told(llm)
+    assert (result.raw, result.tasks_output[0].raw) == ("Done (signed)", "Done")
+
+
+@pytest.mark.parametrize("keyword", ["before_kickoff_callbacks", "after_kickoff_callbacks"])
+def test_a_kickoff_callback_that_returns_something_else_is_a_mistake(keyword):
+    with pytest.raises(ConfigError, match="returned a int"):
+        crew_of(["Done"], **{keyword: [lambda _: 1]}).kickoff()

@@ -1,0 +1,147 @@
+"""The class that a flow subclasses."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar, Unpack, cast
+
+from crewai_py._checks import expect_text
+from crewai_py.errors import ConfigError
+from crewai_py.flow.flow_run import FlowRun
+from crewai_py.flow.forks import entries_before
+from crewai_py.flow.graph import graph_of
+from crewai_py.flow.holder import Holder
+from crewai_py.flow.mermaid import diagram
+from crewai_py.flow.outputs import FlowOutput
+from crewai_py.flow.settings import FlowOptions, Settings, settings_of
+from crewai_py.run.asking import ask
+from crewai_py.run.blocking import run_blocking
+from crewai_py.run.context import enclosing_step
+from crewai_py.run.forks import forked
+from crewai_py.run.launch import Inputs, Launch, RunOptions, launch_of
+from crewai_py.run.node import Sink
+from crewai_py.run.stream import RunStream
+from crewai_py.schema import Shape
+
+State = TypeVar("State")
+
+
+class Flow(Generic[State]):
+    """Subclass `Flow[State]`, and mark methods with `@start()`, `@listen` and `@router`.
+
+    An instance is one run at a time. Each kickoff begins with the state that it had before the
+    first.
+    """
+
+    initial_state: Any = None
+    """The state's class, or a value to copy, in place of `Flow[State]`."""
+    output: FlowOutput | None = None
+    """That of the latest run, even if it failed or paused."""
+    _settings = Settings()  # For a subclass whose `__init__` does not call ours.
+
+    def __init__(self, state: State | None = None, **options: Unpack[FlowOptions]) -> None:
+        self._settings = settings_of(options)
+        if state is not None:
+            self.state = state
+
+    @property
+    def state(self) -> State:
+        return cast(State, self._holder.state)
+
+    @state.setter
+    def state(self, value: State) -> None:
+        self._holder.state = value
+
+    @functools.cached_property
+    def _holder(self) -> Holder:
+        return Holder(_state_type(type(self)) if self.initial_state is None else self.initial_state)
+
+    def kickoff(self, inputs: Inputs | None = None, **options: Unpack[RunOptions]) -> Any:
+        """Put `inputs` into the state, run the steps, and return the last one's result."""
+        return run_blocking(self.kickoff_async(inputs, **options))
+
+    async def kickoff_async(
+        self, inputs: Inputs | None = None, **options: Unpack[RunOptions]
+    ) -> Any:
+        return (await self._run(launch_of(inputs, options, self._settings))).value
+
+    def kickoff_stream(
+        self, inputs: Inputs | None = None, *, hold: bool = False, **options: Unpack[RunOptions]
+    ) -> RunStream[FlowOutput]:
+        """The events of the steps, with the events and tokens of the crews in them."""
+        launch = launch_of(inputs, options, self._settings)
+        return RunStream(functools.partial(self._run, launch), hold)
+
+    def fork(
+        self,
+        source: str,
+        /,
+        *,
+        at: Callable[..., Any] | str,
+        occurrence: int = 1,
+        state: Mapping[str, Any] | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Any:
+        """Start a new run at a step, from the state that the run `source` had before its wave.
+
+        `occurrence` picks a pass of a loop. `state` has new values for some of the fields.
+        """
+        new = self.fork_async(source, at=at, occurrence=occurrence, state=state, **options)
+        return run_blocking(new)
+
+    async def fork_async(
+        self,
+        source: str,
+        /,
+        *,
+        at: Callable[..., Any] | str,
+        occurrence: int = 1,
+        state: Mapping[str, Any] | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Any:
+        graph = graph_of(type(self))
+        choose = functools.partial(entries_before, graph, at, occurrence, state or {})
+        launch = await forked(launch_of(None, options, self._settings), source, choose)
+        return (await self._run(launch)).value
+
+    def ask(self, question: str, answer_type: Any = str) -> Any:
+        """In a step, ask a person. If they decline or time runs out: None, or False for a `bool`.
+
+        A run that has to pause for the answer runs this step again from its top.
+        """
+        return run_blocking(Flow.ask_async(self, question, answer_type))
+
+    async def ask_async(self, question: str, answer_type: Any = str) -> Any:
+        expect_text(question, "ask()", required=True)
+        if (step := enclosing_step.get()) is None:
+            raise ConfigError("ask() works only in a step of a running flow.")
+        shape = Shape(answer_type)
+        decision = await ask(step, "question", text=question, schema=shape.schema)
+        if answer_type is bool and decision.result is None:
+            return decision.approve
+        return shape.load(decision.result) if decision.approve else None
+
+    @classmethod
+    def mermaid(cls) -> str:
+        """The graph as the text of a Mermaid diagram."""
+        return diagram(graph_of(cls))
+
+    async def _run(self, launch: Launch, sink: Sink | None = None) -> FlowOutput:
+        run = FlowRun(self, graph_of(type(self)), self._settings, self._holder)
+        try:
+            return await run.run(dataclasses.replace(launch, sink=sink))
+        finally:
+            self.output = run.output or self.output
+
+
+def _state_type(flow: type) -> Any:
+    for each in flow.__mro__:
+        for base in vars(each).get("__orig_bases__", ()):
+            origin, arguments = typing.get_origin(base), typing.get_args(base)
+            is_flow = isinstance(origin, type) and issubclass(origin, Flow)
+            if is_flow and arguments[0] is not Any and not isinstance(arguments[0], TypeVar):
+                return arguments[0]
+    return dict

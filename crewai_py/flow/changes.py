@@ -1,0 +1,183 @@
+"""A step works on its own copy of the state. This finds its changes, and merges a wave's.
+
+Only containers are copied: dicts, lists, sets, deques, tuples, dataclasses and pydantic models. Any
+other object, such as a connection, is shared.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+from crewai_py.errors import ConfigError
+from crewai_py.flow.parts import is_record, part, parts_of, put, remove
+
+Path = tuple[Any, ...]
+
+
+class Change(NamedTuple):
+    action: Literal["set", "delete", "append", "add"]
+    path: Path
+    value: Any = None
+    """To append to a list or add to a set: a list of the new items."""
+
+
+class Draft:
+    """A copy of `base`, in `value`."""
+
+    def __init__(self, base: Any) -> None:
+        self._base = base
+        self._copies: dict[int, Any] = {}
+        self._comparing: set[int] = set()
+        self.value = self._copy(base)
+
+    def changes(self) -> list[Change]:
+        if type(self.value) is not type(self._base):
+            raise ConfigError(f"A step must leave self.state a {type(self._base).__name__}.")
+        return list(self._in_parts(self._base, self.value, ()))
+
+    def _copy(self, value: Any) -> Any:
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        if isinstance(value, tuple) and (type(value) is tuple or hasattr(value, "_make")):
+            made = getattr(value, "_make", tuple)(map(self._copy, value))
+        elif isinstance(value, list | deque | set | bytearray):
+            made = self._copies[id(value)] = copy.copy(value)
+            if isinstance(made, list | deque):
+                made.clear()
+                made.extend(map(self._copy, value))
+        elif isinstance(value, dict) or is_record(type(value)):
+            made = self._copies[id(value)] = copy.copy(value)
+            for name, held in parts_of(value).items():
+                put(made, name, self._copy(held))
+        else:
+            return value
+        self._copies[id(value)] = made
+        return made
+
+    def _between(self, old: Any, new: Any, path: Path) -> Iterator[Change]:
+        if old is new or id(old) in self._comparing:  # A state may hold itself.
+            return
+        self._comparing.add(id(old))
+        if type(old) is not type(new):
+            yield Change("set", path, new)
+        elif (isinstance(old, dict) and _keeps_order(old, new)) or (
+            is_record(type(old)) and self._is_copy(old, new)
+        ):
+            yield from self._in_parts(old, new, path)
+        elif isinstance(old, list):
+            yield from self._in_list(old, new, path)
+        elif isinstance(old, set) and old < new:
+            yield Change("add", path, list(new - old))
+        elif not self._is_same(old, new):
+            yield Change("set", path, new)
+        self._comparing.remove(id(old))
+
+    def _in_parts(self, old: Any, new: Any, path: Path) -> Iterator[Change]:
+        before, after = parts_of(old), parts_of(new)
+        yield from (Change("delete", (*path, name)) for name in before if name not in after)
+        for name, held in after.items():
+            if name in before:
+                yield from self._between(before[name], held, (*path, name))
+            else:
+                yield Change("set", (*path, name), held)
+
+    def _in_list(self, old: list[Any], new: list[Any], path: Path) -> Iterator[Change]:
+        pairs = list(enumerate(zip(old, new, strict=False)))
+        replaced = {i for i, (a, b) in pairs if not (self._is_copy(a, b) or self._is_same(a, b))}
+        displaced = {id(self._copies.get(id(old[i]), old[i])) for i in replaced}
+        # Half of a sort or an insertion would be worse than none, so those are one change.
+        reordered = any(id(new[i]) in displaced for i in replaced)
+        if len(new) < len(old) or reordered or (replaced and len(new) > len(old)):
+            yield Change("set", path, new)
+            return
+        for index, (before, after) in pairs:
+            if index in replaced:
+                yield Change("set", (*path, index), after)
+            elif before is not after:
+                yield from self._between(before, after, (*path, index))
+        if len(new) > len(old):
+            yield Change("append", path, new[len(old) :])
+
+    def _is_copy(self, old: Any, new: Any) -> bool:
+        return self._copies.get(id(old), old) is new
+
+    def _is_same(self, old: Any, new: Any) -> bool:
+        """Other objects may compare in any way, so putting one in counts as a change."""
+        if old is new or type(old) is not type(new):
+            return old is new
+        if isinstance(old, tuple | deque):
+            inner = (c for a, b in zip(old, new, strict=False) for c in self._between(a, b, ()))
+            return len(old) == len(new) and not list(inner)
+        return isinstance(old, str | int | float | bytes | bytearray | set) and old == new
+
+
+def _keeps_order(old: dict[Any, Any], new: dict[Any, Any]) -> bool:
+    kept = [name for name in old if name in new]
+    return kept == list(itertools.islice(new, len(kept)))
+
+
+class Clash(NamedTuple):
+    path: Path
+    loser: str
+    winner: str
+
+
+def merge(state: Any, by_step: Sequence[tuple[str, Sequence[Change]]]) -> list[Clash]:
+    """Apply the changes in order. Where one step replaces what another changed, the later wins."""
+    replaced: dict[Path, str] = {}
+    touched: dict[Path, str] = {}
+    standing: list[list[Change]] = []
+    clashes: list[Clash] = []
+    for step, changes in reversed(by_step):
+        standing.append([])
+        for change in changes:
+            above = next((path for path in _prefixes(change.path) if path in replaced), None)
+            if above is not None:
+                clashes.append(Clash(above, step, replaced[above]))
+            elif change.action in ("set", "delete") and change.path in touched:
+                clashes.append(Clash(change.path, step, touched[change.path]))
+            else:
+                standing[-1].append(change)
+        for change in standing[-1]:
+            touched |= dict.fromkeys(_prefixes(change.path), step)
+            if change.action in ("set", "delete"):
+                replaced[change.path] = step
+    own: dict[Path, Any] = {(): state}
+    for changes in reversed(standing):
+        for change in changes:
+            _apply(change, own)
+    return list(dict.fromkeys(clashes))
+
+
+def _prefixes(path: Path) -> Iterator[Path]:
+    return (path[:length] for length in range(1, len(path) + 1))
+
+
+def _apply(change: Change, own: dict[Path, Any]) -> None:
+    action, path, value = change
+    if action == "set":
+        put(_owned(path[:-1], own), path[-1], value)
+    elif action == "delete":
+        remove(_owned(path[:-1], own), path[-1])
+    elif action == "append":
+        _owned(path, own).extend(value)
+    else:
+        _owned(path, own).update(value)
+
+
+def _owned(path: Path, own: dict[Path, Any]) -> Any:
+    """Copied before its first change, since another field or a step's result may hold it too."""
+    if path not in own:
+        parent = _owned(path[:-1], own)
+        own[path] = copy.copy(part(parent, path[-1]))
+        put(parent, path[-1], own[path])
+    return own[path]
+
+
+def path_text(path: Path, root: str = "state") -> str:
+    plain = [f".{n}" if isinstance(n, str) and n.isidentifier() else f"[{n!r}]" for n in path]
+    return root + "".join(plain)

@@ -1,0 +1,235 @@
+"""One run of a flow: its waves in order, with a barrier after each."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from crewai_py._keywords import suggestion
+from crewai_py.engine.tool_call import as_text
+from crewai_py.errors import ConfigError, LimitExceeded, RunDiverged, RunPaused
+from crewai_py.flow.changes import merge, path_text
+from crewai_py.flow.graph import Declared, Graph
+from crewai_py.flow.holder import Holder
+from crewai_py.flow.outputs import FlowOutput, StepTrace
+from crewai_py.flow.parts import parts_of, put
+from crewai_py.flow.settings import Settings
+from crewai_py.flow.state import made_from, updated
+from crewai_py.flow.stored_steps import Done, StoredSteps, Unstorable, state_key
+from crewai_py.flow.triggers import label_text
+from crewai_py.flow.walk import Ready, Signal, Walk, signals_of
+from crewai_py.journal.base import Journal
+from crewai_py.run.asking import require_person
+from crewai_py.run.context import RunContext, call_function
+from crewai_py.run.findings import with_findings
+from crewai_py.run.launch import Launch, as_listeners
+from crewai_py.run.listeners import Listener
+from crewai_py.run.outputs import Output
+from crewai_py.run.parallel import outlasting_siblings, side_by_side, wave_step
+from crewai_py.run.start import as_recorded, conduct, open_run, set_limits, set_reporting
+from crewai_py.run.step import Step
+
+
+class FlowRun:
+    def __init__(self, flow: object, graph: Graph, settings: Settings, holder: Holder) -> None:
+        self._flow, self._graph, self._settings, self._holder = flow, graph, settings, holder
+        self._stored = StoredSteps()
+        self._traces: list[StepTrace] = []
+        self.output: FlowOutput | None = None
+        """Also after an error."""
+
+    async def run(self, given: Launch) -> FlowOutput:
+        settings = self._settings
+        with self._holder.one_run() as template:
+            launch = await as_recorded(given)
+            self._holder.state = made_from(template, given.inputs or launch.inputs)
+            step = open_run(launch, settings.name or self._graph.name, "flow")
+            budget = set_limits(step, settings.limits)
+            set_reporting(step, settings.verbose, settings.logger)
+            self._check_ready(step, launch)
+
+            async def work(step: Step) -> None:
+                await self._run_waves(step)
+                for overrun in budget.overruns() if budget else ():
+                    step.warn(overrun)
+                step.check()
+                step.content["answer"] = self._result(step).raw
+
+            listeners = [Listener(each) for each in as_listeners(settings.on_event, "Flow")]
+            await conduct(step, launch, work, lambda: self._result(step), listeners)
+            return self._result(step)
+
+    def _check_ready(self, step: Step, launch: Launch) -> None:
+        if not isinstance(launch.journal, Journal) and not getattr(launch.journal, "read_only", 0):
+            for each in self._graph.steps.values():
+                if each.asks:
+                    require_person(step, f"The step {each.name!r} asks a person")
+
+    async def _run_waves(self, step: Step) -> None:
+        await self._keep_first_state(step)
+        recorded, walk = _recorded_waves(step), Walk(self._graph)
+        wave = walk.first_wave()
+        for number in itertools.count(1):
+            if not wave and number not in recorded:
+                break
+            await self._take_edits(step, number)
+            wave = walk.next_wave(await self._run_wave(step, wave, number, recorded))
+        failures = [trace.error for trace in self._traces if trace.error]
+        if len(failures) == len(self._traces):
+            raise failures[0]  # With no step done, there is no result to give.
+        for name in walk.stranded() if not failures else ():
+            if all(leaf.name in self._graph.steps for leaf in self._graph.steps[name].leaves()):
+                step.warn(f"The step {name!r} never ran: its and_() was only partly met.")
+
+    async def _keep_first_state(self, step: Step) -> None:
+        """A default such as an id or the time must be the same when the run is resumed."""
+        if step.scope.record:
+            state = self._holder.state
+            stored = await step.child("state", "0").keep(self._stored.state, parts_of(state))
+            for name, value in stored.items():
+                if isinstance(state, dict) or hasattr(state, name):
+                    put(state, name, value)
+
+    async def _take_edits(self, step: Step, number: int) -> None:
+        if step.scope.record and step.key + state_key(number) in step.scope.record.finished:
+            edits = await step.child("state", str(number)).keep(self._stored.state, {})
+            updated(self._holder.state, edits)
+
+    async def _run_wave(
+        self, parent: Step, wave: Sequence[Ready], number: int, recorded: dict[int, set[str]]
+    ) -> list[Signal]:
+        workers = self._settings.max_workers
+        group = wave_step(parent, len(wave), workers)
+        steps = [self._step_for(group, ready, number) for ready in wave]
+        for key in sorted(recorded.get(number, set()) - {step.key for step in steps}):
+            # Under a new name, a step that has done its work would do it again.
+            assert parent.scope.record
+            message = f"The recorded step {key} no longer happens. {parent.scope.record.advice}"
+            raise parent.end_run(RunDiverged(message, step=key, field="step"))
+        traces: dict[int, StepTrace] = {}
+        jobs = [
+            functools.partial(self._settle, ready, step, len(wave) == 1, traces)
+            for ready, step in zip(wave, steps, strict=True)
+        ]
+        try:
+            done = list(zip(wave, await side_by_side(group, jobs, workers), strict=True))
+        finally:
+            self._traces += [traces[index] for index in sorted(traces)]
+        self._merge(parent, done)
+        return [s for r, d in done if not d.error for s in signals_of(r, d.result, d.labels)]
+
+    def _step_for(self, group: Step, ready: Ready, number: int) -> Step:
+        if ready.run > (most := self._settings.max_passes):
+            raise LimitExceeded(
+                f"The step {ready.step.name!r} has run {most} times, and its loop has not ended. "
+                "Check its router, or raise max_passes=.",
+                limit="max_passes",
+            )
+        step = group.child("step", ready.step.name)
+        step.attrs["wave"] = number
+        return step
+
+    async def _settle(
+        self, ready: Ready, step: Step, alone: bool, traces: dict[int, StepTrace]
+    ) -> Done:
+        done = Done()
+        status: Any = "stopped"
+        try:
+            done = await step.gate(functools.partial(self._do, ready, alone), self._stored.done)
+            status = "failed" if done.error else "completed"
+        except Exception as error:
+            stop = step.parent and step.parent.stop_reason()
+            if stop or isinstance(error, RunPaused):
+                status = "paused" if isinstance(error, RunPaused) else status
+                raise
+            done, status = Done(error=error), "failed"
+            if self._settings.fail_fast or isinstance(error, Unstorable):
+                error.add_note(f"In the step {self._graph.name}.{step.name}.")
+                raise
+            step.warn(f"The step {step.name!r} failed with {type(error).__name__}.", str(error))
+            await step.commit_failure(self._stored.done, done, error)
+        finally:
+            traces[ready.step.index] = _trace(step, done, status)
+        return done
+
+    async def _do(self, ready: Ready, alone: bool, step: Step) -> Done:
+        declared = ready.step
+        context = {name: RunContext[Any](step) for name in [declared.context_parameter] if name}
+        arguments = [ready.argument] * declared.takes_result
+        call = functools.partial(getattr(self._flow, declared.name), *arguments, **context)
+        # Where nobody needs to know what changed, the step works on the state itself.
+        direct = alone and self._settings.fail_fast and not step.scope.record
+        with contextlib.nullcontext() if direct else self._holder.drafting(alone=alone) as draft:
+            result = await outlasting_siblings(step, call_function(step, call))
+        labels = self._labels(declared, result, step) if declared.routes else []
+        step.attrs |= {"labels": labels} if labels else {}
+        return Done(result, labels, draft.changes() if draft else ())
+
+    def _labels(self, router: Declared, result: Any, step: Step) -> list[str]:
+        given = result if isinstance(result, list | tuple) else [] if result is None else [result]
+        labels = list(dict.fromkeys(str(label_text(each)) for each in given))
+        if None in map(label_text, given):
+            raise ConfigError(
+                f"The router {router.name!r} returned a {type(result).__name__}. Return a label "
+                "(a text or an enum), a list of labels, or None."
+            )
+        for label in labels:
+            if label not in self._graph.listeners and label not in (router.labels or ()):
+                hint = suggestion(label, [n for n in self._graph.listeners if n != router.name])
+                told = f"The router {router.name!r} returned a label that no step listens for."
+                step.warn(told, f"It is {label[:100]!r}. {hint}")
+        return labels
+
+    def _merge(self, parent: Step, done: Sequence[tuple[Ready, Done]]) -> None:
+        try:
+            clashes = merge(self._holder.state, [(r.step.name, d.changes) for r, d in done])
+        except (LookupError, AttributeError, TypeError) as error:
+            if not parent.scope.record:
+                raise
+            message = f"The recorded changes do not fit the state: {error!r}."
+            message += f" {parent.scope.record.advice}"
+            raise parent.end_run(RunDiverged(message, field="state")) from error
+        for path, loser, winner in clashes:
+            parent.warn(
+                f"The steps {loser!r} and {winner!r} both wrote {path_text(path)}. "
+                f"The later one, {winner!r}, wins."
+            )
+
+    def _result(self, step: Step) -> FlowOutput:
+        completed = (each for each in reversed(self._traces) if each.status == "completed")
+        value = next((each.result for each in completed), None)
+        started = {trace.name for trace in self._traces}
+        self.output = FlowOutput(
+            raw="" if value is None else as_text(value),
+            value=value,
+            run_id=step.scope.run_id,
+            replayed=step.is_only_read(),
+            state=self._holder.state,
+            steps=list(self._traces),
+            skipped=[name for name in self._graph.steps if name not in started],
+        )
+        return with_findings(self.output, step)
+
+
+def _recorded_waves(flow: Step) -> dict[int, set[str]]:
+    """By wave, the keys of this flow's own finished steps."""
+    waves: dict[int, set[str]] = {}
+    for key, entry in flow.scope.record.finished.items() if flow.scope.record else ():
+        if entry["kind"] == "step" and key.rpartition("/")[0] == flow.key:
+            waves.setdefault(entry["attrs"]["wave"], set()).add(key)
+    return waves
+
+
+def _trace(step: Step, done: Done, status: Any) -> StepTrace:
+    return StepTrace(
+        name=step.name,
+        status=status,
+        result=done.result,
+        error=done.error,
+        token_usage=with_findings(Output(), step).token_usage,
+        duration=step.elapsed(),
+        replayed=step.replayed,
+    )

@@ -1,0 +1,68 @@
+"""Where `flow.state` comes from: each step that runs beside others sees its own."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from crewai_py.errors import RunBusy
+from crewai_py.flow.changes import Draft
+from crewai_py.flow.state import made_from
+
+_drafts: contextvars.ContextVar[dict[Holder, Draft]] = contextvars.ContextVar("crewai_py.drafts")
+
+
+@dataclass
+class _Cell:
+    value: Any = None
+
+
+class Holder:
+    def __init__(self, template: Any) -> None:
+        self._template = template
+        self._main: _Cell | Draft = _Cell()
+        self._has_run = False
+        self._busy = threading.Lock()
+
+    @property
+    def state(self) -> Any:
+        cell = self._cell()
+        if cell.value is None:
+            cell.value = made_from(self._template, {})
+        return cell.value
+
+    @state.setter
+    def state(self, value: Any) -> None:
+        self._cell().value = value
+
+    def _cell(self) -> _Cell | Draft:
+        return _drafts.get({}).get(self, self._main)
+
+    @contextlib.contextmanager
+    def one_run(self) -> Iterator[Any]:
+        """Gives what to make the run's state from: the state as it was before the first run."""
+        if not self._busy.acquire(blocking=False):
+            raise RunBusy("This flow is already running. Make an instance for each run.")
+        try:
+            if not self._has_run and self._main.value is not None:
+                self._template = self._main.value
+            self._has_run = True
+            yield self._template
+        finally:
+            self._busy.release()
+
+    @contextlib.contextmanager
+    def drafting(self, *, alone: bool) -> Iterator[Draft]:
+        """A lone step's draft also shows in threads that it starts, which have no context."""
+        main, draft = self._main, Draft(self._main.value)
+        token = _drafts.set({**_drafts.get({}), self: draft})
+        self._main = draft if alone else main
+        try:
+            yield draft
+        finally:
+            self._main = main
+            _drafts.reset(token)
