@@ -126,6 +126,17 @@ def bracketed(random, depth=0):
     return "{" + comma.join(f"{random.choice([*'ghijk', '<<'])}: {x}" for x in items) + "}"
 
 
+def merges(random):
+    """Mappings that merge earlier ones, and override each other's keys."""
+    lines = []
+    for n in range(random.randint(2, 6)):
+        pairs = [f"{key}: {n}" for key in random.sample("xyz", random.randint(0, 2))]
+        named = [f"*m{random.randrange(n)}" for _ in range(random.randint(0, min(n, 3)))]
+        pairs.insert(random.randint(0, len(pairs)), f"<<: [{', '.join(named)}]")
+        lines.append(f"- &m{n} {{{', '.join(pairs)}}}")
+    return "\n".join(lines)
+
+
 def mutated(random, text):
     for _ in range(random.randint(1, 3)):
         at = random.randint(0, len(text))
@@ -136,6 +147,8 @@ def mutated(random, text):
 
 def any_document(random):
     kind = random.random()
+    if kind < 0.05:
+        return merges(random)
     if kind < 0.25:
         return "".join(random.choices(PIECES, k=random.randint(1, 9)))
     text = known(random)[1] if kind < 0.35 else wild(random) + random.choice(["", "\n"])

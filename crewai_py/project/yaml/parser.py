@@ -27,6 +27,7 @@ _DASH = re.compile(r"-(?![^ \t\n])")
 _COLON = re.compile(r" *:(?![^ \t\n])")
 _BRACKETED_COLON = re.compile(r" *:")
 _NAME = re.compile(r"[&*]([0-9A-Za-z_-]+)(?![^ \n,\]}])")
+_FALSE_SPACE = re.compile(r"(?:[\w-]+:)?([^\S \t\n])")
 _MERGE_KEY = re.compile(r"<<(?= *:[ \n])")
 _MERGE = object()
 
@@ -56,6 +57,7 @@ class _Parser(Scanner):
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self._anchors: dict[str, _Anchor | None] = {}  # None while its value is being read.
+        self._parts: dict[int, list[Any]] = {}  # By id: a mapping, and all merged into it.
         self._depth = self._deepest = self._expansion = 0
 
     def document(self, start: int) -> Any:
@@ -88,6 +90,7 @@ class _Parser(Scanner):
         if not _COLON.match(self.text, self.at):
             return value
         if inline or "\n" in self.text[start : self.at]:
+            self._refuse_false_space(start)
             raise self._stray_colon(start)
         self.at = start  # It was the first key.
         return self._mapping(self._block_pairs(column))
@@ -106,9 +109,6 @@ class _Parser(Scanner):
             start = self.at
             if _DASH.match(self.text, start):
                 raise Refusal("A list item stands among keys. Indent it below its key.", start)
-            if self.char.isspace():  # As in text copied from a web page.
-                cause = f"The line is indented with U+{ord(self.char):04X}, which is not a space."
-                raise Refusal(f"{cause} Type the indentation again.", start)
             key = self._key(column, _COLON)
             yield start, key, self._block(column, after_key=True, inline=True)
             if not self._continues(column):
@@ -170,11 +170,14 @@ class _Parser(Scanner):
 
     def _key(self, column: int, colon: re.Pattern[str]) -> Any:
         start, in_brackets = self.at, colon is _BRACKETED_COLON
+        self._refuse_false_space(start)
         if self.char not in "[{":
             key = _MERGE if self.take(_MERGE_KEY) else self.scalar(column, in_brackets=in_brackets)
             if "\n" not in self.text[start : self.at] and self.take(colon):
                 if self.at - start > _MAX_KEY:
                     raise Refusal(f"A key is over {_MAX_KEY} characters long. {QUOTE_IT}", start)
+                if isinstance(key, int) and abs(key) >= 10**18:  # They can all share one hash.
+                    raise Refusal("A key is a number of over 18 digits. Put it in quotes.", start)
                 return key
         if in_brackets:
             cause = "A value that starts with '{', as {topic} does, is taken for a mapping."
@@ -182,6 +185,12 @@ class _Parser(Scanner):
         self.skip()  # A tab before the colon has a better message.
         fix = "Write a colon and a space after a key, or indent the line if it is part of a text."
         raise Refusal(f"Expected 'key: value'. {fix}", start)
+
+    def _refuse_false_space(self, key_start: int) -> None:
+        """Text copied from a web page has no-break spaces, which YAML takes for letters."""
+        if found := _FALSE_SPACE.match(self.text, key_start):
+            cause = f"U+{ord(found[1]):04X} looks like a space, but is not one."
+            raise Refusal(f"{cause} Type the spaces around the key again.", key_start)
 
     def _mapping(self, pairs: Iterator[tuple[int, Any, Any]]) -> dict[Any, Any]:
         own: dict[Any, Any] = {}
@@ -194,11 +203,19 @@ class _Parser(Scanner):
                     fix = "Rename or remove one of them, or check their indentation."
                     raise Refusal(f"The key {name!r} is already on line {line}. {fix}", start)
                 own[key] = value
-        merged = own.pop(_MERGE, [])
-        sources = merged if isinstance(merged, list) else [merged]
+        return self._merged(own, starts[_MERGE]) if _MERGE in own else own
+
+    def _merged(self, own: dict[Any, Any], at: int) -> dict[Any, Any]:
+        named = own.pop(_MERGE)
+        sources = named if isinstance(named, list) else [named]
         if not all(isinstance(source, dict) for source in sources):
-            raise Refusal("'<<' takes mappings, as in '<<: *defaults'.", starts[_MERGE])
-        return {key: value for each in [*sources[::-1], own] for key, value in each.items()}
+            raise Refusal("'<<' takes mappings, as in '<<: *defaults'.", at)
+        parts = [part for each in sources for part in self._parts.get(id(each), [each])]
+        if len(set(map(id, parts))) < len(parts):  # PyYAML then lets the wrong value win.
+            raise Refusal("'<<' merges one mapping twice, maybe through another. Drop one.", at)
+        whole = {key: value for each in [*sources[::-1], own] for key, value in each.items()}
+        self._parts[id(whole)] = [whole, *parts]
+        return whole
 
     def _anchored(self, read: Callable[[], Any]) -> Any:
         start, name = self.at, self._name()

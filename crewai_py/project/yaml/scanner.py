@@ -111,6 +111,8 @@ class Scanner:
         return fold(inside).replace("''", "'")
 
     def _bad_start(self) -> str:
+        if self.text.startswith("```", self.at):
+            return "``` is a Markdown fence. Remove it, or indent it below a '|' if it is text."
         features = {"!": "Tags", "?": "Keys marked with '?'", "%": "Directives"}
         if self.char in features:
             return f"{features[self.char]} are not supported. If this is text, put it in quotes."
