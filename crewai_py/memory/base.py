@@ -33,11 +33,12 @@ _REEMBED_BATCH = 256
 
 
 def _blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
-    method = inspect.unwrap(method)  # So that a wrong keyword is reported under this form's name.
+    # Unwrapped, so that a wrong keyword is reported under this form's name.
+    plain: Callable[P, Coroutine[Any, Any, T]] = inspect.unwrap(method)
 
-    @functools.wraps(method)
+    @functools.wraps(plain)
     def blocking(*args: P.args, **keywords: P.kwargs) -> T:
-        return run_blocking(method(*args, **keywords))
+        return run_blocking(plain(*args, **keywords))
 
     blocking.__name__ = method.__name__.removesuffix("_async")
     return strict_keywords(blocking)

@@ -15,14 +15,15 @@ from crewai_py.memory.store import StoreError
 _APPLICATION_ID = int.from_bytes(b"CRWM")
 _FORMAT = 1
 _SCHEMA = f"""
-CREATE TABLE scopes (number INTEGER PRIMARY KEY, name TEXT UNIQUE, entries INTEGER, length INTEGER);
+CREATE TABLE scopes (
+    number INTEGER PRIMARY KEY, name TEXT UNIQUE, entries INTEGER, length INTEGER, added INTEGER);
 CREATE TABLE entries (
     number INTEGER PRIMARY KEY, scope INTEGER, id TEXT, source TEXT, owner TEXT, created_at REAL,
     expires_at REAL, embedder TEXT, vector BLOB, metadata TEXT, content TEXT,
-    length INTEGER, terms TEXT);
+    length INTEGER, block INTEGER, terms TEXT);
 CREATE TABLE postings (
-    scope INTEGER, term TEXT, entry INTEGER, count INTEGER, length INTEGER,
-    PRIMARY KEY (scope, term, entry)) WITHOUT ROWID;
+    scope INTEGER, block INTEGER, term TEXT, entry INTEGER, count INTEGER, length INTEGER,
+    PRIMARY KEY (scope, block, term, entry)) WITHOUT ROWID;
 CREATE UNIQUE INDEX by_id ON entries (scope, id);
 CREATE INDEX by_age ON entries (scope);
 CREATE INDEX by_source ON entries (scope, source) WHERE source IS NOT NULL;

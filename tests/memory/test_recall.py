@@ -103,3 +103,12 @@ def test_any_text_gives_terms_that_a_store_can_keep():
         assert terms[0] == "lamp"
         assert " ".join(terms).encode().decode().split() == terms
     assert len(MemoryEntry("ก" + "\u0e48" * 20_000 + " " + "a" * 20_000).terms()) < 20_002
+
+
+@pytest.mark.slow
+def test_old_and_new_entries_of_a_large_scope_are_found_and_forgotten(store):
+    memory = Memory(store)
+    memory.save(MemoryEntry(f"lamp n{n}", id=str(n), source=str(n // 3000)) for n in range(15_000))
+    assert memory.forget(source="1") + memory.forget(source="2") + memory.forget("14000") == 6001
+    hits = memory.recall("lamp n5 n5000 n9000 n14000 n13000", limit=4)
+    assert [hit.id for hit in hits] == ["13000", "9000", "5", "14999"]

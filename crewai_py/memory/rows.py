@@ -1,0 +1,168 @@
+"""The rows of a `SQLiteStore`, and its word index.
+
+The index is a plain table, not FTS5, which ranks by the statistics of all scopes together and
+keeps deleted words until it next merges. Here a search reads only its own scope's rows. They are
+kept in blocks by age, so that a save writes to the pages of the last block, not of the whole index.
+"""
+
+from __future__ import annotations
+
+import collections
+import json
+import sqlite3
+import time
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from crewai_py.memory.entry import MemoryEntry, pack, unpack
+from crewai_py.memory.ranking import K1, B, closest, term_weights
+
+_BLOCK = 4096  # Entries.
+_PLAIN = ("id", "source", "owner", "created_at", "expires_at", "embedder", "content")
+_COLUMNS = ", ".join((*_PLAIN, "metadata", "vector"))
+_EXPIRED = "FROM entries INDEXED BY by_expiry WHERE scope = :scope AND expires_at <= :now"
+_FILTERS = {  # In order of preference for its index, which the planner has no statistics to choose.
+    "ids": ("by_id", "id IN (SELECT value FROM json_each(:ids))"),
+    "source": ("by_source", "source = :source"),
+    "owner": ("by_owner", "owner = :owner"),
+    "embedded": ("with_vector", "vector IS NOT NULL"),
+    "bare": ("without_vector", "vector IS NULL"),
+    "now": ("by_age", "(expires_at IS NULL OR expires_at > :now)"),
+}
+
+
+class Rows:
+    """One scope's rows, within one transaction."""
+
+    def __init__(self, db: sqlite3.Connection, name: str) -> None:
+        self._db = db
+        query = "SELECT number, entries, length, added FROM scopes WHERE name = ?"
+        row: tuple[int, int, int, int] = db.execute(query, [name]).fetchone() or (0, 0, 0, 0)
+        self._scope, self._entries, self._length, self._added = row
+        self._values: dict[str, Any] = {"scope": self._scope, "now": time.time()}
+
+    def find(self, limit: int | None, **filters: Any) -> list[MemoryEntry]:
+        clause, values = self._where(**filters)
+        query = f"SELECT {_COLUMNS} {clause} ORDER BY number DESC LIMIT :limit"
+        found = self._db.execute(query, {**values, "limit": -1 if limit is None else limit})
+        return [_entry(row) for row in found]
+
+    def search(self, terms: Sequence[str], limit: int) -> list[MemoryEntry]:
+        blocks = ", ".join(map(str, self._blocks()))
+        postings = f"FROM postings WHERE scope = :scope AND block IN ({blocks}) AND term ="
+        count = f"SELECT count(*) {postings} :term"
+        holders = {
+            term: self._db.execute(count, {**self._values, "term": term}).fetchone()[0]
+            for term in terms
+        }
+        if not (weights := term_weights(holders, self._entries)):
+            return []
+        values = self._values | {"base": K1 * (1 - B), "limit": limit}
+        values["slope"] = K1 * B * self._entries / self._length
+        for n, (term, weight) in enumerate(weights.items()):
+            values |= {f"term{n}": term, f"weight{n}": weight}
+        parts = " UNION ALL ".join(
+            f"SELECT entry, :weight{n} * count / (count + :base + :slope * length) AS part "
+            f"{postings} :term{n}"
+            for n in range(len(weights))
+        )
+        query = (
+            f"SELECT sum(part), entry FROM ({parts}) GROUP BY entry "
+            f"HAVING entry NOT IN (SELECT number {_EXPIRED}) ORDER BY 1 DESC, 2 DESC LIMIT :limit"
+        )
+        return self._scored(self._db.execute(query, values).fetchall())
+
+    def nearest(self, vector: Sequence[float], limit: int) -> list[MemoryEntry]:
+        clause, values = self._where(embedded=True)
+        found = self._db.execute(f"SELECT number, vector {clause}", values)
+        return self._scored(closest(vector, ((n, unpack(data)) for n, data in found), limit))
+
+    def add(self, entries: Sequence[MemoryEntry], terms: list[collections.Counter[str]]) -> None:
+        postings = collections.defaultdict(list)
+        for entry, counts in zip(entries, terms, strict=True):
+            block, length = self._added // _BLOCK, counts.total()
+            row = [getattr(entry, name) for name in _PLAIN]
+            row += [json.dumps(entry.metadata), _packed(entry), self._scope, length, block]
+            added = self._db.execute(
+                f"INSERT OR IGNORE INTO entries ({_COLUMNS}, scope, length, block, terms) "
+                f"VALUES ({'?, ' * len(row)}?)",
+                [*row, " ".join(counts)],  # Another Python's Unicode tables could give other terms.
+            )
+            if added.rowcount:
+                self._entries += 1
+                self._added += 1
+                self._length += length
+                for term, count in counts.items():
+                    postings[block, term].append((added.lastrowid, count, length))
+        in_order = ((self._scope, *key, *row) for key in sorted(postings) for row in postings[key])
+        self._db.executemany("INSERT INTO postings VALUES (?, ?, ?, ?, ?, ?)", in_order)
+
+    def set_vectors(self, entries: Sequence[MemoryEntry]) -> None:
+        self._db.executemany(
+            "UPDATE entries SET vector = ?, embedder = ? WHERE scope = ? AND id = ?",
+            ((_packed(entry), entry.embedder, self._scope, entry.id) for entry in entries),
+        )
+
+    def delete(self, **filters: Any) -> int:
+        return self._remove(*self._where(**filters))
+
+    def expire(self) -> None:
+        self._remove(_EXPIRED, self._values)
+
+    def finish(self) -> None:
+        """Call it after any write."""
+        query = "UPDATE scopes SET entries = ?, length = ?, added = ? WHERE number = ?"
+        self._db.execute(query, [self._entries, self._length, self._added, self._scope])
+        if not self._entries:
+            self._db.execute("DELETE FROM scopes WHERE number = ?", [self._scope])
+
+    def _where(
+        self, ids: Collection[str] | None = None, embedded: bool | None = None, **equal: str | None
+    ) -> tuple[str, dict[str, Any]]:
+        """The FROM clause, and its values, for the live entries that pass the filters given."""
+        values = self._values | {name: value for name, value in equal.items() if value is not None}
+        if ids is not None:
+            values["ids"] = json.dumps(list(ids), ensure_ascii=False)
+        if embedded is not None:
+            values["embedded" if embedded else "bare"] = True
+        indexes, tests = zip(*(_FILTERS[name] for name in _FILTERS if name in values), strict=True)
+        condition = " AND ".join(("scope = :scope", *tests))
+        return f"FROM entries INDEXED BY {indexes[0]} WHERE {condition}", values
+
+    def _blocks(self) -> Iterator[int]:
+        query, block = "SELECT min(block) FROM postings WHERE scope = ? AND block > ?", -1
+        while (block := self._db.execute(query, [self._scope, block]).fetchone()[0]) is not None:
+            yield block
+
+    def _scored(self, ranked: list[tuple[float, int]]) -> list[MemoryEntry]:
+        query = f"SELECT {_COLUMNS} FROM entries WHERE number = ?"
+        return [_entry(self._db.execute(query, [n]).fetchone(), score) for score, n in ranked]
+
+    def _remove(self, clause: str, values: dict[str, Any]) -> int:
+        found = self._db.execute(f"SELECT number, length, block, terms {clause}", values).fetchall()
+        self._entries -= len(found)
+        self._length -= sum(row[1] for row in found)
+        if self._entries:
+            self._db.executemany(
+                "DELETE FROM postings WHERE scope = ? AND block = ? AND term = ? AND entry = ?",
+                (
+                    (self._scope, block, term, number)
+                    for number, _, block, terms in found
+                    for term in terms.split(" ")
+                ),
+            )
+        else:
+            self._db.execute("DELETE FROM postings WHERE scope = ?", [self._scope])
+        self._db.executemany("DELETE FROM entries WHERE number = ?", (row[:1] for row in found))
+        return len(found)
+
+
+def _packed(entry: MemoryEntry) -> bytes | None:
+    return pack(entry.vector) if entry.vector else None
+
+
+def _entry(row: Sequence[Any], score: float = 0.0) -> MemoryEntry:
+    *plain, metadata, vector = row
+    fields = dict(zip(_PLAIN, plain, strict=True))
+    vector = unpack(vector) if vector else None
+    return MemoryEntry(**fields, metadata=json.loads(metadata), vector=vector, score=score)
