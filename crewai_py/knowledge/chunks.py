@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from crewai_py._text import excerpt
-from crewai_py.knowledge.document import MAX_CHARS, Block, over_limit
+from crewai_py.knowledge.document import MAX_CHARS, MAX_PIECES, Block, over_limit
 
 MAX_SECTION = 300
 
@@ -20,8 +20,7 @@ _CUTS = [
     for cut in (r"\n\n", r"\n", r"[.!?] |[。！？।؟]", r"\s", r"\D(?=\D)")
 ]
 _CONTROLS = re.compile(r"\x1b\[[\d;]*m|[\0-\x08\x0e-\x1f\x7f\xad\ufeff]")
-_HALVES = re.compile("[\ud800-\udfff]")  # JSON can hold them, and no store or model can.
-_BLANK = re.compile(r"\s*\n|")
+_BLANK = re.compile(r"(?:[^\S\n]{0,200}\n)*+")
 
 
 class Chunk(NamedTuple):
@@ -32,13 +31,16 @@ class Chunk(NamedTuple):
 
 def clean(text: str) -> str:
     if not text.isprintable():
-        text = _HALVES.sub("\ufffd", _CONTROLS.sub("", text))
+        # JSON and Excel can hold half of a UTF-16 pair, and no store or model can.
+        text = _CONTROLS.sub("", text).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return unicodedata.normalize("NFC", text)
 
 
 def chunks(blocks: Iterable[Block], size: int) -> Iterator[Chunk]:
     heading: Chunk | None = None  # One with no text of its own is kept only if nothing is under it.
-    for run in _runs(blocks):
+    for count, run in enumerate(_runs(blocks), 1):
+        if count > MAX_PIECES:
+            raise over_limit(f"{MAX_PIECES:,} passages")
         for chunk in _cut(run, size):
             if heading and not chunk.section.startswith(f"{heading.section} > "):
                 yield heading

@@ -10,6 +10,8 @@ from crewai_py._text import encoding_of, excerpt
 
 # One long cell or header can be repeated in every row, so a file's size does not bound its text.
 MAX_CHARS = 200_000_000
+MAX_PIECES = 2_000_000
+"""Lines or passages of a document, and elements in an XML tree."""
 MAX_DEPTH = 100
 
 
@@ -51,7 +53,10 @@ class Document:
         text = self._decoded()
         if text[:4096].count("\0") > len(text[:4096]) / 5:
             raise Unreadable("It is full of NUL bytes, like a binary file. Save it as UTF-8.")
-        return text.replace("\r\n", "\n").replace("\r", "\n")
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        if text.count("\n") > MAX_PIECES:
+            raise over_limit(f"{MAX_PIECES:,} lines")
+        return text
 
     @property
     def unfenced(self) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import itertools
 import re
 from collections.abc import Iterator
@@ -30,14 +29,13 @@ def read_csv(document: Document) -> Iterator[Block]:
     return read_rows(document, rows)
 
 
-def _evenness(text: str, separator: str) -> tuple[int, int]:
-    """The most lines that it splits into equally many cells, and then how many lines it splits."""
-    widths: collections.Counter[int] = collections.Counter()
-    with contextlib.suppress(Unreadable):
-        for cells in itertools.islice(_records(text, separator, lenient=True), 50):
-            widths[len(cells)] += len(cells) > 1
-    # Rows may leave out their last cells, so being in every line counts for more than evenness.
-    return widths.total(), max(widths.values(), default=0)
+def _evenness(text: str, separator: str) -> tuple[float, float]:
+    """The share of lines that it splits, and then the share that it splits into equally many."""
+    sample = itertools.islice(_records(text, separator, lenient=True), 50)
+    widths = collections.Counter(len(cells) for cells in sample if "".join(cells).strip())
+    lines = widths.total() or 1
+    del widths[1]
+    return widths.total() / lines, max(widths.values(), default=0) / lines
 
 
 def _records(text: str, separator: str, lenient: bool = False) -> Iterator[list[str]]:
@@ -51,7 +49,7 @@ def _records(text: str, separator: str, lenient: bool = False) -> Iterator[list[
             line = text.count("\n", 0, found.start()) + 1
             raise Unreadable(f'A quote opens in line {line} and is not closed. Write "" for one.')
         cells.append(quoted + rest if rest.strip() else inside.replace('""', '"'))
-        if len(cells) > MAX_COLUMNS:
+        if len(cells) > MAX_COLUMNS and not lenient:
             raise over_limit(f"{MAX_COLUMNS:,} columns")
         if stop != separator:
             yield cells

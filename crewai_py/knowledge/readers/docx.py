@@ -67,7 +67,7 @@ class _Text:
         if named := re.fullmatch(r"title|heading (\d)", self._style_name(paragraph)):
             return int(named[1] or 0)
         level = int(self._inherited(paragraph, "outlineLvl") or 9)
-        return level + 1 if level < 9 else None
+        return level + 1 if 0 <= level < 9 else None
 
     def table(self, table: Element) -> Iterator[tuple[str, str]]:
         rows = (row for row in _children(table, "tr") if row.find("trPr/del") is None)

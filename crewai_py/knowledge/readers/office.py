@@ -15,7 +15,7 @@ from urllib.parse import unquote
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from crewai_py.knowledge.document import MAX_DEPTH, Unreadable, over_limit
+from crewai_py.knowledge.document import MAX_DEPTH, MAX_PIECES, Unreadable, over_limit
 
 MAX_UNPACKED = 512 * 2**20
 MAX_RATIO = 200
@@ -91,7 +91,7 @@ class _Picker:
         self._names = names
         self._found: list[Element] = []
         self._builder: TreeBuilder | None = None
-        self._depth = self._picked_at = 0
+        self._depth = self._picked_at = self._size = 0
         self.parser = expat.ParserCreate()
         self.parser.buffer_text = True
         self.parser.StartElementHandler, self.parser.EndElementHandler = self._start, self._end
@@ -111,9 +111,12 @@ class _Picker:
             raise over_limit(f"{MAX_DEPTH} levels of nesting")
         name = name.rpartition(":")[2]
         if not self._builder and name in self._names:
-            self._builder, self._picked_at = TreeBuilder(), self._depth
+            self._builder, self._picked_at, self._size = TreeBuilder(), self._depth, 0
             self.parser.CharacterDataHandler = self._builder.data
         if self._builder:
+            self._size += 1
+            if self._size > MAX_PIECES:
+                raise over_limit(f"{MAX_PIECES:,} XML elements")
             self._builder.start(name, {key.rpartition(":")[2]: v for key, v in attributes.items()})
 
     def _end(self, name: str) -> None:

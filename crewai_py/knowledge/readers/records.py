@@ -62,7 +62,7 @@ def _records(value: Any, path: str, size: int, depth: int) -> Iterator[tuple[str
         yield path, "\n".join(own)
     for key, item, leaf in parts:
         if not leaf:
-            yield from _records(item, path + key, size, _deeper(depth))
+            yield from _records(item, path[-300:] + key, size, _deeper(depth))
 
 
 def _lines(value: Any, path: str, depth: int) -> Iterator[str]:

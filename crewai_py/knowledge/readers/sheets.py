@@ -23,6 +23,10 @@ _FIGURES = {
 }
 _NO_FIGURE = re.compile(r"n/?a|nan|null|none|tb[acd]|unknown|[-–—?]+|#\S+[!?A]", re.IGNORECASE)
 
+_NO_HEADER = "looks like data and not a header, so the columns have no names. Add a row of names."
+_SECOND_HEADER = "has words above figures, and was read as data. If it is a header, put it first."
+_TOO_WIDE = "has more cells than the header. Put quotes around a value that holds the separator."
+
 
 class Row(NamedTuple):
     number: int
@@ -33,28 +37,31 @@ class Row(NamedTuple):
 def read_rows(document: Document, rows: list[Row], sheet: str = "") -> Iterator[Block]:
     for table in _tables([row for row in rows if row.cells]):
         start, end = _find_header(table)
-        names = _names(table[start:end])
-        if not names and len(table) > 1 and any(len(row.cells) > 1 for row in table):
-            document.warn(
-                "header",
-                f"Row {table[0].number}{sheet and f' of {sheet}'} starts a table with no header "
-                "that can be told from data, so its cells have no names. Add a row of names.",
-            )
-        plain = table[:start] if names and table[end:] else table
-        for row in plain:
-            text = " | ".join(each for each, _ in itertools.groupby(row.cells.values()))
-            yield Block(text if names else _unnamed(row), sheet, "row", row.number)
-        title = excerpt(next(iter(table[0].cells.values())), 100) if _is_title(table[0]) else ""
-        last = max(names, default=0)
-        for row in table[end:] if names else ():
-            if not sheet and max(row.cells) > last:
-                document.warn(
-                    "wide",
-                    f"Row {row.number} has more cells than the header, so some may have the wrong "
-                    "name. Put quotes around a value that holds the separator.",
-                )
+        names, data = _names(table[start:end]), table[end:]
+        for row, doubt in _doubts(table, names, data, in_csv=not sheet):
+            document.warn(doubt, f"Row {row.number}{sheet and f' of {sheet}'} {doubt}")
+        data = data if names else []
+        # The header is a passage too, unless the rows repeat all of it.
+        used = {at for row in data for at in row.cells}
+        repeated = all(at in used and not name.endswith("…") for at, name in names.items())
+        for row in table[: start if data and repeated else len(table) - len(data)]:
+            yield Block(_unnamed(row), sheet, "row", row.number)
+        title = excerpt(_unnamed(table[0]), 100) if start and _is_title(table[0]) else ""
+        for row in data:
             lines = (f"{names.get(at) or _letters(at)}: {text}" for at, text in row.cells.items())
             yield Block("\n".join(lines), sheet, "row", row.number, title, alone=True)
+
+
+def _doubts(
+    table: list[Row], names: dict[int, str], data: list[Row], in_csv: bool
+) -> Iterator[tuple[Row, str]]:
+    if not names and table[1:] and not all(map(_is_title, table)):
+        yield table[0], _NO_HEADER
+    if names and data[1:] and all(_heads_figures(data[0], row) for row in data[1:4]):
+        yield data[0], _SECOND_HEADER
+    last = max(names, default=0)
+    if names and in_csv:
+        yield from ((row, _TOO_WIDE) for row in data if max(row.cells) > last)
 
 
 def _tables(rows: list[Row]) -> Iterator[list[Row]]:
@@ -63,29 +70,26 @@ def _tables(rows: list[Row]) -> Iterator[list[Row]]:
     for at, row in enumerate(rows):
         if has_data and row.number > rows[at - 1].number + 1:
             top = list(itertools.dropwhile(_is_title, rows[at : at + 4]))
-            if top[1:] and _heads_figures(top[0], top[1]):
+            if top[1:] and top[1].number == top[0].number + 1 and _heads_figures(*top[:2]):
                 yield rows[start:at]
                 start, has_data = at, False
-        has_data = has_data or not _is_title(row)
+        has_data = has_data or not (_is_title(row) or _is_caption(row))
     if rows:
         yield rows[start:]
 
 
 def _heads_figures(row: Row, below: Row) -> bool:
     over = [row.cells.get(at, "-") for at, text in below.cells.items() if _figure(text)]
-    return (
-        below.number == row.number + 1
-        and not _is_data(row, below)
-        and any(not _NO_FIGURE.fullmatch(text) for text in over)
-    )
+    worded = (text for text in over if not _NO_FIGURE.fullmatch(text))
+    return not _is_data(row, below) and any(worded)
 
 
 def _find_header(table: list[Row]) -> tuple[int, int]:
     """The slice of rows that name the columns: perhaps groups, the names, and perhaps units."""
     sample = table[:_SAMPLE]
     wide = [row for row in sample if not _is_title(row)]
-    if len(wide) < min(2, len(sample) / 4):  # One column, in which a stray comma makes no header.
-        return (0, 1) if sample[1:] and not _is_data(*sample[:2]) else (0, 0)
+    if _is_title(sample[0]) and len(wide) < 2:  # One column is a list, or notes.
+        return 0, 0
     counts = collections.Counter(at for row in wide for at in row.cells)
     # The first column often has no name.
     usual = {at for at, count in counts.items() if count >= len(wide) / 2} - {min(counts)}
@@ -120,7 +124,7 @@ def _is_caption(row: Row) -> bool:
     first, *others = row.cells.values()
     if _is_title(row):
         return bool(others) or 0 in row.cells
-    return first.startswith("# ") or (first.endswith(":") and not others[0].endswith(":"))
+    return (first[0] == "#" and ":" in first) or (first[-1] == ":" and others[0][-1] != ":")
 
 
 def _is_data(row: Row, below: Row) -> bool:
@@ -156,6 +160,8 @@ def _figure(text: str) -> str:
 
 def _unnamed(row: Row) -> str:
     """Letters show which cells are missing, which a sparse row's separators would do at length."""
+    if _is_title(row) and not _figure(text := next(iter(row.cells.values()))):
+        return text
     if max(row.cells) < len(row.cells):
         return " | ".join(row.cells.values())
     return " | ".join(f"{_letters(at)}: {text}" for at, text in row.cells.items())

@@ -22,7 +22,7 @@ def read_xlsx(document: Document) -> Iterator[Block]:
         workbook = _Workbook(package, document)
         links = package.links(package.main)
         for sheet in workbook.sheets:
-            name = f"sheet {sheet.attrib['name']}"
+            name = f"sheet {sheet.attrib['name'][:100]}"
             if sheet.get("state", "visible") == "visible":
                 yield from read_rows(document, workbook.rows(links[sheet.attrib["id"]][1]), name)
             else:
