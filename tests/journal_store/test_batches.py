@@ -91,6 +91,17 @@ def test_a_run_that_only_has_a_rows_id_is_not_taken_for_it(journal):
     assert ids(journal.runs(status="completed")) == ["b-0"]
 
 
+def test_a_batch_inside_a_tool_is_part_of_that_run(journal):
+    answers = []
+
+    def inner(_):
+        answers.extend(row.raw for row in shop(journal).kickoff_for_each([{"say": "hi"}] * 2))
+
+    shop(journal, inner).kickoff({"say": "refund 5"}, run_id="r")
+    assert (answers, ids(journal.runs())) == (["Done: hi"] * 2, ["r"])
+    assert journal.run("r").model_calls == 4
+
+
 def test_a_batch_has_one_worker(journal):
     seen = []
     crew = shop(journal, lambda _: seen.append(outcome(crew.kickoff_for_each, [], run_id="b")))

@@ -267,6 +267,7 @@ def test_each_method_has_an_async_form(journal):
     asyncio.run(main())
 
 
+@pytest.mark.slow
 def test_a_kickoff_cancelled_at_any_moment_can_be_resumed_at_once(journal):
     crew = shop(journal)
 

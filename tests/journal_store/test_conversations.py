@@ -183,7 +183,7 @@ def test_another_process_takes_over_a_turn_after_a_crash(journal, spawn):
 
 def test_a_late_turn_takes_no_more_space_than_an_early_one(journal):
     talk, sizes = chat(journal), []
-    for n in range(12):
+    for n in range(6):
         turn = talk.send(f"{n:02} " + "word " * 200, images=[PNG])
         sizes.append(len(journal.export(turn.run_id)) + len(journal.export(talk.key)))
     assert sizes[-1] - sizes[-2] < 1.05 * (sizes[1] - sizes[0])

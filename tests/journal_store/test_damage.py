@@ -201,6 +201,7 @@ def write_where_it_is_forbidden():
         user = os.geteuid()
         os.seteuid(user or 65534)  # Modes do not hold for root.
         errors = [outcome(say, each, "hi") for each in (old, SQLiteJournal(folder / "new.db"))]
+        errors.append(outcome(old.runs))
         os.seteuid(user)
         for path in (*folder.iterdir(), folder):
             path.chmod(0o700)

@@ -11,6 +11,7 @@ import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -37,6 +38,7 @@ def test_a_journal_needs_a_file(path):
         SQLiteJournal(path)
 
 
+@pytest.mark.slow
 def test_nothing_is_made_before_first_use_and_an_unclosed_journal_exits_cleanly(tmp_path):
     program = """
 import os, threading
@@ -48,7 +50,7 @@ journal.runs()
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     command = [sys.executable, "-X", "dev", "-c", program]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, timeout=20)
-    assert (done.returncode, done.stderr, os.listdir(tmp_path)) == (0, b"", ["runs.db"])
+    assert (done.returncode, done.stderr, [*tmp_path.iterdir()]) == (0, b"", [tmp_path / "runs.db"])
 
 
 @posix
@@ -61,15 +63,17 @@ def test_every_file_is_private(sqlite, tmp_path):
 
 
 @posix
+@pytest.mark.slow
 def test_journals_that_are_closed_or_dropped_keep_no_file_open(tmp_path):
     say(None, "hi", reviewer=print)  # The engine's own loop has descriptors.
-    before = len(os.listdir("/dev/fd"))
+    descriptors = Path("/dev/fd")
+    before = len([*descriptors.iterdir()])
     for n in range(10):
         say(SQLiteJournal(tmp_path / "runs.db"), "hi")
         with SQLiteJournal(tmp_path / "runs.db") as journal:
             assert len(journal.runs()) == n + 1
     gc.collect()
-    assert len(os.listdir("/dev/fd")) <= before + 8  # Its worker may not have left the last one.
+    assert len([*descriptors.iterdir()]) <= before + 8  # Other tests' loops may come and go.
 
 
 def work_on_threads(journal, name):
@@ -85,6 +89,7 @@ def work_on_threads(journal, name):
         list(pool.map(work, range(24)))
 
 
+@pytest.mark.slow
 def test_threads_share_a_new_file(sqlite):
     work_on_threads(sqlite, "r")
     assert len({sqlite.verify(run.run_id) for run in sqlite.runs()}) == 24
@@ -125,6 +130,7 @@ def test_a_second_journal_on_the_file_sees_a_claim_and_closing_it_drops_none(sql
     assert seen == [RunBusy, "running"]
 
 
+@pytest.mark.slow
 def test_the_loop_goes_on_while_writes_wait_and_they_then_share_commits(sqlite, monkeypatch):
     statements, connect = [], sqlite3.connect
 
@@ -178,7 +184,7 @@ def test_both_sides_of_a_fork_go_on_and_the_claim_stays_with_the_parent(sqlite, 
 @posix
 def test_a_worker_that_lost_its_claim_adds_nothing(sqlite):
     def lose_the_claim(_):
-        os.unlink(f"{sqlite.path}-lock")
+        Path(f"{sqlite.path}-lock").unlink()
         outcome(shop(sqlite).kickoff, run_id="r")
 
     with pytest.raises(RunBusy, match="does not hold"):
