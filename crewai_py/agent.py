@@ -161,7 +161,7 @@ class Agent:
 
     def kickoff_stream(
         self, messages: Prompt, *, hold: bool = False, **options: Unpack[MessageOptions]
-    ) -> RunStream:
+    ) -> RunStream[CrewOutput]:
         """As `Crew.kickoff_stream`."""
         from crewai_py.process.message import message_run
 

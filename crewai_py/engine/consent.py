@@ -30,8 +30,8 @@ async def run_with_consent(
             return _decided(decision, worker.prompts.tool_denied, tool), arguments, None
         if decision.arguments is not None:
             arguments = tool._signature.read(decision.arguments)
+    step = call.child("tool", tool.name)
     while True:
-        step = call.child("tool", tool.name)
         if tool.idempotent or not step.was_interrupted():
             outcome = await run_tool(step, worker, tool, arguments)
             if not outcome.in_doubt:
@@ -46,6 +46,9 @@ async def run_with_consent(
             if not decision.approve:
                 step.warn(f"The outcome of a call to {tool.name!r} was left unknown.")
             return dataclasses.replace(outcome, in_doubt=not decision.approve), arguments, step
+        # What a crew inside the tool has finished is replayed, and counted, in the new attempt.
+        before, step = step, call.child("tool", tool.name)
+        step.prefix, before.trail = before.prefix, []
 
 
 async def _ask(call: Step, kind: str, tool: Tool, arguments: Arguments) -> Decision:

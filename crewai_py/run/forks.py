@@ -27,6 +27,8 @@ async def forked(launch: Launch, source: str, choose: Callable[[list[Body]], lis
     the point of a fork is to change things.
     """
     journal = journal_of(launch)
+    if launch.options.get("run_id") == source:
+        raise ConfigError("A fork is a new run, and a new run needs a new run_id.")
     entries = await journal.entries_async(source, owner=launch.options.get("owner"))
     old = Record(Tape([entry.data for entry in entries]), None)
     return dataclasses.replace(

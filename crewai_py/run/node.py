@@ -89,6 +89,8 @@ class Node:
         self, scope: Scope, kind: StepKind, name: str, key: str, parent: Self | None = None
     ) -> None:
         self.scope, self.kind, self.name, self.key, self.parent = scope, kind, name, key, parent
+        self.prefix = key
+        """Of its children's keys."""
         self.trail: list[Any] = []
         """Child steps, facts, tool traces, `Spend`s, warnings and `Pending`s."""
         self.attrs: dict[str, Any] = {}
@@ -113,7 +115,7 @@ class Node:
         part = label(kind, name)
         occurrence = next(owner._occurrences.setdefault(part, itertools.count(1)))
         scope = dataclasses.replace(self.scope, **changes) if changes else self.scope
-        step = type(self)(scope, kind, name, f"{owner.key}/{part}#{occurrence}", self)
+        step = type(self)(scope, kind, name, f"{owner.prefix}/{part}#{occurrence}", self)
         self.trail.append(step)
         return step
 

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import json
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from crewai_py.errors import RunDiverged
+from crewai_py.errors import JournalError, RunDiverged
 from crewai_py.journal.decisions import Decision, Pending
 
 Body = dict[str, Any]
@@ -67,7 +68,8 @@ class Record:
         self._reached: set[str] = set()
         self._opened = time.monotonic()
         for entry in writer.entries:
-            self._load(entry)
+            with reading(entry):
+                self._load(entry)
 
     def _load(self, entry: Body) -> None:
         key = entry.get("step", "")
@@ -76,6 +78,22 @@ class Record:
             self._spent.append((key, entry["spent"]))
         if entry["type"] == "setback" or (entry.get("kind"), entry.get("ending")) == _FAILED_TASK:
             self._setbacks.add(key)
+        match entry:
+            case {"type": "failed"}:
+                self.wasted.setdefault(key, []).extend(entry.get("found", ()))
+            case {"type": "decision"}:
+                self.decisions.setdefault(entry["id"], Decision(**entry["decision"]))
+            case {"type": "status", "status": "failed", "error": error}:
+                self.status_before = {"status": "failed", "error": error}
+                self._forgive()
+            case {"type": "status", "status": "paused" | "interrupted" as status}:
+                self.status_before = {"status": status}
+            case _:
+                self._note(entry)
+
+    def _note(self, entry: Body) -> None:
+        """Also for new entries: a second attempt at a tool replays the crews inside the first."""
+        key = entry.get("step", "")
         match entry:
             case {"type": "given"}:
                 self._given.setdefault(key, {}).update(entry["digests"])
@@ -86,17 +104,8 @@ class Record:
                 self.intents.discard(key)
             case {"type": "finished"}:
                 self.finished[key] = entry
-            case {"type": "failed"}:
-                self.wasted.setdefault(key, []).extend(entry.get("found", ()))
             case {"type": "pending"}:
                 self.pending[entry["pending"]["id"]] = Pending(**entry["pending"])
-            case {"type": "decision"}:
-                self.decisions.setdefault(entry["id"], Decision(**entry["decision"]))
-            case {"type": "status", "status": "failed", "error": error}:
-                self.status_before = {"status": "failed", "error": error}
-                self._forgive()
-            case {"type": "status", "status": "paused" | "interrupted" as status}:
-                self.status_before = {"status": status}
 
     def _forgive(self) -> None:
         for key in self._setbacks:
@@ -117,11 +126,13 @@ class Record:
     def add(self, body: Body) -> None:
         """Write `body` along with the next entry that is waited for."""
         if not self.writer.read_only:
+            self._note(body)
             self.writer.defer(body)
 
     async def commit(self, body: Body) -> None:
         """Write `body`, and wait until it is safe."""
         if not self.writer.read_only:
+            self._note(body)
             await asyncio.wrap_future(self.writer.append(self.timed(body)))
 
     def timed(self, body: Body) -> Body:
@@ -174,6 +185,16 @@ class Record:
         if self.rehearsal:
             return "If the change is meant, record the run again."
         return "Undo the change, or fork the run to go on with it."
+
+
+@contextlib.contextmanager
+def reading(entry: Body) -> Iterator[None]:
+    """A journal's entries are verified, but people edit recordings."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        where = f"The {entry['type']!r} entry of {entry.get('step') or 'the run'}"
+        raise JournalError(f"{where} is malformed: {error!r}. Record the run again.") from error
 
 
 def digest(value: Any, length: int = 16) -> str:

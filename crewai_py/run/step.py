@@ -10,15 +10,16 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
-from crewai_py.errors import CrewError, LimitExceeded, RunDiverged, RunPaused
+from crewai_py.errors import CrewError, JournalError, LimitExceeded, RunDiverged, RunPaused
 from crewai_py.run.node import Node
-from crewai_py.run.record import Body, Record
+from crewai_py.run.record import Body, Record, reading
 from crewai_py.run.trail import Spend, fields_of, load_findings, store_findings
 from crewai_py.run.usage import Usage
 from crewai_py.schema import InvalidValue
 
 T = TypeVar("T")
 
+_WORK = ("llm_call", "tool", "task", "step")
 _COUNTERS = {"llm_call": "model_calls", "tool": "tool_calls"}
 
 
@@ -43,7 +44,7 @@ class Step(Node):
     error = ""
     """With "failed", the name of the error's class."""
     _started: float | None = None
-    _succeeded = False
+    _succeeded = _committed = False
 
     async def gate(self, work: Callable[[Step], Awaitable[T]], keep: Keep[T] | None = None) -> T:
         """Do this step's work: unless the run has stopped, or the journal has its result.
@@ -87,7 +88,8 @@ class Step(Node):
         if isinstance(cause, RunPaused):
             self.emit(f"{self.kind}_paused")
             return
-        if self.scope.record and self.kind in ("llm_call", "tool", "task", "step"):
+        # A write outlives the cancelling of its wait, and a second entry would count it twice.
+        if self.scope.record and self.kind in _WORK and not self._committed:
             failure = self._entry("failed", error=f"{type(cause).__name__}: {cause}")
             paid = {"found": store_findings(self.findings())} if self.usage else {}
             self.scope.record.add(failure | paid)
@@ -163,6 +165,7 @@ class Step(Node):
         ending = {} if self.ending == "completed" else {"ending": self.ending, "error": self.error}
         details = {"attrs": self.attrs, "found": store_findings(self.findings())}
         entry = self._entry("finished", value=stored, duration=round(self.elapsed(), 6), **ending)
+        self._committed = True
         await self.write(entry | {name: held for name, held in details.items() if held})
         return keep.load(stored)
 
@@ -233,15 +236,18 @@ class Step(Node):
 
     def _load(self, entry: Body, keep: Keep[T]) -> T:
         try:
-            return keep.load(entry["value"])
-        except InvalidValue as invalid:
+            with reading(entry):
+                self.trail = load_findings(entry.get("found", ()))
+                return keep.load(entry["value"])
+        except JournalError as error:
+            if not isinstance(invalid := error.__cause__, InvalidValue):
+                raise self.end_run(error) from invalid
             message = f"What the step {self.key} stored no longer fits its type: {invalid}."
             raise self.end_run(RunDiverged(message, step=self.key, field="type")) from None
 
     def _restore(self, entry: Body, keep: Keep[T]) -> T:
         result = self._load(entry, keep)
         self.replayed = self._succeeded = True
-        self.trail = load_findings(entry.get("found", ()))
         self.attrs |= entry.get("attrs", {})
         self.emit(f"{self.kind}_started")
         self.duration = entry.get("duration", 0.0)

@@ -1,4 +1,4 @@
-"""A clerk who can refund, on a model that answers from what it has been told, as a real one does."""
+"""A clerk who can refund, on a model that answers from what it has been told."""
 
 from crewai_py import Agent, Crew, Task, tool
 from crewai_py.testing import MockLLM, ToolCall

@@ -114,10 +114,13 @@ def test_parallel_tasks_finish_first_and_every_request_is_listed(workers, journa
     assert (crew.kickoff(run_id="r").raw, paid) == ("Three", [3, 1])
 
 
-def test_a_pause_in_a_nested_crew_cannot_be_swallowed_and_leaves_no_doubt(journal):
+@pytest.mark.parametrize(
+    ("idempotent", "kinds"), [(True, ["approval"]), (False, ["approval", "in_doubt"])]
+)
+def test_a_pause_in_a_crew_inside_a_tool_cannot_be_swallowed(idempotent, kinds, journal):
     inner, paid = refunding(250)
 
-    @tool
+    @tool(idempotent=idempotent)
     def hand_over() -> str:
         """Ask the refunds crew."""
         try:
@@ -126,9 +129,12 @@ def test_a_pause_in_a_nested_crew_cannot_be_swallowed_and_leaves_no_doubt(journa
             return "Never mind."
 
     outer = crew_of(acting(ToolCall("hand_over", {})), [hand_over], journal=journal)
-    [asked] = pending_of(outer.kickoff, run_id="r")
-    journal.decide("r", asked)
+    for kind in kinds:
+        [asked] = pending_of(outer.kickoff, run_id="r")
+        assert asked.kind == kind
+        journal.decide("r", asked)
     assert (outer.kickoff(run_id="r").raw, paid) == ("Refunded 250.", [250])
+    assert len(inner.agents[0].llm.requests) == 2
 
 
 def test_an_unanswered_request_expires_into_a_denial(journal):

@@ -193,7 +193,7 @@ def scripted(request):
     turn = sum(message.role == "assistant" for message in request.messages)
     if request.purpose != "task" and request.purpose != "delegation":
         return {
-            "assign": '{"assignments": [{"agent": "Helper", "work": "All of it."}]}',
+            "assign": '{"assignments": [{"agent": "Helper", "instructions": "All of it."}]}',
             "review": '{"approved": true}',
             "evaluate": '{"score": 90}',
             "judge": '{"reason": "Fine.", "passed": true}',
@@ -229,10 +229,11 @@ def crew_in(process, llm, refund, journal):
     return Crew([lead, helper], process=process, journal=journal, **shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("process", ["sequential", "staged", "hierarchical"])
 def test_whichever_model_call_fails_a_resume_ends_as_an_unbroken_run_does(process, journal):
     def run(run_id, breaks_at):
-        refund, paid = refund_tool(parallel=True)
+        refund, _ = refund_tool(parallel=True)
         calls, token = itertools.count(), CancelToken()
 
         def reply(request):
@@ -247,7 +248,9 @@ def test_whichever_model_call_fails_a_resume_ends_as_an_unbroken_run_does(proces
             with pytest.raises((RunCancelled, ModelError)):
                 crew.kickoff(run_id=run_id, cancel=token)
         result = crew.kickoff(run_id=run_id)
-        return [(task.raw, task.tool_traces) for task in result.tasks_output], result.token_usage
+        assert journal.run(run_id).usage == result.token_usage
+        said = [each.output for each in result.tool_traces] + list(map(str, result.tasks_output))
+        return said, result.token_usage
 
     unbroken = run("whole", None)
     assert unbroken[1].successful_requests > 12
