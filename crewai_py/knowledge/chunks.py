@@ -20,6 +20,7 @@ _CUTS = [
     for cut in (r"\n\n", r"\n", r"[.!?] |[。！？।؟]", r"\s", r"\D(?=\D)")
 ]
 _CONTROLS = re.compile(r"\x1b\[[\d;]*m|[\0-\x08\x0e-\x1f\x7f\xad\ufeff]")
+_PIECE = re.compile(r".{1,1000}[\u0300-\u036f]{0,4}", re.DOTALL)
 _BLANK = re.compile(r"(?:[^\S\n]{0,200}\n)*+")
 
 
@@ -33,7 +34,10 @@ def clean(text: str) -> str:
     if not text.isprintable():
         # JSON and Excel can hold half of a UTF-16 pair, and no store or model can.
         text = _CONTROLS.sub("", text).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return unicodedata.normalize("NFC", text)
+    if text.isascii():
+        return text
+    # In pieces, since it takes quadratic time over a run of accents.
+    return "".join(unicodedata.normalize("NFC", piece) for piece in _PIECE.findall(text))
 
 
 def chunks(blocks: Iterable[Block], size: int) -> Iterator[Chunk]:

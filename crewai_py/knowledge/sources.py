@@ -86,7 +86,7 @@ class Listing:
     def __init__(self, roots: Iterable[Source], suffixes: Collection[str], own: str | None) -> None:
         self.sources: dict[str, Source] = {}
         self.warnings: list[str] = []
-        self._own = own
+        self._own = {f"{own}{end}" for end in ("", "-wal", "-shm", "-journal", "-lock") if own}
         self._folders: set[tuple[int, int]] = set()
         files: set[str] = set()
         unknown: dict[str, list[str]] = {}
@@ -148,7 +148,7 @@ class Listing:
                     yield from self._walk(entry.path, inner, status, depth + 1)
                 elif not stat.S_ISREG(status.st_mode):
                     raise OSError(0, "It is a pipe, socket or device")
-                elif not (self._own and entry.path.startswith(self._own)):
+                elif entry.path not in self._own:
                     yield Source(inner, "path", entry.path, False, _stamp(status))
             except OSError as error:
                 self.warnings.append(clean(f"Left out {inner}. {error.strerror}."))

@@ -64,6 +64,7 @@ def test_cells_get_the_names_that_a_person_would_give_them(path, content, last):
     [
         ("lamp,12\ndesk,30", "lamp | 12\ndesk | 30", "Row 1 looks like data"),
         ("A,B\nitem,cost\nlamp,12\nmat,3", "A: mat\nB: 3", "Row 2 has words above figures"),
+        ("item,cost\nlamp,1\n\nname,age\nAda,36", "name: Ada\nage: 36", "Row 4 was read as the"),
         ("a,b\nx,y\nz,w\nDoe, Jo,v", "a: Doe\nb: Jo\ncolumn C: v", "Row 4 has more cells"),
     ],
 )

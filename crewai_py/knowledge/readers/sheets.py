@@ -25,6 +25,7 @@ _NO_FIGURE = re.compile(r"n/?a|nan|null|none|tb[acd]|unknown|[-–—?]+|#\S+[!?
 
 _NO_HEADER = "looks like data and not a header, so the columns have no names. Add a row of names."
 _SECOND_HEADER = "has words above figures, and was read as data. If it is a header, put it first."
+_NEW_TABLE = "was read as the header of another table. If it is data, remove the gap above it."
 _TOO_WIDE = "has more cells than the header. Put quotes around a value that holds the separator."
 
 
@@ -35,12 +36,13 @@ class Row(NamedTuple):
 
 
 def read_rows(document: Document, rows: list[Row], sheet: str = "") -> Iterator[Block]:
+    above: list[Row] = []
     for table in _tables([row for row in rows if row.cells]):
         start, end = _find_header(table)
         names, data = _names(table[start:end]), table[end:]
-        for row, doubt in _doubts(table, names, data, in_csv=not sheet):
+        for row, doubt in _doubts(above, table, names, data, in_csv=not sheet):
             document.warn(doubt, f"Row {row.number}{sheet and f' of {sheet}'} {doubt}")
-        data = data if names else []
+        above, data = table, data if names else []
         # The header is a passage too, unless the rows repeat all of it.
         used = {at for row in data for at in row.cells}
         repeated = all(at in used and not name.endswith("…") for at, name in names.items())
@@ -53,8 +55,10 @@ def read_rows(document: Document, rows: list[Row], sheet: str = "") -> Iterator[
 
 
 def _doubts(
-    table: list[Row], names: dict[int, str], data: list[Row], in_csv: bool
+    above: list[Row], table: list[Row], names: dict[int, str], data: list[Row], in_csv: bool
 ) -> Iterator[tuple[Row, str]]:
+    if above[1:] and above[-1].cells.keys() == table[0].cells.keys():  # "desk,free" is data.
+        yield table[0], _NEW_TABLE
     if not names and table[1:] and not all(map(_is_title, table)):
         yield table[0], _NO_HEADER
     if names and data[1:] and all(_heads_figures(data[0], row) for row in data[1:4]):
