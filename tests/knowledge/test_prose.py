@@ -49,6 +49,11 @@ def test_markdown_is_cut_at_its_headings_however_it_was_saved(tmp_path, saved):
     ]
 
 
+def test_a_heading_may_have_a_no_break_space(tmp_path):
+    [(place, _)], _ = read(tmp_path / "a.md", "#\xa0Paid\xa0leave\n28 days.")
+    assert place == "Paid leave, lines 1-2"
+
+
 def test_long_text_is_cut_at_paragraphs_and_then_at_sentences(tmp_path):
     one, two = "First words here. " * 3, "Then a longer sentence goes on for a while. "
     assert read(tmp_path / "a.txt", f"{one}\n\n{two * 3}", chunk_chars=100)[0] == [

@@ -10,7 +10,7 @@ from crewai_py._html import Line, attribute, decode_page, html_lines
 from crewai_py.knowledge.document import Block, Document, Outline
 from crewai_py.knowledge.readers.grid import Cell, grid_lines
 
-_HEADING = re.compile(r" {0,3}(#{1,6})[ \t]+(.*)")
+_HEADING = re.compile(r" {0,3}(#{1,6})[ \t\xa0]+(.*)")  # Pasted text has no-break spaces.
 _UNDERLINE = re.compile(r" {0,3}(=+|--+)")
 _NOT_A_TITLE = re.compile(r"$|\s{4}|\s*(?:[-*+=>|#<]|\d+[.)] )")
 _FENCE = re.compile(r"\s*(?:(?:[-*+]|\d+\.) +)?(`{3,}+(?!.*`)|~{3,})")

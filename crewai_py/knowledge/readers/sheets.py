@@ -16,6 +16,7 @@ from crewai_py._text import excerpt
 from crewai_py.knowledge.document import Block, Document
 
 _SAMPLE = 50
+_DASHES = "-–—"
 _FIGURES = {
     "year": re.compile(r"(19|20)\d\d"),
     "date": re.compile(r"\d{1,4}([-/.])\d\d?\1\d{1,4}([ T][\d:.+Z-]+)?|\d{4}-\d\d|\d\d?:[\d:]+"),
@@ -98,6 +99,8 @@ def _find_header(table: list[Row]) -> tuple[int, int]:
     # The first column often has no name.
     usual = {at for at, count in counts.items() if count >= len(wide) / 2} - {min(counts)}
     for at, (row, below) in enumerate(itertools.pairwise([*sample, Row(0, {})])):
+        if _has_subnames(table[at : at + 3]):
+            return at, at + 2
         if _is_caption(row) or (usual and len(usual & row.cells.keys()) <= len(usual) * 2 / 3):
             continue
         if _is_data(row, below):
@@ -110,13 +113,18 @@ def _find_header(table: list[Row]) -> tuple[int, int]:
 
 
 def _names(rows: list[Row]) -> dict[int, str]:
-    if rows[1:] and len(rows[0].cells) < len(rows[1].cells) and not _spans(rows[0]):
+    if rows[1:] and rows[1].cells.keys() - rows[0].cells.keys() and not _spans(rows[0]):
         groups, name = {}, ""  # A group's name stands above the first of its columns alone.
         for at in sorted(rows[0].cells | rows[1].cells):
             groups[at] = name = rows[0].cells.get(at, name)
         rows = [Row(0, groups), *rows[1:]]
     columns = {at: [row.cells.get(at, "") for row in rows] for row in rows for at in row.cells}
-    return {at: excerpt(" ".join(dict.fromkeys(parts)), 300) for at, parts in columns.items()}
+    return {at: _name(*parts) for at, parts in columns.items()}
+
+
+def _name(first: str, *others: str) -> str:
+    parts = [first, *(text for text in others if text.strip(_DASHES))]
+    return excerpt(" ".join(dict.fromkeys(parts)), 300)
 
 
 def _is_title(row: Row) -> bool:
@@ -149,12 +157,27 @@ def _names_groups(row: Row, header: Row) -> bool:
 
 def _has_units(rows: list[Row]) -> bool:
     """Under the header, a row with nothing but a short word above some figures."""
-    return len(rows) == 3 and all(
-        len(text) < 12
-        and not (_figure(text) or _NO_FIGURE.fullmatch(text))
-        and at != min(rows[0].cells)
+    return _has_second_line(rows) and all(len(text) < 12 for text in rows[1].cells.values())
+
+
+def _has_subnames(rows: list[Row]) -> bool:
+    """A header that has lost its merges, as in "Name,Hours," above ",Mon,Tue"."""
+    if not _has_second_line(rows) or _is_caption(rows[0]):
+        return False
+    names, subnames = rows[0].cells.keys(), rows[1].cells.keys()
+    return min(subnames) in names and bool(subnames - names)
+
+
+def _has_second_line(rows: list[Row]) -> bool:
+    """The second of three rows has only words above figures, or a dash, and no row's label."""
+    if len(rows) < 3:
+        return False
+    words = {at: text for at, text in rows[1].cells.items() if text.strip(_DASHES)}
+    return bool(words) and all(
+        not (_figure(text) or _NO_FIGURE.fullmatch(text))
+        and at > min(rows[0].cells)
         and _figure(rows[2].cells.get(at, ""))
-        for at, text in rows[1].cells.items()
+        for at, text in words.items()
     )
 
 
