@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from crewai_py.task import Stage, Task
     from crewai_py.tools.base import Tool, tool
     from crewai_py.tools.context import ToolContext, ToolResult
+    from crewai_py.verbs.scorecard import Scorecard, ScoredRun
 
 __all__ = [
     "LLM",
@@ -84,6 +85,8 @@ __all__ = [
     "RunNotFound",
     "RunPaused",
     "RunStream",
+    "Scorecard",
+    "ScoredRun",
     "Stage",
     "StopRun",
     "Task",
@@ -130,5 +133,6 @@ __getattr__, __dir__ = lazy_names(
         ".task": "Stage Task",
         ".tools.base": "Tool tool",
         ".tools.context": "ToolContext ToolResult",
+        ".verbs.scorecard": "Scorecard ScoredRun",
     },
 )

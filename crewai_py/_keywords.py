@@ -1,15 +1,17 @@
-"""Turns a misspelt or missing keyword into an error that names the fix."""
+"""Keywords: filling them from a config, and naming the fix for a misspelt or missing one."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar, cast
 
+from crewai_py._checks import expect
 from crewai_py.errors import ConfigError
 
 F = TypeVar("F", bound=Callable[..., Any])
+C = TypeVar("C", bound=type)
 
 
 def suggestion(name: str, choices: Collection[str]) -> str:
@@ -49,6 +51,34 @@ def strict_keywords(target: F) -> F:
 
         return cast(F, checked_async)
     return cast(F, checked)
+
+
+def takes_config(target: C) -> C:
+    """Let `config=`, a mapping of keywords, fill those that a call leaves out or sets to None.
+
+    If the mapping has an `origin`, as the entries of a YAML file do, errors name it.
+    """
+    declared: Any = target
+    build = declared.__init__
+    names = list(inspect.signature(build).parameters)[1:]
+
+    @functools.wraps(build)
+    def configured(self: Any, /, *args: Any, config: Any = None, **keywords: Any) -> None:
+        ok = isinstance(config, Mapping | None)
+        expect(ok, f"{target.__name__}(config=)", "a dict of its keywords", config)
+        for key, value in (config or {}).items():
+            left_empty = value is None and key in names
+            if not left_empty and keywords.get(key) is None and key not in names[: len(args)]:
+                keywords[str(key)] = value
+        try:
+            build(self, *args, **keywords)
+        except ConfigError as error:
+            if origin := getattr(config, "origin", None):
+                raise ConfigError(f"{error} Its config= is {origin}.") from None
+            raise
+
+    declared.__init__ = configured
+    return target
 
 
 def _mistake(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> str:

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 from crewai_py._checks import (
     as_list,
-    expect,
     expect_callable,
     expect_choice,
     expect_count,
@@ -19,15 +16,15 @@ from crewai_py._checks import (
     expect_positive,
     expect_text,
 )
-from crewai_py._keywords import strict_keywords
+from crewai_py._keywords import strict_keywords, takes_config
 from crewai_py.agentic import AgenticLoop
-from crewai_py.errors import ConfigError
 from crewai_py.guardrails import GuardrailLike
 from crewai_py.hooks import Hooks
 from crewai_py.llm.adapters import checked_llm
 from crewai_py.llm.base import Prompt
 from crewai_py.llm.images import ImageSource
 from crewai_py.prompts import Prompts
+from crewai_py.remembering import KnowledgeSetting, MemoryLike, as_knowledge, checked_memory
 from crewai_py.run.blocking import run_blocking
 from crewai_py.run.launch import RunOptions
 from crewai_py.run.limits import Limits
@@ -35,36 +32,6 @@ from crewai_py.run.outputs import CrewOutput
 from crewai_py.run.rates import RateLimit, as_rate_limit
 from crewai_py.run.stream import RunStream
 from crewai_py.tools.base import as_tools
-
-C = TypeVar("C", bound=type)
-
-
-def takes_config(target: C) -> C:
-    """Let `config=`, a mapping of keywords, fill those that a call leaves out or sets to None.
-
-    If the mapping has an `origin`, as the entries of a YAML file do, errors name it.
-    """
-    declared: Any = target
-    build = declared.__init__
-    names = list(inspect.signature(build).parameters)[1:]
-
-    @functools.wraps(build)
-    def configured(self: Any, /, *args: Any, config: Any = None, **keywords: Any) -> None:
-        ok = isinstance(config, Mapping | None)
-        expect(ok, f"{target.__name__}(config=)", "a dict of its keywords", config)
-        for key, value in (config or {}).items():
-            left_empty = value is None and key in names
-            if not left_empty and keywords.get(key) is None and key not in names[: len(args)]:
-                keywords[str(key)] = value
-        try:
-            build(self, *args, **keywords)
-        except ConfigError as error:
-            if origin := getattr(config, "origin", None):
-                raise ConfigError(f"{error} Its config= is {origin}.") from None
-            raise
-
-    declared.__init__ = configured
-    return target
 
 
 class MessageOptions(RunOptions, total=False):
@@ -100,6 +67,10 @@ class Agent:
     """Tools or plain functions."""
     tool_mode: str = "auto"
     """How tools are called: "native", "react" (in text), or "auto" (native where it works)."""
+    memory: MemoryLike = None
+    """A `Memory` of its own, or True for a new one. By default the crew's; with False, none."""
+    knowledge: KnowledgeSetting = ()
+    """Documents that it answers from, besides the crew's: `Knowledge` objects, paths or URLs."""
     max_iter: int = 25
     """Turns for one answer. After them the model is asked once more, with tools off."""
     max_execution_time: float | None = None
@@ -147,6 +118,8 @@ class Agent:
         self.tools = as_tools(self.tools, f"The agent {self.role.strip()!r}")
         self.max_rpm = as_rate_limit(self.max_rpm, "Agent(max_rpm=)")
         self.llm = checked_llm(self.llm, "Agent(llm=)")
+        self.memory = checked_memory(self.memory, "Agent(memory=)")
+        self.knowledge = as_knowledge(self.knowledge, "Agent(knowledge=)")
 
     def kickoff(self, messages: Prompt, **options: Unpack[MessageOptions]) -> CrewOutput:
         """Answer a text, or the last of a list of messages, with no task or crew to declare."""

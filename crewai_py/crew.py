@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
 from crewai_py._keywords import strict_keywords
+from crewai_py.agent import MessageOptions
 from crewai_py.process.casting import Casting
 from crewai_py.process.crew_run import CrewRun
 from crewai_py.process.declaration import CrewDeclaration
@@ -17,7 +19,10 @@ from crewai_py.run.stream import RunStream
 from crewai_py.task import Task
 
 if TYPE_CHECKING:
+    from crewai_py.conversation import Conversation
     from crewai_py.process.batch import BatchOptions, BatchOutput
+    from crewai_py.verbs.scorecard import Scorecard
+    from crewai_py.verbs.scoring import Checks
 
 Inputs = Mapping[str, Any]
 
@@ -93,6 +98,59 @@ class Crew(CrewDeclaration):
         """As in CrewAI: fork this crew's latest run at a task, given as itself or by its name."""
         source = run_blocking(latest_run(Casting(self), launch_of(inputs, options, self), task_id))
         return self.fork(source, at=task_id, inputs=inputs, **options)
+
+    def train(
+        self,
+        n_iterations: int,
+        filename: str | os.PathLike[str],
+        inputs: Inputs | None = None,
+        **options: Unpack[RunOptions],
+    ) -> dict[str, list[str]]:
+        """Run with a person reviewing each answer, and add their feedback to the JSON `filename`.
+
+        That file becomes this crew's `training`. Returns its advice, by role.
+        """
+        from crewai_py.verbs.training import train
+
+        return run_blocking(train(self, n_iterations, filename, launch_of(inputs, options, self)))
+
+    def test(
+        self,
+        n_iterations: int = 3,
+        eval_llm: Any = None,
+        inputs: Inputs | None = None,
+        *,
+        checks: Checks = (),
+        pass_score: float = 8,
+        **options: Unpack[RunOptions],
+    ) -> Scorecard:
+        """Run several times. `eval_llm` scores each task, and `checks` each run, from 0 to 10.
+
+        With neither, the crew's own model is the judge.
+        """
+        from crewai_py.verbs.scoring import score_crew
+
+        casting, launch = Casting(self, "test"), launch_of(inputs, options, self)
+        return run_blocking(score_crew(casting, launch, n_iterations, eval_llm, checks, pass_score))
+
+    def chat(
+        self, llm: Any = None, *, id: str | None = None, **options: Unpack[MessageOptions]
+    ) -> Conversation:
+        """A conversation with a host on `llm`, who asks for this crew's inputs and then runs it."""
+        from crewai_py.verbs.chat import chat_with
+
+        return chat_with(Casting(self), llm, id, options)
+
+    def reset_memories(
+        self, command_type: str = "all", *, inputs: Inputs | None = None, owner: str | None = None
+    ) -> None:
+        """Empty the "memory", the "knowledge" indexes, the "agent_knowledge" alone, or "all".
+
+        Of each memory, only the scope goes that a run with these `inputs` and `owner` would use.
+        """
+        from crewai_py.verbs.resetting import reset
+
+        reset(Casting(self), command_type, inputs, owner)
 
     def _prepare(self, inputs: Inputs | None, options: RunOptions) -> CrewRun:
         return CrewRun(Casting(self), launch_of(inputs, options, self))

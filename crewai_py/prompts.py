@@ -25,6 +25,8 @@ class Prompts:
     system: str = "You are {role}.\n\n{backstory}\n\nYour goal: {goal}"
     task: str = (
         "The plan to follow:\n{plan}\n\n"
+        "What you remember, which may or may not bear on this:\n{memories}\n\n"
+        "Passages from the documents, each under its [source]:\n{passages}\n\n"
         "Results of earlier work:\n{context}\n\n"
         "Facts that tools found earlier:\n{facts}\n\n"
         "{description}\n\n"
@@ -35,6 +37,17 @@ class Prompts:
     )
     context_item: str = "## {name}\n{output}"
     answer_format: str = "Give your final answer as JSON that matches this schema:\n{schema}"
+
+    # Memory and training
+
+    memory_entry: str = "Task: {description}\nAnswer: {answer}"
+    """How a task's answer is saved."""
+    memory_item: str = "- {memory}"
+    remember: str = "Save something that will matter in later tasks or conversations."
+    remembered: str = "Noted."
+    recall: str = "Search what you remember from earlier tasks and conversations."
+    nothing_recalled: str = "You remember nothing about that."
+    advice: str = "Follow this feedback, which people gave on your earlier work:\n{advice}"
 
     # Tools, for a model with no native calling
 
@@ -107,6 +120,10 @@ class Prompts:
         "Score from 0 to 100 how well an answer does its task, and say what would improve it.\n\n"
         "Task: {description}\n\nExpected output: {expected_output}\n\n<answer>\n{answer}\n</answer>"
     )
+    score: str = (
+        "Score from 1 to 10 how well an answer does its task.\n\n"
+        "Task: {description}\n\nExpected output: {expected_output}\n\n<answer>\n{answer}\n</answer>"
+    )
     evaluation_format: str = "Give the score and the feedback of this review.\n\n{review}"
 
     # Managing and delegating
@@ -129,6 +146,14 @@ class Prompts:
         "them. Coworkers:\n{coworkers}"
     )
     coworker_unknown: str = "There is no coworker named {name}. Choose one of: {choices}."
+
+    # Chatting with a crew
+
+    host: str = (
+        "You help a person use a crew of agents. When they ask for its work, call run_crew with "
+        "what they have told you. If an argument is missing, ask them for it; never make one up."
+    )
+    run_crew: str = "Run the crew, which does these tasks:\n{tasks}"
 
     def __post_init__(self) -> None:
         for part in dataclasses.fields(self):

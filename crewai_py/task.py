@@ -15,8 +15,8 @@ from crewai_py._checks import (
     expect_instance,
     expect_text,
 )
-from crewai_py._keywords import strict_keywords
-from crewai_py.agent import Agent, takes_config
+from crewai_py._keywords import strict_keywords, takes_config
+from crewai_py.agent import Agent
 from crewai_py.agentic import AgenticLoop
 from crewai_py.errors import ConfigError
 from crewai_py.guardrails import GuardrailLike, as_guardrails

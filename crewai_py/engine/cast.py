@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from crewai_py.agent import Agent
 from crewai_py.agentic import AgenticLoop
@@ -24,6 +24,10 @@ from crewai_py.schema import Shape
 from crewai_py.task import Task
 from crewai_py.tools.base import Tool, loose_name
 
+if TYPE_CHECKING:
+    from crewai_py.knowledge.base import Knowledge
+    from crewai_py.memory.base import Memory
+
 T = TypeVar("T")
 
 
@@ -40,6 +44,11 @@ class Worker:
     prompts: Prompts
     hooks: Sequence[Hooks]
     step_callback: Callable[..., Any] | None
+    memory: Memory | None
+    knowledge: Sequence[Knowledge]
+    memory_scope: str = ""
+    recall_tools: Sequence[Tool] = ()
+    """Those of its memory and knowledge, which it has in every task."""
 
     def step(self, parent: Step, kind: StepKind, name: str, **scope: Any) -> Step:
         """A step in which this agent works. Pass it to `work` when its turn comes."""

@@ -11,9 +11,10 @@ from typing import Annotated, Any
 from crewai_py.engine.cast import Team, Worker, find_worker, no_such_worker, roster
 from crewai_py.engine.feed import feed_for
 from crewai_py.engine.loop import AgentLoop
+from crewai_py.engine.recall import informed
 from crewai_py.engine.tool_call import KEEP_OUTCOME, Outcome
 from crewai_py.engine.tool_memory import ToolMemory
-from crewai_py.engine.toolbox import AgentTool, Toolbox
+from crewai_py.engine.toolbox import AgentTool, Toolbox, prototype
 from crewai_py.engine.transcript import Brief
 from crewai_py.errors import CrewError
 from crewai_py.prompts import render
@@ -34,10 +35,11 @@ def toolbox_for(
     Nobody in the chain is offered as a coworker, so there are no cycles.
     """
     worker = chain[-1]
+    tools = [*tools, *worker.recall_tools]
     if worker.agent.allow_delegation and len(chain) <= team.max_delegation_depth:
         coworkers = [each for each in team.coworkers if each not in chain]
         if coworkers:
-            tools = [*tools, _prototype().bound(team, chain, coworkers, memory)]
+            tools = [*tools, prototype(Delegate).bound(team, chain, coworkers, memory)]
     return Toolbox(worker, tools, memory)
 
 
@@ -88,15 +90,8 @@ class Delegate(AgentTool):
         step.compare(lambda: coworker.given(coworker.agent.tools))
         chain = [*self._chain, coworker]
         toolbox = toolbox_for(self._team, chain, coworker.agent.tools, self._memory)
+        brief = await informed(step, coworker, brief)
         feed = feed_for(step, coworker, aside=True)
         answer = await AgentLoop(step, coworker, brief, "delegation", toolbox, feed).answer()
         step.content["output"] = answer.text
         return Outcome(answer.text)
-
-
-@functools.cache
-def _prototype() -> Delegate:
-    """Reading a signature is slow, so it is done once and the tool is copied."""
-    tool = Delegate()
-    tool._signature  # noqa: B018
-    return tool

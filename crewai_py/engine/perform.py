@@ -17,6 +17,7 @@ from crewai_py.engine.loop import AgentLoop
 from crewai_py.engine.planning import plan_task
 from crewai_py.engine.questions import answer_format
 from crewai_py.engine.reading.structured import read_structured
+from crewai_py.engine.recall import informed
 from crewai_py.engine.tool_memory import ToolMemory
 from crewai_py.engine.transcript import Brief
 from crewai_py.errors import GuardrailError
@@ -30,7 +31,8 @@ from crewai_py.schema import InvalidValue
 
 
 def brief_for(job: Job, team: Team, seen: Sequence[TaskOutput]) -> Brief:
-    facts = distinct(fact for output in seen for fact in output.facts)
+    # Passages that no tool fetched are left out, since each task is given its own.
+    facts = distinct(fact for output in seen for fact in output.facts if fact.tool)
     return Brief(
         job.description,
         job.expected_output,
@@ -67,6 +69,7 @@ async def perform(
     """The accepted answer, with no findings in it yet. Nothing is published here."""
     step.compare(lambda: worker.given(job.tools_of(worker)) | {"context": _summary(brief.context)})
     toolbox = toolbox_for(team, [worker], job.tools_of(worker), memory)
+    brief = await informed(step, worker, brief)
     plan = await plan_task(step, worker, job, brief, toolbox.offered())
     plan = f"{brief.plan}\n\n{plan}".strip()
     brief = replace(brief, plan=plan, answer_format=answer_format(worker, job.shape))

@@ -42,6 +42,7 @@ async def plan_task(
         tools="\n".join(f"- {tool.name}: {tool.description}" for tool in tools),
     )
     planning = Brief(question, context=brief.context, plan=brief.plan, history=brief.history)
+    planning.memories, planning.passages = brief.memories, brief.passages
     work = _reason if worker.agent.reasoning else _write
     return await parent.child("plan").gate(functools.partial(work, worker, planning))
 

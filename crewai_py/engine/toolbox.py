@@ -38,6 +38,14 @@ class AgentTool(Tool, abc.ABC):
     async def perform(self, step: Step, arguments: dict[str, Any]) -> Outcome: ...
 
 
+@functools.cache
+def prototype(kind: type[AgentTool]) -> Any:
+    """Reading a signature is slow, so it is done once and the tool is copied."""
+    tool = kind()
+    tool._signature  # noqa: B018
+    return tool
+
+
 class Toolbox:
     def __init__(self, worker: Worker, tools: Sequence[Tool], memory: ToolMemory) -> None:
         self._worker, self._memory = worker, memory

@@ -30,6 +30,8 @@ class Brief:
     context: Sequence[tuple[str, str]] = ()
     """Names and outputs of earlier work."""
     facts: str = ""
+    memories: str = ""
+    passages: str = ""
     images: Sequence[Image] = ()
     history: Sequence[Message] = ()
     """The earlier turns of a conversation."""
@@ -112,6 +114,8 @@ class Transcript:
             answer_format=brief.answer_format,
             plan=self._cut(brief.plan),
             facts=self._cut(brief.facts),
+            memories=self._cut(brief.memories),
+            passages=self._cut(brief.passages),
             context=context,
         )
         if self._dropped_calls:  # Or the model would do again what it has already done.

@@ -7,10 +7,12 @@ import functools
 from collections.abc import Sequence
 
 from crewai_py.engine.planning import plan_crew
+from crewai_py.engine.recall import open_sources
 from crewai_py.llm.images import ImageSource
 from crewai_py.llm.messages import Message
 from crewai_py.process.bookends import after_kickoff, before_kickoff
 from crewai_py.process.casting import Casting
+from crewai_py.process.filling import team_and_jobs
 from crewai_py.process.scheduler import Scheduler
 from crewai_py.run.findings import with_findings
 from crewai_py.run.launch import Inputs, Launch, as_listeners
@@ -46,7 +48,7 @@ class CrewRun:
         return self._result(step)
 
     def _cast(self, inputs: Inputs) -> Scheduler:
-        team, jobs = self.casting.fill(inputs, self.images)
+        team, jobs = team_and_jobs(self.casting, inputs, self.images)
         team.history = self.history
         if self.launch.user_messages and not self.casting.mentions("message"):
             team.message = self.launch.user_messages[-1]
@@ -59,6 +61,7 @@ class CrewRun:
             step.rescope(inputs=await before_kickoff(step, crew.before_kickoff_callbacks))
         scheduler = self._scheduler or self._cast(step.scope.inputs)
         team = scheduler.team
+        await open_sources(step, team)
         if planner:
             team.plan = await plan_crew(step, team.workers[planner], scheduler.jobs)
         final = self._final = await scheduler.run(step) or TaskOutput()

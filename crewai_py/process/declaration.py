@@ -25,6 +25,7 @@ from crewai_py.hooks import Hooks
 from crewai_py.journal.base import Journal
 from crewai_py.llm.adapters import checked_llm
 from crewai_py.prompts import Prompts
+from crewai_py.remembering import KnowledgeSetting, MemoryLike, as_knowledge, checked_memory
 from crewai_py.run.events import Progress
 from crewai_py.run.launch import OnEvent, as_listeners
 from crewai_py.run.limits import Limits
@@ -52,6 +53,12 @@ class CrewDeclaration:
     name: str = ""
     llm: Any = None
     """For agents that name no model."""
+    memory: MemoryLike = None
+    """A `Memory`, or True for one that lasts as long as this object."""
+    knowledge: KnowledgeSetting = ()
+    """Documents that every agent answers from: `Knowledge` objects, paths or URLs."""
+    training: str | os.PathLike[str] | None = None
+    """A file that `train` wrote. Its advice is read at each kickoff, and given to the agents."""
 
     process: Process | str | None = None
     """By default sequential, or staged if there are `stages`."""
@@ -117,6 +124,8 @@ class CrewDeclaration:
         self.hooks = as_list(self.hooks, "Crew(hooks=)", Hooks)
         self.guardrails = as_guardrails(self.guardrails, "Crew(guardrails=)")
         self.max_rpm = as_rate_limit(self.max_rpm, "Crew(max_rpm=)")
+        self.memory = checked_memory(self.memory, "Crew(memory=)")
+        self.knowledge = as_knowledge(self.knowledge, "Crew(knowledge=)")
         as_listeners(self.on_event, "Crew")
         expect_text(self.name, "Crew(name=)")
         expect_count(self.max_workers or 0, "Crew(max_workers=)")
@@ -126,8 +135,9 @@ class CrewDeclaration:
         expect_instance(self.limits, Limits, "Crew(limits=)")
         expect_instance(self.prompts, Prompts, "Crew(prompts=)")
         expect_instance(self.logger, logging.Logger, "Crew(logger=)")
-        ok = isinstance(self.output_dir, str | os.PathLike | None)
-        expect(ok, "Crew(output_dir=)", "a path", self.output_dir)
+        for name in ("output_dir", "training"):
+            ok = isinstance(path := getattr(self, name), str | os.PathLike | None)
+            expect(ok, f"Crew({name}=)", "a path", path)
         for name in ("step_callback", "task_callback", "on_progress"):
             expect_callable(getattr(self, name), f"Crew({name}=)")
         for name in ("before_kickoff_callbacks", "after_kickoff_callbacks"):

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from crewai_py.engine.cast import Job, Team, Worker
 from crewai_py.engine.checks import guardrail_check
 from crewai_py.engine.feed import feed_for
+from crewai_py.engine.memorize import memorize
 from crewai_py.engine.perform import blank_output, brief_for, first_rejection, perform
 from crewai_py.engine.publish import publish
 from crewai_py.engine.tool_memory import ToolMemory
@@ -43,6 +44,7 @@ class Scheduler:
             team.workers[casting.manager], team, crew.max_reviews, self._workers
         )
         self._memory = ToolMemory(cache_all=crew.cache)
+        self._memorizes = not casting.trial and bool(casting.memories())
         self._outputs: dict[int, TaskOutput] = {}
         self._committed: list[TaskOutput] = []
         self._blocking: set[int] = set()
@@ -81,6 +83,8 @@ class Scheduler:
             await side_by_side(wave, jobs, self._workers)
             for index in indices:
                 self._commit(index, memories[index], optional)
+                if self._memorizes and (output := self._outputs[index]).status == "completed":
+                    await memorize(parent, steps[index], self.jobs[index], self.team, output)
 
     def _commit(self, index: int, memory: ToolMemory, optional: bool) -> None:
         output = self._outputs[index]

@@ -125,6 +125,8 @@ def _describe(event: Event, content: Any) -> tuple[str, str] | None:
             return f"  {event.name}({_brief(content['arguments'])})", ""
         case ["tool" | "delegation" | "plan", "completed"]:
             return f"  -> {_brief(content.get('output', ''))}", _DIM
+        case ["recall", "completed"]:
+            return f"  from {event.name}: {_brief(content['output'])}", _DIM
         case ["guardrail", "blocked"] | ["structured", "repair"]:
             return f"  answer rejected by {event.name}: {_brief(content['feedback'])}", _YELLOW
     return None

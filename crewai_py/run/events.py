@@ -23,6 +23,9 @@ StepKind = Literal[
     "wave",  # tasks, or a turn's tool calls, that run side by side
     "task",
     "condition",
+    "ingest",  # of knowledge
+    "recall",  # from memory or knowledge
+    "save",  # to memory
     "plan",
     "assignment",  # a manager's choice of who works
     "delegation",

@@ -92,7 +92,7 @@ class Node:
         self.prefix = key
         """Of its children's keys."""
         self.trail: list[Any] = []
-        """Child steps, facts, tool traces, `Spend`s, warnings and `Pending`s."""
+        """Child steps, facts, tool traces, `Spend`s, `Note`s, warnings and `Pending`s."""
         self.attrs: dict[str, Any] = {}
         self.content: dict[str, Any] = {}
         """Bodies, for the listeners that ask for them."""

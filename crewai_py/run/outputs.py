@@ -24,7 +24,7 @@ class ToolTrace:
     """In seconds."""
     cached: bool = False
     delegated: bool = False
-    """The call asked a coworker, so `output` is a model's text."""
+    """The call asked a coworker or the memory, so `output` is a model's text."""
     agent: str = ""
     step: str = ""
     """The call's key in the run; empty if the tool did not run."""

@@ -24,7 +24,7 @@ Body = dict[str, Any]
 _TESTS_ONLY = ("agent", "tools", "context")
 _FAILED_TASK = ("task", "failed")
 _WHOLE = ("tool", "llm_call", "publish", "delegation")
-_EFFECTS = ("llm_call", "tool", "decision", "task", "step")
+_EFFECTS = ("llm_call", "tool", "decision", "recall", "task", "step")
 
 
 class Writer(Protocol):

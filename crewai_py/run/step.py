@@ -191,14 +191,18 @@ class Step(Node):
     def will_replay(self, keep: Keep[Any]) -> bool:
         """Whether the gate will give this step's recorded result instead of doing its work."""
         record = self.scope.record
-        entry = record and record.finished.get(self.key)
-        return bool(
-            record and entry and (keep.effect or not record.rehearsal or "inherited" in entry)
-        )
+        if not record or self.key not in record.finished:
+            return False
+        return keep.effect or not record.rehearsal or self.is_inherited()
 
     def is_only_read(self) -> bool:
         """Whether the run had finished before, so that nothing may be done anew."""
         return bool(self.scope.record and self.scope.record.writer.read_only)
+
+    def is_inherited(self) -> bool:
+        """Whether a fork took this step over from another run."""
+        record = self.scope.record
+        return bool(record and "inherited" in record.finished.get(self.key, ()))
 
     def is_whole(self) -> bool:
         """Whether every step that it started ended well."""

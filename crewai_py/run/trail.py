@@ -17,11 +17,22 @@ class Spend(NamedTuple):
     usage: Usage
 
 
+class Note(NamedTuple):
+    """Something to be remembered, once the task whose key is `task` has succeeded."""
+
+    id: str
+    text: str
+    agent: str
+    task: str
+
+
 def store_findings(items: Iterable[Any]) -> list[dict[str, Any]]:
     stored: list[dict[str, Any]] = []
     for item in items:
         if isinstance(item, Spend):
             stored.append({"usage": fields_of(item.usage), "agent": item.agent})
+        elif isinstance(item, Note):
+            stored.append({"note": item._asdict()})
         elif isinstance(item, ToolTrace):
             stored.append({"trace": fields_of(item)})
         elif isinstance(item, Fact):
@@ -39,6 +50,8 @@ def load_findings(stored: Iterable[dict[str, Any]]) -> list[Any]:
         match each:
             case {"usage": usage, "agent": agent}:
                 items.append(Spend(agent, Usage(**usage)))
+            case {"note": note}:
+                items.append(Note(**note))
             case {"trace": trace}:
                 items.append(ToolTrace(**trace))
             case {"fact": fact}:

@@ -4,7 +4,7 @@ import re
 
 from tests.support.shared import ROOT
 
-FAULTS = {*range(1, 27), 29, 30, 36, 37}
+FAULTS = {*range(1, 35), 36, 37}
 
 
 def test_every_known_fault_has_a_test():

@@ -14,9 +14,9 @@ LAYERS = [  # From the bottom. A module imports from its own row and those befor
     "run journal",
     "llm",
     "tools search memory knowledge",
-    "agent task guardrails prompts hooks agentic grounding",
+    "agent task guardrails prompts hooks agentic grounding remembering",
     "engine",
-    "crew conversation process flow",
+    "crew conversation verbs process flow",
     "compat project server mcp a2a observe integrations testing",
     "crewai_py",  # The package's own `__init__`, which names everything.
 ]

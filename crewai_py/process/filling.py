@@ -1,0 +1,148 @@
+"""Fills a cast crew with one run's inputs, and finds the mistakes that only then show."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from crewai_py._checks import as_list
+from crewai_py._template import fill
+from crewai_py.agent import Agent
+from crewai_py.engine.cast import Job, Team, Worker
+from crewai_py.engine.checks import review_inputs
+from crewai_py.engine.publish import filled_path, output_path
+from crewai_py.engine.recall_tools import recall_tools
+from crewai_py.errors import ConfigError
+from crewai_py.llm.images import Image, ImageSource
+from crewai_py.process.casting import Casting
+from crewai_py.process.declaration import CrewDeclaration
+from crewai_py.prompts import DEFAULT_PROMPTS, render
+from crewai_py.run.launch import Inputs
+from crewai_py.run.outputs import TaskOutput
+from crewai_py.tools.base import as_tools, loose_name
+
+
+def team_and_jobs(
+    casting: Casting, inputs: Inputs, images: Sequence[ImageSource] = ()
+) -> tuple[Team, list[Job]]:
+    """Every job gets `images` besides its own."""
+    crew, schedule = casting.crew, casting.schedule
+    workers = {agent: _worker(casting, agent, inputs) for agent in casting.agents}
+    coworkers = [workers[agent] for agent in casting.coworkers]
+    if casting.manager or any(agent.allow_delegation for agent in casting.coworkers):
+        _refuse_twins(coworkers)
+    team = Team(coworkers, workers, crew.max_delegation_depth, crew.cache, crew.task_callback)
+    shared = [Image.load(image) for image in images]
+    jobs = [_job(casting, i, workers, inputs, shared) for i in range(len(schedule.tasks))]
+    for worker in workers.values():
+        _refuse_taken_names(worker, jobs)
+    for wave in (wave for group in schedule.groups for wave in group.waves if wave[1:]):
+        _refuse_shared_file([jobs[index] for index in wave])
+    for evaluator in casting.evaluators:
+        if isinstance(evaluator, CrewDeclaration):
+            _check_reviewing_crew(evaluator, inputs)
+    return team, jobs
+
+
+def _worker(casting: Casting, agent: Agent, inputs: Inputs) -> Worker:
+    crew, where = casting.crew, f"The agent {agent.role.strip()!r}"
+    prompts = agent.prompts or crew.prompts or DEFAULT_PROMPTS
+    persona = {
+        name: fill(getattr(agent, name) or "", inputs, where).strip()
+        for name in ("role", "goal", "backstory")
+    }
+    if agent.system_prompt is None:
+        system = render(prompts.system, **persona)
+    else:
+        system = fill(agent.system_prompt, {**inputs, **persona}, where)
+    persona["system_prompt"] = agent.system_prompt or ""
+    if advice := casting.advice.get(agent.role.strip()):
+        persona["advice"] = "\n".join(f"- {each}" for each in advice)
+        system += "\n\n" + render(prompts.advice, advice=persona["advice"])
+    worker = Worker(
+        agent,
+        persona["role"],
+        persona,
+        system,
+        casting.models[agent],
+        prompts,
+        hooks=as_list(crew.hooks, "") + as_list(agent.hooks, ""),
+        step_callback=agent.step_callback or crew.step_callback,
+        memory=casting.memory_of(agent),
+        knowledge=list(dict.fromkeys(as_list(agent.knowledge, "") + as_list(crew.knowledge, ""))),
+    )
+    worker.recall_tools = recall_tools(worker)
+    return worker
+
+
+def _job(
+    casting: Casting,
+    index: int,
+    workers: Mapping[Agent, Worker],
+    inputs: Inputs,
+    images: list[Image],
+) -> Job:
+    task, name = casting.schedule.tasks[index], casting.schedule.names[index]
+    agent = casting.assigned[index]
+    where = f"The task {name!r}"
+    own_images = [fill(x, inputs, where) if isinstance(x, str) else x for x in task.images]
+    return Job(
+        task,
+        name,
+        description=fill(task.description, inputs, where).strip(),
+        expected_output=fill(task.expected_output or "", inputs, where).strip(),
+        worker=workers[agent] if agent else None,
+        tools=task.tools,
+        loop=task.loop,
+        human_input=task.human_input or casting.trial == "train",
+        shape=task._shape(),
+        guardrails=casting.guardrails[index],
+        images=[*map(Image.load, own_images), *images],
+        output_file=_output_file(casting.crew, task.output_file, inputs, name),
+    )
+
+
+def _output_file(
+    crew: CrewDeclaration, template: str | os.PathLike[str] | None, inputs: Inputs, task: str
+) -> Path | None:
+    if not template:
+        return None
+    root, where = Path(crew.output_dir) if crew.output_dir else None, f"The output file of {task!r}"
+    return output_path(filled_path(template, inputs, where), root, where)
+
+
+def _refuse_taken_names(worker: Worker, jobs: Sequence[Job]) -> None:
+    if worker.recall_tools:
+        where = f"With its memory and knowledge, the agent {worker.role!r}"
+        of_tasks = [job.tools for job in jobs if job.tools and job.worker in (worker, None)]
+        for tools in (worker.agent.tools, *of_tasks):
+            as_tools([*tools, *worker.recall_tools], where)
+
+
+def _refuse_twins(coworkers: Sequence[Worker]) -> None:
+    counts = Counter(loose_name(each.role) for each in coworkers)
+    if twins := [each.role for each in coworkers if counts[loose_name(each.role)] > 1]:
+        raise ConfigError(
+            f"Two agents have the role {twins[0]!r}. Work is handed out by role, so change one."
+        )
+
+
+def _refuse_shared_file(wave: Sequence[Job]) -> None:
+    counts = Counter(job.output_file for job in wave if job.output_file)
+    if rivals := [job for job in wave if job.output_file and counts[job.output_file] > 1]:
+        raise ConfigError(
+            f"{rivals[0].name!r} would write {rivals[0].output_file} while another task does. "
+            "Give each its own output_file."
+        )
+
+
+def _check_reviewing_crew(crew: CrewDeclaration, inputs: Inputs) -> None:
+    casting = Casting(crew)
+    if not casting.mentions("answer"):
+        raise ConfigError(
+            "The crew given as AgenticLoop(evaluator=) would never see the answer. "
+            "Put {answer} in the description of one of its tasks."
+        )
+    team_and_jobs(casting, {**inputs, **review_inputs(TaskOutput())})
