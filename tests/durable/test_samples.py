@@ -1,0 +1,71 @@
+"""What a release has stored opens whole, and goes on, in every later one."""
+
+import hashlib
+import json
+import shutil
+from datetime import date
+from decimal import Decimal
+
+import pytest
+
+from crewai_py import Conversation
+from crewai_py.journal import SQLiteJournal
+from crewai_py.testing import replay
+from tests.durable.sampled import SAMPLES, Books, Closing, Receipt, greeter, greetings, shop
+
+
+@pytest.fixture(params=[1])
+def journal(request, tmp_path):
+    with SQLiteJournal(shutil.copy(SAMPLES / f"journal-{request.param}.db", tmp_path)) as opened:
+        yield opened
+
+
+@pytest.mark.parametrize(
+    ("run_id", "decision", "effects", "calls"),
+    [
+        ("completed", None, [], 0),
+        ("fork", None, [], 0),
+        ("failed", None, [], 1),
+        ("paused", {}, ["refund"], 2),
+        ("in-doubt", {"result": "Refunded."}, [], 2),
+    ],
+)
+def test_a_stored_run_goes_on_from_where_it_was(run_id, decision, effects, calls, journal):
+    run, done = journal.run(run_id), []
+    if decision is not None:
+        journal.decide(run_id, *run.pending, **decision)
+    crew = shop(done)
+    result = crew.kickoff(run_id=run_id, owner=run.owner, journal=journal)
+    assert (result.value, result.facts[0].claim) == (Receipt(250), "Order A7 was 250 €.")
+    assert (done, len(crew.agents[0].llm.requests)) == (effects, calls)
+    assert journal.verify(run_id)
+
+
+def test_a_stored_flow_keeps_its_types(journal):
+    journal.decide("flow", *journal.run("flow").pending, result="Bo")
+    books = Books(date(2026, 5, 4), [Decimal("12.50")])
+    assert Closing(journal=journal).kickoff(run_id="flow") == ("Bo", books)
+
+
+def test_a_stored_conversation_and_batch_go_on(journal):
+    assert Conversation(greeter(), id="chat", journal=journal).send("Again.").raw == "Heard 3."
+    rows = [{"name": "Ann"}, {"name": "Bo"}]
+    batch = greetings().kickoff_for_each(rows, journal=journal, run_id="rows")
+    assert [row.output.replayed for row in batch] == [True, False]
+
+
+def test_a_recording_and_an_export_replay(journal, tmp_path):
+    journal.export("completed", tmp_path / "export.jsonl")
+    for path in (SAMPLES / "recording-1.jsonl", tmp_path / "export.jsonl"):
+        assert replay(shop(effects := []), path).value == Receipt(250)
+        assert effects == []
+
+
+def test_hashes_are_as_the_manual_says(journal):
+    previous = ""
+    for line in journal.export("completed").splitlines():
+        link, text = json.loads(line), line.partition(',"entry":')[2][:-1]
+        covered = f"{previous}\ncompleted\n{link['number']}\n{text}"
+        previous = hashlib.sha256(covered.encode()).hexdigest()
+        assert previous == link["hash"]
+    assert previous == journal.verify("completed")
