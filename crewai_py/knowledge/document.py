@@ -11,7 +11,10 @@ from crewai_py._text import encoding_of, excerpt
 # One long cell or header can be repeated in every row, so a file's size does not bound its text.
 MAX_CHARS = 200_000_000
 MAX_PIECES = 2_000_000
-"""Lines or passages of a document, and elements in an XML tree."""
+"""Lines, rows, objects or passages of a document, and elements in an XML tree.
+
+A reader counts its own kind first, by a scan that is far quicker than reading.
+"""
 MAX_DEPTH = 100
 
 

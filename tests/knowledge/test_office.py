@@ -158,3 +158,19 @@ def crossed_merges():
 def test_a_file_past_a_limit_or_damaged_is_refused(tmp_path, name, make, cause):
     with pytest.raises(ConfigError, match=f"Cannot read {name}.*{cause}"):
         read(tmp_path / name, make())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "make", "cause"),
+    [
+        ("a.txt", lambda n: "a\n" * n, "lines"),
+        ("a.html", lambda n: "<p>a" * n, "lines"),
+        ("a.json", lambda n: "[" + '{"a":1},' * n, "objects"),
+        ("a.xlsx", lambda n: xlsx("".join(f"<row><c><v>{i}</v></row>" for i in range(n))), "rows"),
+    ],
+)
+def test_too_many_pieces_are_refused_before_they_are_parsed(tmp_path, name, make, cause):
+    """The JSON and the XML are broken, which a parser would report first."""
+    with pytest.raises(ConfigError, match=f"2,000,000 {cause}"):
+        read(tmp_path / name, make(2_001_000))

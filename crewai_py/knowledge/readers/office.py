@@ -68,22 +68,30 @@ class Package:
 
     def elements(self, part: str, *names: str, optional: bool = False) -> Iterator[Element]:
         """The outermost elements of these names, one at a time, and never the whole tree."""
-        entry = self._parts.get(part.lower()) or self._parts.get(unquote(part).lower())
-        if not entry and optional:
+        if optional and not self._entry(part):
             return
+        picker, fed = _Picker(names), 0
+        for piece in self.pieces(part):
+            yield from picker.feed(piece)
+            if (fed := fed + len(piece)) - picker.parser.CurrentByteIndex > _MAX_TAG_BYTES:
+                raise over_limit(f"{_MAX_TAG_BYTES >> 20} MiB in one XML tag")
+        yield from picker.feed(b"")
+
+    def pieces(self, part: str) -> Iterator[bytes]:
+        """Every call counts against the limit, since many links can lead to one part."""
+        entry = self._entry(part)
         # Other methods unpack without bound, whatever size the entry declares.
         if not entry or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise zipfile.BadZipFile(part)
         self._room -= entry.file_size
         if self._room < 0:
             raise over_limit(f"{MAX_UNPACKED >> 20} MiB, or {MAX_RATIO} times its size, unpacked")
-        picker = _Picker(names)
         with self._archive.open(entry) as stream:
             while piece := stream.read(2**18):
-                yield from picker.feed(piece)
-                if stream.tell() - picker.parser.CurrentByteIndex > _MAX_TAG_BYTES:
-                    raise over_limit(f"{_MAX_TAG_BYTES >> 20} MiB in one XML tag")
-        yield from picker.feed(b"")
+                yield piece
+
+    def _entry(self, part: str) -> zipfile.ZipInfo | None:
+        return self._parts.get(part.lower()) or self._parts.get(unquote(part).lower())
 
 
 class _Picker:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from crewai_py._html import Line, attribute, decode_page, html_lines
-from crewai_py.knowledge.document import Block, Document, Outline
+from crewai_py.knowledge.document import MAX_PIECES, Block, Document, Outline, over_limit
 from crewai_py.knowledge.readers.grid import Cell, grid_lines
 
 _HEADING = re.compile(r" {0,3}(#{1,6})[ \t\xa0]+(.*)")  # Pasted text has no-break spaces.
@@ -15,6 +15,7 @@ _UNDERLINE = re.compile(r" {0,3}(=+|--+)")
 _NOT_A_TITLE = re.compile(r"$|\s{4}|\s*(?:[-*+=>|#<]|\d+[.)] )")
 _FENCE = re.compile(r"\s*(?:(?:[-*+]|\d+\.) +)?(`{3,}+(?!.*`)|~{3,})")
 _TABLE_RULE = re.compile(r"(?=.*\|)(?=.*-)[-|: \t]+")
+_LINE_TAG = re.compile(r"<(?:p|br|div|li|tr|h[1-6])\b", re.IGNORECASE)
 _FRONT_MATTER = re.compile(r"---[ \t]*\n\S.*?\n---[ \t]*(?=\n|\Z)", re.DOTALL)
 
 
@@ -55,6 +56,8 @@ def read_html(document: Document) -> Iterator[Block]:
 
 
 def read_page(page: str) -> Iterator[Block]:
+    if any(itertools.islice(_LINE_TAG.finditer(page), MAX_PIECES, None)):
+        raise over_limit(f"{MAX_PIECES:,} lines")
     outline = Outline()
     lines = (line for line in html_lines(page, exact=True) if line.parts[1:] or str(line))
     for table, run in itertools.groupby(lines, lambda line: line.parts[1:] and [line.table]):

@@ -5,12 +5,21 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from crewai_py._text import excerpt
-from crewai_py.knowledge.document import MAX_DEPTH, Block, Document, Unreadable, over_limit
+from crewai_py.knowledge.document import (
+    MAX_DEPTH,
+    MAX_PIECES,
+    Block,
+    Document,
+    Unreadable,
+    over_limit,
+)
 
 _BETWEEN = re.compile(r"(?:\s++|//.*)*+")
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 class _Object(list[tuple[str, Any]]):
@@ -24,7 +33,12 @@ _DECODER = json.JSONDecoder(
 
 
 def read_json(document: Document) -> Iterator[Block]:
-    values = list(_values(document.unfenced))
+    source = document.unfenced
+    if source.count("{") > MAX_PIECES and _STRING.sub("", source).count("{") > MAX_PIECES:
+        raise over_limit(f"{MAX_PIECES:,} objects")
+    values = list(islice(_values(source), MAX_PIECES + 1))
+    if len(values) > MAX_PIECES:
+        raise over_limit(f"{MAX_PIECES:,} values")
     for line, value in values:
         for place, text in _records(value, "$", document.chunk_chars, 0):
             if len(values) == 1:

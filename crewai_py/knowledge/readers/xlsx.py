@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
-from crewai_py.knowledge.document import MAX_CHARS, Block, Document, over_limit
+from crewai_py.knowledge.document import MAX_CHARS, MAX_PIECES, Block, Document, over_limit
 from crewai_py.knowledge.readers.grid import MAX_MERGED
 from crewai_py.knowledge.readers.number_formats import BUILT_IN, shown
 from crewai_py.knowledge.readers.office import Package, open_package
@@ -19,6 +19,8 @@ _ESCAPED = re.compile(r"_x([0-9A-Fa-f]{4})_")
 
 def read_xlsx(document: Document) -> Iterator[Block]:
     with open_package(document.data, "xlsx") as package:
+        _check_size(package)
+    with open_package(document.data, "xlsx") as package:
         workbook = _Workbook(package, document)
         links = package.links(package.main)
         for sheet in workbook.sheets:
@@ -27,6 +29,16 @@ def read_xlsx(document: Document) -> Iterator[Block]:
                 yield from read_rows(document, workbook.rows(links[sheet.attrib["id"]][1]), name)
             else:
                 document.warn(name, f"The {name} is hidden, and was left out. Unhide it to add it.")
+
+
+def _check_size(package: Package) -> None:
+    """Rows that have only formatting do not count: a sheet can hold a million by accident."""
+    rows = 0
+    for part in package.related(package.main, "worksheet"):
+        for piece in package.pieces(part):
+            rows += sum(b"v>" in row or b"is>" in row for row in piece.split(b"row>")[:-1])
+            if rows > MAX_PIECES:
+                raise over_limit(f"{MAX_PIECES:,} rows")
 
 
 class _Workbook:
