@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 import time
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, ParamSpec, Self, TypeVar
 
@@ -18,7 +18,8 @@ from crewai_py.journal.base import Journal
 from crewai_py.memory import ranking, scopes
 from crewai_py.memory.entry import MemoryEntry, expect_name, storable
 from crewai_py.memory.in_memory import InMemoryStore
-from crewai_py.memory.store import MemoryStore, StoreError
+from crewai_py.memory.meaning import Meaning
+from crewai_py.memory.store import MemoryStore, call
 from crewai_py.memory.vectors import EmbedderLike, Vectors
 from crewai_py.memory.words import terms
 from crewai_py.run.blocking import run_blocking
@@ -27,9 +28,7 @@ from crewai_py.run.context import RunContext, is_async
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_CANDIDATES = 50  # From each of the two searches, for the combined ranking to choose among.
 _MAX_QUERY_CHARS = 100_000
-_REEMBED_BATCH = 256
 
 
 def _blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
@@ -42,16 +41,6 @@ def _blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
 
     blocking.__name__ = method.__name__.removesuffix("_async")
     return strict_keywords(blocking)
-
-
-async def _call(method: Callable[P, T], /, *args: P.args, **keywords: P.kwargs) -> T:
-    """Call a store, off the event loop."""
-    try:
-        return await in_thread(functools.partial(method, *args, **keywords))
-    except CrewError:
-        raise
-    except Exception as error:
-        raise StoreError(f"The memory's store raised {error!r}.") from error
 
 
 @strict_keywords
@@ -172,10 +161,11 @@ class Memory:
             expect_name(source, "replace=")
         new = await in_thread(lambda: [_stamped(entry, owner, self.ttl) for entry in given])
         if self._vectors and new:
-            stored = await _call(self.store.entries, scope, ids=[entry.id for entry in new])
+            stored = await call(self.store.entries, scope, ids=[entry.id for entry in new])
             taken = {entry.id for entry in stored if entry.source not in sources}
-            new = await self._embedded(self._vectors, scope, [e for e in new if e.id not in taken])
-        await _call(self.store.save, scope, new, replace=sources)
+            unknown = [entry for entry in new if entry.id not in taken]
+            new = await Meaning(self.store, scope, self._vectors).embed(unknown)
+        await call(self.store.save, scope, new, replace=sources)
 
     @strict_keywords
     async def recall_async(
@@ -201,10 +191,13 @@ class Memory:
         wanted = dict.fromkeys(terms(query))
         if not limit:
             return []
-        if query:
-            hits = await self._search(scope, query, list(wanted), limit)
+        if query and self._vectors:
+            meaning = Meaning(self.store, scope, self._vectors)
+            hits = await meaning.search(query, list(wanted), limit)
+        elif query:
+            hits = await call(self.store.search, scope, list(wanted), limit)
         else:
-            hits = await _call(self.store.entries, scope, limit=limit)
+            hits = await call(self.store.entries, scope, limit=limit)
         return await in_thread(lambda: ranking.fit(hits, max_chars, wanted))
 
     @strict_keywords
@@ -213,7 +206,7 @@ class Memory:
     ) -> list[MemoryEntry]:
         """All that the scope holds, or holds from one source: whole, and newest first."""
         expect_name(source, "source=")
-        return await _call(self.store.entries, self._resolve(scope, owner), source=source)
+        return await call(self.store.entries, self._resolve(scope, owner), source=source)
 
     @strict_keywords
     async def forget_async(
@@ -233,12 +226,12 @@ class Memory:
         expect_name(source, "source=")
         scope = self._resolve(scope, owner)
         chosen = None if ids is None else names
-        return await _call(self.store.delete, scope, ids=chosen, source=source)
+        return await call(self.store.delete, scope, ids=chosen, source=source)
 
     @strict_keywords
     async def reset_async(self, *, scope: str | None = None, owner: str | None = None) -> int:
         """Delete all of one scope's entries, and say how many there were."""
-        return await _call(self.store.delete, self._resolve(scope, owner))
+        return await call(self.store.delete, self._resolve(scope, owner))
 
     @strict_keywords
     async def erase_async(
@@ -259,7 +252,7 @@ class Memory:
                     await journal.delete_async(run.run_id, owner=owner)
                 except RunNotFound:  # It went with its batch or conversation.
                     continue
-        return await _call(self._erase, owner, scope)
+        return await call(self._erase, owner, scope)
 
     @strict_keywords
     async def reembed_async(self, *, scope: str | None = None, owner: str | None = None) -> int:
@@ -268,17 +261,9 @@ class Memory:
         It costs little when there are none, and goes on where it stopped if it is interrupted.
         """
         scope = self._resolve(scope, owner)
-        if not (vectors := self._vectors):
+        if not self._vectors:
             raise ConfigError("reembed() needs a Memory(embedder=...).")
-        newest = await _call(self.store.entries, scope, embedded=True, limit=1)
-        if newest and not await vectors.made(newest[0]):
-            await vectors.of([newest[0].content])  # A broken embedder must cost no vector.
-            await _call(self._drop_vectors, scope)
-        bare = (await _call(self.store.entries, scope, embedded=False))[::-1]
-        for start in range(0, len(bare), _REEMBED_BATCH):
-            batch = await self._embedded(vectors, scope, bare[start : start + _REEMBED_BATCH])
-            await _call(self.store.update, scope, batch)
-        return len(bare)
+        return await Meaning(self.store, scope, self._vectors).reembed()
 
     remember = _blocking(remember_async)
     save = _blocking(save_async)
@@ -293,42 +278,6 @@ class Memory:
         expect_name(scope, "scope=")
         expect_name(owner, "owner=")
         return self.scope_for(owner=owner) if scope is None else scope
-
-    async def _search(
-        self, scope: str, query: str, wanted: list[str], limit: int
-    ) -> list[MemoryEntry]:
-        if not (self._vectors and await self._has_vectors(self._vectors, scope)):
-            return await _call(self.store.search, scope, wanted, limit)
-        [vector] = await self._vectors.of([query])
-        many = max(limit, _CANDIDATES)
-        by_text = await _call(self.store.search, scope, wanted, many)
-        by_vector = await _call(self.store.nearest, scope, vector, many) if any(vector) else []
-        return (await in_thread(lambda: ranking.combine(by_text, by_vector, vector)))[:limit]
-
-    async def _has_vectors(self, vectors: Vectors, scope: str) -> bool:
-        """Raises if they are another embedder's. All of a scope's are alike, so one tells."""
-        newest = await _call(self.store.entries, scope, embedded=True, limit=1)
-        if newest and not await vectors.made(newest[0]):
-            raise ConfigError(
-                f"The embedder has changed: the vectors in scope {scope!r} are from "
-                f"{newest[0].embedder}, and do not match those of this one ({vectors.name}). "
-                f"Go back to the old embedder, or call memory.reembed(scope={scope!r})."
-            )
-        return bool(newest)
-
-    async def _embedded(
-        self, vectors: Vectors, scope: str, entries: Sequence[MemoryEntry]
-    ) -> list[MemoryEntry]:
-        if entries:
-            await self._has_vectors(vectors, scope)
-        pairs = zip(entries, await vectors.of([entry.content for entry in entries]), strict=True)
-        return await in_thread(
-            lambda: [dataclasses.replace(e, vector=v, embedder=vectors.name) for e, v in pairs]
-        )
-
-    def _drop_vectors(self, scope: str) -> None:
-        old = self.store.entries(scope, embedded=True)
-        self.store.update(scope, [dataclasses.replace(e, vector=None, embedder=None) for e in old])
 
     def _erase(self, owner: str | None, scope: str | None) -> int:
         store = self.store

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import ParamSpec, Protocol, TypeVar, runtime_checkable
 
 from crewai_py._checks import expect, expect_positive
+from crewai_py._threads import in_thread
 from crewai_py.errors import CrewError
 from crewai_py.memory.entry import MemoryEntry
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class StoreError(CrewError):
@@ -71,6 +76,16 @@ class MemoryStore(Protocol):
 
     def compact(self) -> None:
         """Wipe what is left of deleted and expired entries from the store's files."""
+
+
+async def call(method: Callable[P, T], /, *args: P.args, **keywords: P.kwargs) -> T:
+    """Call a store, off the event loop."""
+    try:
+        return await in_thread(functools.partial(method, *args, **keywords))
+    except CrewError:
+        raise
+    except Exception as error:
+        raise StoreError(f"The memory's store raised {error!r}.") from error
 
 
 def locate(path: str | os.PathLike[str], timeout: float) -> Path:

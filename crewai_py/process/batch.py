@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -25,26 +24,22 @@ from typing import Any, Literal, overload
 from crewai_py._checks import expect, expect_callable, expect_count, expect_instance
 from crewai_py._threads import in_thread
 from crewai_py.errors import (
-    ConfigError,
     CrewError,
     JournalError,
     LimitExceeded,
     ModelError,
     RunCancelled,
-    RunDiverged,
-    RunNotFound,
     RunPaused,
 )
 from crewai_py.journal.base import Journal
-from crewai_py.journal.records import RunInfo
 from crewai_py.process.casting import Casting
 from crewai_py.process.crew_run import CrewRun
+from crewai_py.process.stored_rows import is_completed, spent_before
 from crewai_py.run.console import SCREEN
-from crewai_py.run.launch import RunOptions, launch_of, stored_inputs
+from crewai_py.run.launch import RunOptions, launch_of
 from crewai_py.run.limits import Limits
 from crewai_py.run.outputs import CrewOutput
 from crewai_py.run.parallel import side_by_side, wave_step
-from crewai_py.run.record import digest
 from crewai_py.run.start import conduct, open_run, set_limits
 from crewai_py.run.step import Step
 from crewai_py.run.usage import Usage
@@ -168,7 +163,9 @@ class Batch:
         # Inside a run, the rows are steps of that run. Otherwise each is a run in the journal.
         journal = self._launch.journal
         self._journal = journal if isinstance(journal, Journal) and not step.key else None
-        await self._carry_over(step)
+        if self._journal and self._budget:
+            async for spent in spent_before(self._journal, step):
+                self._budget.carry_over(spent)
         lanes = [functools.partial(self._lane, step)] * self._concurrency
         await side_by_side(wave_step(step, len(lanes)), lanes)
         if self._crash:
@@ -177,23 +174,6 @@ class Batch:
             ) from self._crash
         summary = [f"{count} {status}" for status, count in sorted(self._result.counts.items())]
         step.content["answer"] = ", ".join(summary + ["ended early"] * bool(self._result.stopped))
-
-    async def _carry_over(self, step: Step) -> None:
-        """The budget starts with what this batch's rows spent before, a page at a time."""
-        last = None
-        while self._journal and self._budget:
-            page = await self._journal.runs_async(batch=step.scope.run_id, limit=500, before=last)
-            for last in page:
-                calls = {"model_calls": last.model_calls, "tool_calls": last.tool_calls}
-                self._budget.carry_over(dataclasses.asdict(last.usage) | calls)
-            if not page:
-                return
-
-    async def _stored(self, step: Step, run_id: str) -> RunInfo | None:
-        with contextlib.suppress(RunNotFound):
-            if self._journal:
-                return await self._journal.run_async(run_id, owner=step.scope.owner)
-        return None
 
     async def _lane(self, step: Step) -> None:
         while not (self._result.stopped or self._crash):
@@ -210,15 +190,8 @@ class Batch:
             await self._record(step, await self._row(step, run_id, index, inputs))
 
     async def _may_start(self, step: Step, run_id: str, inputs: Inputs) -> bool:
-        stored = await self._stored(step, run_id)
-        if stored and stored.batch == step.scope.run_id and not _has_inputs(stored, inputs):
-            message = (
-                f"The row {run_id!r} was stored with other inputs. Give the same rows in the same "
-                "order, with new ones last. To run a corrected row, delete its run first."
-            )
-            raise step.end_run(RunDiverged(message, field="inputs"))
-        if stored and stored.status == "completed":  # It costs nothing.
-            return True
+        if self._journal and await is_completed(self._journal, step, run_id, inputs):
+            return True  # It costs nothing.
         if self._budget and not self._result.stopped:
             self._result.stopped = self._budget.refusal()
         return not self._result.stopped
@@ -318,13 +291,6 @@ class Batch:
         if last or (not SCREEN.live and time.monotonic() - self._logged > _LOG_SECONDS):
             self._logged = time.monotonic()
             SCREEN.line(text)
-
-
-def _has_inputs(stored: RunInfo, inputs: Inputs) -> bool:
-    with contextlib.suppress(ConfigError):  # What cannot be stored is not what was stored.
-        if isinstance(inputs, Mapping):
-            return digest(stored_inputs(inputs)) == digest(stored.inputs)
-    return False
 
 
 async def _chain_async(first: list[Inputs], rest: AsyncIterable[Inputs]) -> AsyncIterator[Inputs]:

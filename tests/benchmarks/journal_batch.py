@@ -61,7 +61,7 @@ def run_killed_twice(folder, rows):
         command = [sys.executable, "-c", program]
         with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as child:
             for done, line in enumerate(child.stdout, 1):
-                if done in (rows // 10, rows // 2, rows):
+                if done in (kill_at, rows):
                     memory[done] = float(line)
                 if done == kill_at:
                     child.kill()
@@ -75,7 +75,7 @@ def run_killed_twice(folder, rows):
         "tools run": len(sent),
         "distinct": len(set(sent)),
         "model calls stored": sum(run.model_calls for run in runs),
-        "peak MB of the last process, by rows done": memory,
+        "peak MB of each process, by rows done": memory,
         "file MB": round(journal.path.stat().st_size / 2**20, 1),
         "seconds": seconds,
     }
