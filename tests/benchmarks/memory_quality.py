@@ -1,32 +1,33 @@
-"""How often recall finds the answer: python3 -m tests.benchmarks.memory_quality
+"""How often recall finds the answer: python3 -m tests.benchmarks.memory_quality FOLDER
 
-It reads XQuAD and LoCoMo from ../shared/data/recall. The part with vectors needs onnxruntime,
-tokenizers<1 and huggingface_hub, and downloads all-MiniLM-L6-v2.
+FOLDER holds the xquad.*.json files of github.com/google-deepmind/xquad and, in locomo/, the ten
+conversations of github.com/snap-research/locomo, a file each. The part with vectors needs
+onnxruntime, tokenizers<1 and huggingface_hub, and downloads all-MiniLM-L6-v2.
 """
 
 import functools
 import json
 import re
 import statistics
+import sys
 from pathlib import Path
 
 from crewai_py.memory import Memory, MemoryEntry
 
-DATA = Path(__file__).resolve().parents[3] / "shared" / "data" / "recall"
 MODEL = "Xenova/all-MiniLM-L6-v2"
 
 
-def xquad(language):
+def xquad(folder, language):
     """One collection: texts by id, and questions with the ids that answer them."""
-    articles = json.loads((DATA / f"xquad.{language}.json").read_bytes())["data"]
+    articles = json.loads((folder / f"xquad.{language}.json").read_bytes())["data"]
     paragraphs = list(enumerate(each for article in articles for each in article["paragraphs"]))
     questions = [(qa["question"], {str(n)}) for n, each in paragraphs for qa in each["qas"]]
     return [({str(n): each["context"] for n, each in paragraphs}, questions)]
 
 
-def locomo(part):
+def locomo(folder, part):
     """A collection for each conversation, with an entry for each turn."""
-    for path in sorted((DATA / "locomo").glob("*.json"))[part]:
+    for path in sorted((folder / "locomo").glob("*.json"))[part]:
         talk = json.loads(path.read_bytes())
         turns = [turn for key in talk if re.fullmatch(r"session_\d+", key) for turn in talk[key]]
         texts = {turn["dia_id"]: f"{turn['speaker']}: {turn['text']}" for turn in turns}
@@ -77,9 +78,10 @@ def measure(name, collections, embedder=None):
 
 
 if __name__ == "__main__":
+    data = Path(sys.argv[1])
     for language in ("en", "de", "es", "vi", "ru", "ar", "hi", "th", "zh"):
-        measure(f"XQuAD {language}", xquad(language))
+        measure(f"XQuAD {language}", xquad(data, language))
     model = minilm()
-    measure("XQuAD en", xquad("en"), model)
-    measure("LoCoMo, first half", locomo(slice(5)), model)
-    measure("LoCoMo, second half", locomo(slice(5, None)), model)
+    measure("XQuAD en", xquad(data, "en"), model)
+    measure("LoCoMo, first half", locomo(data, slice(5)), model)
+    measure("LoCoMo, second half", locomo(data, slice(5, None)), model)
