@@ -22,7 +22,7 @@ RUN_ID = "refund-A7"
 journal = SQLiteJournal(os.environ.get("JOURNAL", "refunds.db"))
 
 
-@tool(requires_approval=lambda amount: amount > 100)
+@tool(requires_approval=lambda amount: amount > 100, result_as_answer=True)
 def refund(order: str, amount: int) -> str:
     """Pay an amount in euros back for an order."""
     print(f"  The bank pays {amount} euros for {order}.")
@@ -30,8 +30,8 @@ def refund(order: str, amount: int) -> str:
 
 
 def scripted(request):
-    if request.messages[-1].role == "tool":
-        return f"Dear customer: {request.messages[-1].content}"
+    if request.messages[-1].role == "tool":  # Only a refusal comes back to the model.
+        return "We cannot refund this order."
     return ToolCall("refund", {"order": "A7", "amount": 250})
 
 
@@ -39,7 +39,9 @@ def work() -> None:
     """Starting and resuming are the same call."""
     llm = os.environ.get("MODEL") or MockLLM(scripted, native_tools=True)
     support = Agent("Support", "Settle complaints with your tools", llm=llm, tools=[refund])
-    task = Task("Refund {amount} euros for order {order}.", "A sentence for the customer.")
+    task = Task(
+        "Call the refund tool for order {order}, with the amount {amount}.", "What it said."
+    )
     crew = Crew([support], [task], journal=journal)
     try:
         print(" ", crew.kickoff({"order": "A7", "amount": 250}, run_id=RUN_ID))

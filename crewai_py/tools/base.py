@@ -202,7 +202,7 @@ def _is_unbound_method(function: Any) -> bool:
 
 
 def as_tools(given: Any, where: str) -> list[Tool]:
-    """Tools from tools and plain functions, with no two that a model could confuse."""
+    """Tools from tools, functions and objects with `as_tool()`; no two that a model could confuse."""
     tools = [_as_tool(each, where) for each in as_list(given, where)]
     seen: set[str] = set()
     for each in tools:
@@ -220,6 +220,8 @@ def _as_tool(given: Any, where: str) -> Tool:
         return given
     if isinstance(given, type) and issubclass(given, Tool):
         raise ConfigError(f"{where} got a class. Pass an instance: {given.__name__}().")
+    if hasattr(type(given), "as_tool") and isinstance(made := given.as_tool(), Tool):
+        return made
     expect(callable(given), where, "tools or functions", given)
     return FunctionTool(given)
 

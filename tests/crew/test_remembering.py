@@ -297,3 +297,8 @@ def test_resetting_empties_one_users_scope_or_the_indexes():
     crew.reset_memories(owner="ann")
     assert [len(contents(crew.memory, owner=owner)) for owner in ("ann", "bob")] == [0, 1]
     assert not list(store.scopes())
+
+
+def test_a_knowledge_can_stand_among_the_tools():
+    llm = acting(ToolCall("search_knowledge", {"query": "bikes"}))
+    assert "in the yard" in crew_of(llm, [Knowledge(texts=HANDBOOK)]).kickoff().raw
