@@ -1,0 +1,182 @@
+"""CrewAI's hooks around tool and model calls, and the core's `Hooks` that runs them."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from crewai_py import Hooks, RunContext, ToolTrace
+from crewai_py._checks import as_list
+from crewai_py.compat.langchain import as_dict
+from crewai_py.compat.roster import Roster
+from crewai_py.compat.tools import snake_case
+from crewai_py.llm import Message, Reply, Request, ToolCall
+from crewai_py.run.blocking import run_blocking
+
+_MARK = "__crewai_hooks__"
+
+
+@dataclass(kw_only=True)
+class _Context:
+    agent: Any = None
+    task: Any = None
+    crew: Any = None
+
+    def request_human_input(self, prompt: str, default_message: str = "") -> str:
+        return input(f"{prompt}\n{default_message} ").strip()
+
+
+@dataclass(kw_only=True)
+class ToolCallHookContext(_Context):
+    tool_name: str
+    tool_input: dict[str, Any]
+    tool: Any = None
+    tool_result: str | None = None
+
+
+@dataclass(kw_only=True)
+class LLMCallHookContext(_Context):
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    llm: Any = None
+    iterations: int = 0
+    response: str | None = None
+
+
+@dataclass(frozen=True)
+class Hook:
+    point: Point
+    function: Callable[..., Any]
+    tools: Sequence[str] = ()
+    agents: Sequence[str] = ()
+
+    def applies(self, context: _Context, role: str) -> bool:
+        roles = {role, context.agent.role.strip() if context.agent else role}
+        if self.agents and roles.isdisjoint(self.agents):
+            return False
+        is_tool = isinstance(context, ToolCallHookContext)
+        return not (self.tools and is_tool) or vars(context)["tool_name"] in self.tools
+
+
+class Point:
+    """A place to hook, which is also its decorator. A function is hooked for every crew."""
+
+    def __init__(self) -> None:
+        self.hooks: list[Hook] = []
+
+    def __call__(self, function: Any = None, *, tools: Any = None, agents: Any = None) -> Any:
+        if function is None:
+            return lambda function: self(function, tools=tools, agents=agents)
+        roles = [role.strip() for role in as_list(agents, "agents=", str)]
+        hook = Hook(self, function, [*map(snake_case, as_list(tools, "tools=", str))], roles)
+        if list(inspect.signature(function).parameters)[:1] == ["self"]:
+            setattr(function, _MARK, [*getattr(function, _MARK, ()), hook])
+        else:
+            self.hooks.append(hook)
+        return function
+
+    def unregister(self, function: Callable[..., Any]) -> bool:
+        before, self.hooks = self.hooks, [each for each in self.hooks if each.function != function]
+        return before != self.hooks
+
+    def clear(self) -> int:
+        before, self.hooks = self.hooks, []
+        return len(before)
+
+
+_POINTS = (Point(), Point(), Point(), Point())
+before_tool_call, after_tool_call, before_llm_call, after_llm_call = _POINTS
+
+
+def __getattr__(name: str) -> Any:
+    """`register_before_tool_call_hook`, `clear_after_llm_call_hooks` and the like."""
+    verb, _, rest = name.partition("_")
+    point = globals().get(rest.rpartition("_hook")[0])
+    if not isinstance(point, Point):
+        raise AttributeError(name)
+    return point if verb == "register" else getattr(point, verb)
+
+
+def clear_all_global_hooks() -> None:
+    for point in _POINTS:
+        point.clear()
+
+
+def hooks_of(project: object) -> list[Hook]:
+    """Those that are methods of a `@CrewBase` class."""
+    members = {n: m for each in reversed(type(project).__mro__) for n, m in vars(each).items()}
+    return [
+        dataclasses.replace(hook, function=getattr(project, name))
+        for name, member in members.items()
+        for hook in (getattr(member, _MARK, ()) if inspect.isfunction(member) else ())
+    ]
+
+
+def core_hooks(roster: Roster, own: Sequence[Hook] = ()) -> list[Hooks]:
+    """Only where there is a hook, since one after the model holds back a stream."""
+    hooks = [*(hook for point in _POINTS for hook in point.hooks), *own]
+    caller, used = _Caller(roster, hooks), {hook.point for hook in hooks}
+    names = ("before_tool", "after_tool", "before_model", "after_model")
+    given = {
+        n: getattr(caller, n) for n, point in zip(names, _POINTS, strict=True) if point in used
+    }
+    return [Hooks(**given)] if given else []
+
+
+class _Caller:
+    def __init__(self, roster: Roster, hooks: Sequence[Hook]) -> None:
+        self._roster, self._hooks = roster, hooks
+
+    def before_tool(self, call: ToolCall, run: RunContext[Any]) -> Any:
+        context = self._tool_context(call.name, call.arguments, run)
+        blocked = any(each is False for each in self._results(before_tool_call, context, run))
+        return False if blocked else context.tool_input
+
+    def after_tool(self, trace: ToolTrace, run: RunContext[Any]) -> str | None:
+        context = self._tool_context(trace.tool, trace.arguments, run)
+        context.tool_result = trace.output
+        for result in self._results(after_tool_call, context, run):
+            context.tool_result = result if isinstance(result, str) else context.tool_result
+        return context.tool_result
+
+    def before_model(self, request: Request, run: RunContext[Any]) -> Any:
+        context = self._model_context(run)
+        shown = [(as_dict(message), message) for message in request.messages]
+        context.messages = [each for each, _ in shown]
+        context.iterations = sum(message.role == "assistant" for message in request.messages)
+        if any(each is False for each in self._results(before_llm_call, context, run)):
+            return False
+        known = {id(each): message for each, message in shown}  # These keep their calls and images.
+        messages = [
+            dataclasses.replace(known.get(id(m)) or Message(m["role"]), content=m["content"])
+            for m in context.messages
+        ]
+        return dataclasses.replace(request, messages=messages)
+
+    def after_model(self, reply: Reply, run: RunContext[Any]) -> str | None:
+        context = self._model_context(run)
+        context.response = reply.text
+        for result in () if reply.tool_calls else self._results(after_llm_call, context, run):
+            context.response = result if isinstance(result, str) else context.response
+        return None if context.response == reply.text else context.response
+
+    def _results(self, point: Point, context: _Context, run: RunContext[Any]) -> Iterator[Any]:
+        for hook in self._hooks:
+            if hook.point is point and hook.applies(context, run.agent):
+                result = hook.function(context)
+                yield run_blocking(result) if inspect.iscoroutine(result) else result
+
+    def _tool_context(self, name: str, given: Any, run: RunContext[Any]) -> ToolCallHookContext:
+        tool, who = self._roster.tools.get(name), self._who(run)
+        return ToolCallHookContext(tool_name=snake_case(name), tool_input=given, tool=tool, **who)
+
+    def _model_context(self, run: RunContext[Any]) -> LLMCallHookContext:
+        who = self._who(run)
+        return LLMCallHookContext(llm=getattr(who["agent"], "llm", None), **who)
+
+    def _who(self, run: RunContext[Any]) -> dict[str, Any]:
+        roster = self._roster
+        agent = roster.agent(run.agent, run.task)
+        return {"agent": agent, "task": roster.tasks.get(run.task), "crew": roster.crew}

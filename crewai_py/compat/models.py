@@ -1,0 +1,232 @@
+"""CrewAI's `LLM` and `BaseLLM`, and the core's model for whatever a project gives as `llm=`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from crewai_py import llm as core
+from crewai_py.compat.events import LLMStreamChunkEvent, crewai_event_bus
+from crewai_py.compat.keywords import idle
+from crewai_py.compat.langchain import LangChainModel, name_of_model
+from crewai_py.errors import ConfigError, CrewError, ModelError
+from crewai_py.llm.adapters import as_llm
+from crewai_py.llm.base import Prompt, as_messages
+from crewai_py.run.blocking import run_blocking
+from crewai_py.schema import Shape
+
+_DEFAULT_MODEL = "gpt-6-luna"
+_SETTINGS = [
+    "base_url",
+    "api_key",
+    "api_version",
+    "temperature",
+    "top_p",
+    "max_tokens",
+    "seed",
+    "stop",
+    "reasoning_effort",
+    "stream",
+    "timeout",
+    "max_retries",
+    "headers",
+    "context_window",
+    "thinking",
+    "api",
+]
+_SPELLINGS = {
+    "api_base": "base_url",
+    "endpoint": "base_url",
+    "max_completion_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "stop_sequences": "stop",
+    "num_retries": "max_retries",
+    "extra_headers": "headers",
+    "default_headers": "headers",
+    "context_window_size": "context_window",
+    "custom_llm_provider": "provider",
+    "model_name": "model",
+}
+# These steer CrewAI or LiteLLM, and a provider would refuse them.
+_IDLE = [
+    "callbacks",
+    "interceptor",
+    "is_litellm",
+    "drop_params",
+    "additional_drop_params",
+    "prefer_upload",
+    "verbose",
+    "organization",
+    "project",
+    "client_params",
+]
+_MAY_PASS = ("server", "unreachable", "timeout", "rate_limit")
+
+
+class LLMContextLengthExceededError(ModelError):
+    """For a model class of your own to raise: the history is then cut, and the call repeated."""
+
+    def __init__(self, message: str = "The prompt is too long.") -> None:
+        super().__init__(message, reason="overflow")
+
+    def _is_context_limit_error(self, message: str) -> bool:
+        signs = (
+            "context length",
+            "context_length",
+            "context window",
+            "too many tokens",
+            "too long",
+        )
+        return any(sign in message.lower() for sign in signs)
+
+
+class BaseLLM:
+    """Subclass it and write `call(messages)`, which returns text."""
+
+    model: str = ""
+    temperature: float | None = None
+    max_tokens: int | None = None
+    base_url: str | None = None
+    api_key: str | None = None
+    stop: Sequence[str] = ()
+
+    def __init__(self, model: str = "", temperature: float | None = None, **settings: Any) -> None:
+        self.model, self.temperature = model, temperature
+        vars(self).update(settings)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(model={self.model!r})"
+
+    def call(self, messages: Prompt, *args: Any, **keywords: Any) -> Any:
+        raise ConfigError(f"{type(self).__name__} must define `call(self, messages)`.")
+
+
+class LLM(BaseLLM):
+    """Its attributes are read when it is used, so they and the environment may be set late."""
+
+    provider: str | None = None
+    response_format: Any = None
+    additional_params: Mapping[str, Any] = {}
+    """What goes to the provider as it is."""
+    _made: tuple[object, core.LLM] | None = None
+
+    def __init__(self, model: str = "", **settings: Any) -> None:
+        extra = settings.pop("additional_params", None) or {}
+        extra = {**extra, **(settings.pop("extra_body", None) or {})}
+        self.model = model
+        for given, value in settings.items():
+            name = _SPELLINGS.get(given, given)
+            if name in _IDLE:
+                idle("LLM", name, value)
+            elif value is None:
+                continue
+            elif name in (*_SETTINGS, "model", "provider", "response_format"):
+                setattr(self, name, value)
+            else:
+                extra[name] = value
+        self.additional_params = extra
+        if not self.model or not isinstance(self.model, str):
+            raise ConfigError('LLM() needs the name of a model, as in model="ollama/qwen3".')
+
+    def call(self, messages: Prompt, *args: Any, **keywords: Any) -> Any:
+        """The reply's text; with `response_model=`, an instance of that."""
+        return run_blocking(LLM.acall(self, messages, *args, **keywords))
+
+    async def acall(
+        self, messages: Prompt, tools: Any = None, *_: Any, response_model: Any = None, **__: Any
+    ) -> Any:
+        if tools:
+            raise ConfigError("LLM.call() takes no tools here. Give them to an Agent.")
+        wanted = response_model or self.response_format
+        schema = Shape(wanted).schema if isinstance(wanted, type) else None
+        request = core.Request(as_messages(messages), output_schema=schema)
+        reply = await _Served(self._client(), self, 0).complete(request)
+        return response_model.model_validate_json(reply.text) if response_model else reply.text
+
+    def _client(self) -> core.LLM:
+        """Kept while the settings stay, since a client learns what its server refuses."""
+        options = {n: v for n in _SETTINGS if (v := getattr(self, n, None)) not in (None, "", ())}
+        extra = dict(self.additional_params)
+        if isinstance(self.response_format, dict):
+            extra["response_format"] = self.response_format
+        prefix = f"{self.provider}/" if self.provider else ""
+        settings = (prefix + self.model.removeprefix(prefix), options, extra)
+        if not self._made or self._made[0] != settings:
+            self._made = (settings, _connected(*settings))
+        return self._made[1]
+
+
+def _connected(model: str, given: dict[str, Any], extra: dict[str, Any]) -> core.LLM:
+    options = dict(given)
+    if isinstance(thinking := options.get("thinking"), dict):
+        options["thinking"] = thinking.get("budget_tokens") or thinking.get("type") != "disabled"
+    kind = core.LLM(model, base_url=options.get("base_url"))
+    if kind.provider != "azure":
+        options.pop("api_version", None)
+    if extra and isinstance(kind, core.OpenAI):
+        options.setdefault("api", "completions")  # They were written for that format.
+    if extra and isinstance(kind, core.Ollama):
+        extra = {"options": extra}
+    return core.LLM(model, extra_body=extra, **options)
+
+
+def declared_model(given: Any) -> Any:
+    """What an agent keeps as its `llm`."""
+    if isinstance(given, str):
+        return LLM(given) if given.strip() else None
+    return LLM(**given) if isinstance(given, Mapping) else given
+
+
+def default_model() -> Any:
+    """The core's default, but that CrewAI also reads BASE_URL and API_BASE with no model named."""
+    named = any(map(os.environ.get, ("MODEL", "MODEL_NAME", "OPENAI_MODEL_NAME")))
+    urls = ("BASE_URL", "OPENAI_API_BASE", "OPENAI_BASE_URL", "API_BASE")
+    if not named and (url := next(filter(None, map(os.environ.get, urls)), None)):
+        return core.LLM(_DEFAULT_MODEL, base_url=url, api_key=os.environ.get("OPENAI_API_KEY"))
+    return core.default_llm()
+
+
+def core_model(given: Any, retries: int = 2) -> core.BaseLLM | None:
+    given = declared_model(given)
+    if given is None or isinstance(given, core.BaseLLM):
+        return given
+    model: core.BaseLLM | None
+    if isinstance(given, LLM) and type(given).call is LLM.call and "call" not in vars(given):
+        model = given._client()
+    elif hasattr(given, "invoke") and not hasattr(given, "call"):
+        model = LangChainModel(given)
+    elif not hasattr(given, "call") and (name := name_of_model(given)):
+        read = ("temperature", "max_tokens", "timeout", "api_key", "base_url", "api_base")
+        model = LLM(name, **{each: getattr(given, each, None) for each in read})._client()
+    else:
+        model = as_llm(given, "llm=")
+    return model and _Served(model, given, retries)
+
+
+class _Served(core.BaseLLM):
+    """A model with the agent's `max_retry_limit`, whose streamed text goes to the event bus."""
+
+    def __init__(self, model: core.BaseLLM, source: Any, retries: int) -> None:
+        self._model, self._source, self._retries = model, source, retries
+        self.model, self.native_tools = model.model, model.native_tools
+        self.context_window = model.context_window
+
+    def check(self) -> None:
+        self._model.check()
+
+    async def complete(self, request: core.Request) -> core.Reply:
+        if getattr(self._source, "stream", None) is True and not request.listener:
+            request = dataclasses.replace(request, listener=self._announce)
+        for _ in range(self._retries):
+            try:
+                return await self._model.complete(request)
+            except Exception as error:
+                if isinstance(error, CrewError) and getattr(error, "reason", "") not in _MAY_PASS:
+                    raise
+        return await self._model.complete(request)
+
+    async def _announce(self, delta: core.Delta) -> None:
+        if delta.kind == "text":
+            crewai_event_bus.emit(self._source, LLMStreamChunkEvent(chunk=delta.text))

@@ -1,0 +1,148 @@
+"""Results in CrewAI's shape. They keep the core's attributes too."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import json
+from dataclasses import dataclass
+from typing import Any, Self
+
+import crewai_py as core
+from crewai_py.run.outputs import Output
+from crewai_py.schema import to_json
+
+
+class OutputFormat(enum.StrEnum):
+    JSON = "json"
+    PYDANTIC = "pydantic"
+    RAW = "raw"
+
+
+class UsageMetrics(core.Usage):
+    @classmethod
+    def of(cls, usage: core.Usage) -> Self:
+        return cls(**dataclasses.asdict(usage))
+
+    def model_dump(self) -> dict[str, Any]:
+        return {"total_tokens": self.total_tokens, **dataclasses.asdict(self)}
+
+
+@dataclass(kw_only=True)
+class _Result(Output):
+    pydantic: Any = None
+    json_dict: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, output: Output, as_json: bool = False) -> Self:
+        """`as_json` is for a task with `output_json`, whose model only checks the answer."""
+        model = None if as_json else output.pydantic
+        fields = {each.name: getattr(output, each.name) for each in dataclasses.fields(output)}
+        fields["token_usage"] = UsageMetrics.of(output.token_usage)
+        return cls(**fields, pydantic=model, json_dict=output.json_dict if model is None else None)
+
+    def __setattr__(self, name: str, new: Any) -> None:
+        # The core looks at `value` to see what a guardrail has made of an answer.
+        is_edit = name in vars(self) or self.value is None
+        if name in ("pydantic", "json_dict") and new is not None and is_edit:
+            self.value = new
+        object.__setattr__(self, name, new)
+
+    @property
+    def output_format(self) -> OutputFormat:
+        if self.pydantic is not None:
+            return OutputFormat.PYDANTIC
+        return OutputFormat.RAW if self.json_dict is None else OutputFormat.JSON
+
+    @property
+    def json(self) -> str:
+        if self.output_format is OutputFormat.RAW:
+            raise ValueError("This output is plain text. Give its task output_json=.")
+        return json.dumps(to_json(self.to_dict()))
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self.json_dict or (self.pydantic.model_dump() if self.pydantic else {}))
+
+    def model_dump(self, **_: Any) -> dict[str, Any]:
+        shown = ["name", "description", "expected_output", "agent", "raw", "pydantic", "json_dict"]
+        data = {name: to_json(getattr(self, name)) for name in shown if hasattr(self, name)}
+        return data | {"token_usage": UsageMetrics.of(self.token_usage).model_dump()}
+
+    def model_dump_json(self, *, indent: int | None = None) -> str:
+        return json.dumps(self.model_dump(), indent=indent, ensure_ascii=False)
+
+    def __getitem__(self, name: str) -> Any:
+        if hasattr(self.pydantic, name):
+            return getattr(self.pydantic, name)
+        if name not in (fields := self.json_dict or {}):
+            raise KeyError(f"This output has no field {name!r}.")
+        return fields[name]
+
+    def __str__(self) -> str:
+        return str(self.pydantic or self.json_dict or self.raw)
+
+
+@dataclass(kw_only=True)
+class TaskOutput(_Result, core.TaskOutput):
+    @property
+    def summary(self) -> str:
+        return " ".join(self.description.split(" ")[:10]) + "..."
+
+
+@dataclass(kw_only=True)
+class CrewOutput(_Result, core.CrewOutput):
+    @property
+    def usage_metrics(self) -> dict[str, Any]:
+        return UsageMetrics.of(self.token_usage).model_dump()
+
+    def model_dump(self, **_: Any) -> dict[str, Any]:
+        tasks = [each.model_dump() for each in self.tasks_output if isinstance(each, TaskOutput)]
+        return super().model_dump() | {"tasks_output": tasks}
+
+
+class TextOutput(str):
+    """For a project from the time when a kickoff returned text. It has the result's attributes."""
+
+    _output: CrewOutput
+
+    @classmethod
+    def of(cls, output: CrewOutput) -> Self:
+        text = cls(output)
+        text._output = output
+        return text
+
+    def __getattr__(self, name: str) -> Any:
+        return (
+            object.__getattribute__(self, name) if name[0] == "_" else getattr(self._output, name)
+        )
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._output[key] if isinstance(key, str) else super().__getitem__(key)
+
+
+@dataclass
+class AgentAction:
+    """What a `step_callback` gets after a tool call."""
+
+    thought: str
+    tool: str
+    tool_input: str
+    text: str
+    result: str | None = None
+
+
+@dataclass
+class AgentFinish:
+    """What it gets with the answer."""
+
+    thought: str
+    output: Any
+    text: str
+
+
+def as_step(step: core.ToolTrace | core.TaskOutput) -> AgentAction | AgentFinish:
+    if isinstance(step, core.TaskOutput):
+        return AgentFinish("", step.raw, step.raw)
+    arguments = json.dumps(step.arguments, ensure_ascii=False)
+    text = f"Action: {step.tool}\nAction Input: {arguments}\nObservation: {step.output}"
+    return AgentAction("", step.tool, arguments, text, step.output)
