@@ -1,0 +1,113 @@
+"""What MCP clients and servers agree on. No I/O.
+
+The protocol has two eras. A *legacy* connection opens with `initialize` and may have a session.
+A *modern* one has neither: each request states its version in `_meta`, and over HTTP repeats
+what a gateway would route by in headers.
+"""
+
+from __future__ import annotations
+
+import base64
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+# Newest first.
+MODERN_VERSIONS = ("2026-07-28",)
+LEGACY_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
+
+# Keys of `_meta`: three in a modern request, and one in its result.
+META_VERSION = "io.modelcontextprotocol/protocolVersion"
+META_CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
+META_CLIENT = "io.modelcontextprotocol/clientInfo"
+META_SERVER = "io.modelcontextprotocol/serverInfo"
+
+HEADER_MISMATCH, MISSING_CAPABILITY, UNSUPPORTED_VERSION = -32020, -32021, -32022
+LEGACY_RESOURCE_NOT_FOUND = -32002
+
+# In lower case, as `net` has all header names.
+VERSION_HEADER, SESSION_HEADER = "mcp-protocol-version", "mcp-session-id"
+METHOD_HEADER, NAME_HEADER, PARAM_HEADER_PREFIX = "mcp-method", "mcp-name", "mcp-param-"
+
+NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
+"""The methods that have an `Mcp-Name` header, and the parameter that it repeats."""
+
+Marks = Mapping[str, tuple[str, ...]]
+"""For each header that a tool's schema asks for, the path of the argument that it repeats."""
+
+_MARK = "x-mcp-header"
+_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_PLAIN = re.compile(r"(?! )[ -~]*(?<! )")
+_ENCODED = re.compile(r"=\?base64\?(.*)\?=", re.DOTALL)
+_DATA_KEYWORDS = ("const", "default", "enum", "examples")
+_NAMING_KEYWORDS = ("$defs", "definitions", "dependentSchemas", "patternProperties")
+
+
+def encode_header(value: str | float | bool) -> str:
+    """`value` in a form that a header can carry unchanged."""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    if _PLAIN.fullmatch(text) and not _ENCODED.fullmatch(text):
+        return text
+    return f"=?base64?{base64.b64encode(text.encode(errors='replace')).decode()}?="
+
+
+def decode_header(value: str) -> str:
+    """Raises `ValueError` for what claims to be UTF-8 in base64, and is not."""
+    encoded = _ENCODED.fullmatch(value)
+    return base64.b64decode(encoded[1], validate=True).decode() if encoded else value
+
+
+def routing_headers(method: str, params: Mapping[str, Any], marks: Marks) -> dict[str, str]:
+    """The headers of a modern request, but for its version. `marks` are the called tool's."""
+    values = {METHOD_HEADER: method, NAME_HEADER: params.get(NAMED_BY.get(method, ""))}
+    for header, path in marks.items():
+        value = params.get("arguments")
+        for key in path:
+            value = value.get(key) if isinstance(value, Mapping) else None
+        values[header] = value
+    return {
+        header: encode_header(value)
+        for header, value in values.items()
+        if isinstance(value, str | int | float)
+    }
+
+
+def header_marks(schema: Any) -> Marks:
+    """Reads the `x-mcp-header` marks of an input schema. Raises `ValueError` for a bad one."""
+    marks: dict[str, tuple[str, ...]] = {}
+    for path, marked in _marked(schema, ()):
+        name = marked[_MARK]
+        if not (isinstance(name, str) and _TOKEN.fullmatch(name)):
+            raise ValueError(f"its {_MARK} {name!r} cannot be the name of a header")
+        if not path:
+            raise ValueError(f"its {_MARK} {name!r} is not on a plain property")
+        kind = marked.get("type")
+        kinds = [each for each in (kind if isinstance(kind, list) else [kind]) if each != "null"]
+        if kinds not in (["string"], ["integer"], ["boolean"]):
+            raise ValueError(f"its {_MARK} {name!r} is not on a string, integer or boolean")
+        if (header := PARAM_HEADER_PREFIX + name.lower()) in marks:
+            raise ValueError(f"its {_MARK} {name!r} is on two properties")
+        marks[header] = path
+    return marks
+
+
+def _marked(
+    node: Any, path: tuple[str, ...] | None
+) -> Iterator[tuple[tuple[str, ...] | None, dict[str, Any]]]:
+    """Each marked schema, with its path if `properties` alone lead to it."""
+    if isinstance(node, list):
+        for each in node:
+            yield from _marked(each, None)
+    elif isinstance(node, dict):
+        if _MARK in node:
+            yield path, node
+        for keyword, value in node.items():
+            if keyword == "properties" and isinstance(value, dict):
+                for name, each in value.items():
+                    yield from _marked(each, None if path is None else (*path, name))
+            elif keyword in _NAMING_KEYWORDS and isinstance(value, dict):
+                yield from _marked(list(value.values()), None)
+            elif keyword not in _DATA_KEYWORDS:
+                yield from _marked(value, None)
