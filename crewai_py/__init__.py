@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         JournalError,
         LimitExceeded,
         ModelError,
+        OutcomeUnknown,
         OutputError,
         RunBusy,
         RunCancelled,
@@ -71,6 +72,7 @@ __all__ = [
     "LimitExceeded",
     "Limits",
     "ModelError",
+    "OutcomeUnknown",
     "OutputError",
     "Process",
     "Progress",
@@ -109,7 +111,7 @@ __getattr__, __dir__ = lazy_names(
         ".conversation": "Conversation",
         ".crew": "Crew",
         ".errors": "ConfigError CrewError GuardrailError LimitExceeded ModelError "
-        "OutputError JournalError RunBusy RunCancelled RunDiverged "
+        "OutcomeUnknown OutputError JournalError RunBusy RunCancelled RunDiverged "
         "RunNotFound RunPaused StopRun ToolError",
         ".facts": "Fact",
         ".flow": "Flow",

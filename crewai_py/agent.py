@@ -9,6 +9,7 @@ from typing import Any, Unpack
 
 from crewai_py._checks import (
     as_list,
+    expect,
     expect_callable,
     expect_choice,
     expect_count,
@@ -32,6 +33,7 @@ from crewai_py.run.outputs import CrewOutput
 from crewai_py.run.rates import RateLimit, as_rate_limit
 from crewai_py.run.stream import RunStream
 from crewai_py.tools.base import as_tools
+from crewai_py.tools.source import ToolSource
 
 
 class MessageOptions(RunOptions, total=False):
@@ -65,6 +67,8 @@ class Agent:
     By default the crew's, or else the one that the environment names."""
     tools: Sequence[Any] = ()
     """Tools or plain functions."""
+    mcps: Sequence[ToolSource] = ()
+    """MCP servers, whose tools it has in every task. Each run connects and closes by itself."""
     tool_mode: str = "auto"
     """How tools are called: "native", "react" (in text), or "auto" (native where it works)."""
     memory: MemoryLike = None
@@ -116,6 +120,7 @@ class Agent:
         expect_callable(self.step_callback, "Agent(step_callback=)")
         self.hooks = as_list(self.hooks, "Agent(hooks=)", Hooks)
         self.tools = as_tools(self.tools, f"The agent {self.role.strip()!r}")
+        self.mcps = list(dict.fromkeys(_as_sources(self.mcps)))
         self.max_rpm = as_rate_limit(self.max_rpm, "Agent(max_rpm=)")
         self.llm = checked_llm(self.llm, "Agent(llm=)")
         self.memory = checked_memory(self.memory, "Agent(memory=)")
@@ -139,3 +144,12 @@ class Agent:
         from crewai_py.process.message import message_run
 
         return RunStream(message_run(self, messages, options).run, hold)
+
+
+def _as_sources(given: object) -> list[ToolSource]:
+    sources = as_list(given, "Agent(mcps=)")
+    for source in sources:
+        wanted = "a list of MCPServerStdio(...) or MCPServerHTTP(url=...), from crewai_py.mcp"
+        # A URL or a command may hold a key, so only its type is named.
+        expect(isinstance(source, ToolSource), "Agent(mcps=)", wanted, type(source))
+    return sources

@@ -13,6 +13,7 @@ CrewError
 ├── RunNotFound      the journal has no such run, or none of this owner
 ├── JournalError     the journal cannot be read or written, or fails verification
 ├── ToolError        raised by your tool: tell the model exactly this
+│   └── OutcomeUnknown   the same, but the call may have done its work
 └── StopRun          raised by your tool or hook: end the whole run
 """
 
@@ -125,6 +126,10 @@ class JournalError(CrewError):
 
 class ToolError(CrewError):
     """Raise it in a tool to fail the call and tell the model exactly this message."""
+
+
+class OutcomeUnknown(ToolError):
+    """Raise it in a tool whose request was sent but never answered, so the call is in doubt."""
 
 
 class StopRun(CrewError):

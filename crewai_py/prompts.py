@@ -77,9 +77,10 @@ class Prompts:
     tool_withheld: str = "The tool {name} ran, but you may not see its result."
     tool_timeout: str = "The tool {name} gave no result in {seconds} seconds. You may try again."
     tool_in_doubt: str = (
-        "The tool {name} gave no result in time, so its outcome is unknown: it may have done its "
+        "The tool {name} gave no result, so its outcome is unknown: it may have done its "
         "work. It cannot be used again in this task. Say so in your answer."
     )
+    tool_images: str = "These images are part of the result of {name}."
     tool_repeated: str = (
         "{result}\n\n(You already made this same call, with this same result. "
         "Use it, or try something else.)"

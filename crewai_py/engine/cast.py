@@ -48,7 +48,8 @@ class Worker:
     knowledge: Sequence[Knowledge]
     memory_scope: str = ""
     recall_tools: Sequence[Tool] = ()
-    """Those of its memory and knowledge, which it has in every task."""
+    """Those of its memory and knowledge. It has them in every task, like the next."""
+    source_tools: Sequence[Tool] = ()
 
     def step(self, parent: Step, kind: StepKind, name: str, **scope: Any) -> Step:
         """A step in which this agent works. Pass it to `work` when its turn comes."""

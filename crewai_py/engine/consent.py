@@ -37,7 +37,8 @@ async def run_with_consent(
             if not outcome.in_doubt:
                 return outcome, arguments, step
         if not can_wait(step):
-            step.warn(f"The tool {tool.name!r} timed out, so its outcome is unknown.")
+            what = "gave no result" if outcome.cause else "timed out"
+            step.warn(f"The tool {tool.name!r} {what}, so its outcome is unknown.", outcome.cause)
             return outcome, arguments, step
         # Not under the tool's own step, whose timeout is a stop that holds for all below it.
         decision = await _ask(call, "in_doubt", tool, arguments)

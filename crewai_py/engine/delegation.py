@@ -35,7 +35,7 @@ def toolbox_for(
     Nobody in the chain is offered as a coworker, so there are no cycles.
     """
     worker = chain[-1]
-    tools = [*tools, *worker.recall_tools]
+    tools = [*tools, *worker.source_tools, *worker.recall_tools]
     if worker.agent.allow_delegation and len(chain) <= team.max_delegation_depth:
         coworkers = [each for each in team.coworkers if each not in chain]
         if coworkers:

@@ -18,6 +18,7 @@ from crewai_py.engine.toolbox import Toolbox, listed
 from crewai_py.engine.transcript import CHARACTERS_PER_TOKEN, Brief, Transcript, cut
 from crewai_py.engine.turns import KEEP_TURN, Turn
 from crewai_py.errors import CrewError, LimitExceeded, ModelError, OutputError, RunDiverged
+from crewai_py.llm.images import Image
 from crewai_py.llm.messages import Message, Purpose, Request, ToolCall
 from crewai_py.prompts import render
 from crewai_py.run.step import Step
@@ -26,6 +27,7 @@ from crewai_py.schema import InvalidValue, Shape
 MAX_MISSES = 3  # Replies in a row with nothing to act on.
 MAX_SHRINKS = 8
 _PROMPT_SHARE = 0.8  # Of a context window; the rest is for the reply and for a wrong estimate.
+_IMAGE_FAULTS = ("bad_request", "server", "overflow")  # How models that cannot see refuse.
 
 Schema = Mapping[str, Any]
 
@@ -166,6 +168,10 @@ class AgentLoop:
             if shown is not outcome.text and not outcome.final:
                 self._step.warn(f"A result of {call.name!r} was cut to max_tool_output.")
             messages.append(Message("tool", shown or '""', answers=call, failed=outcome.failed))
+        for call, outcome in results:
+            if outcome.images:  # After all the results: few formats allow an image inside one.
+                caption = render(self._prompts.tool_images, name=call.name)
+                messages.append(Message("user", caption, [*map(Image.load, outcome.images)]))
         self._transcript.add(*messages)
         return next((Answer(outcome.text) for _, outcome in results if outcome.final), None)
 
@@ -202,6 +208,8 @@ class AgentLoop:
                     shrinks += 1
                 elif error.reason == "no_tools" and request.tools and self._may_fall_back():
                     self._codec = ReactCodec(self._prompts)
+                elif error.reason in _IMAGE_FAULTS and self._transcript.drop_tool_images():
+                    step.warn(f"{self._who()} was not shown a tool's images.", str(error))
                 else:
                     raise
             else:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _LOOK_UP = dataclasses.replace(PLAIN, effect=True)
 
 
-async def open_sources(step: Step, team: Team) -> None:
+async def prepare_recall(step: Step, team: Team) -> None:
     """Before any model call: settle each memory's scope, and bring each index up to date."""
     workers = list(team.workers.values())
     for knowledge in dict.fromkeys(each for worker in workers for each in worker.knowledge):

@@ -5,13 +5,21 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from crewai_py.engine.cast import Worker
-from crewai_py.errors import ConfigError, CrewError, LimitExceeded, StopRun, ToolError
+from crewai_py.errors import (
+    ConfigError,
+    CrewError,
+    LimitExceeded,
+    OutcomeUnknown,
+    StopRun,
+    ToolError,
+)
 from crewai_py.facts import Fact
+from crewai_py.llm.images import Image
 from crewai_py.prompts import render
 from crewai_py.run.asking import settle_doubt
 from crewai_py.run.context import call_back, call_function, is_async, name_of
@@ -35,6 +43,10 @@ class Outcome:
     """The tool was abandoned, and may have done its work."""
     fatal: bool = False
     """The tool, or its `on_error`, chose to end the work."""
+    images: Sequence[str] = ()
+    """As URLs."""
+    cause: str = ""
+    """Why it is in doubt, if that was not its timeout."""
 
 
 KEEP_OUTCOME = Keep[Outcome](fields_of, lambda stored: Outcome(**stored), effect=True)
@@ -49,6 +61,9 @@ async def run_tool(step: Step, worker: Worker, tool: Tool, arguments: Arguments)
         step.expire_in(tool.timeout, timeout)
     try:
         outcome = await step.gate(run.work, KEEP_OUTCOME)
+    except OutcomeUnknown as error:
+        told = f"{render(worker.prompts.tool_in_doubt, name=tool.spec.name)} ({error})"
+        return Outcome(told, failed=True, in_doubt=True, cause=str(error))
     except BaseException as error:
         if error is not timeout:
             if run.abandoned and not tool.idempotent:
@@ -95,11 +110,15 @@ class _ToolRun:
             self.abandoned = False
             if error is step.stop_reason() and not isinstance(error, StopRun):
                 raise
+            if isinstance(error, OutcomeUnknown) and not self._tool.idempotent:
+                raise
             return await self._failure(step, error)
         self.abandoned = False
         result = _as_result(value)
         context.added_facts += result.facts
-        return Outcome(as_text(result.output), final=result.final or self._tool.result_as_answer)
+        final = result.final or self._tool.result_as_answer
+        images = tuple(Image.load(image).as_url for image in result.images)
+        return Outcome(as_text(result.output), final=final, images=images)
 
     def _keeping_late_result(self, step: Step, call: Callable[[], Any]) -> Any:
         """A thread outlives its timeout. If it then succeeds, nobody need be asked."""
@@ -146,7 +165,7 @@ async def after_hooks(
         if verdict is False:
             return Outcome(render(worker.prompts.tool_withheld, name=tool.spec.name), failed=True)
         if isinstance(verdict, str):
-            outcome = dataclasses.replace(outcome, text=verdict)
+            outcome = dataclasses.replace(outcome, text=verdict, images=())  # It may be redacting.
         elif verdict is not None and verdict is not True:
             kind = type(verdict).__name__
             raise ConfigError(f"The hook {name_of(hook)} returned a {kind}, not text or None.")

@@ -58,6 +58,12 @@ class Transcript:
         turns = [self._shortened(message) for turn in self._turns for message in turn]
         return joined([*system, *history, self._task_message(), *turns])
 
+    def drop_tool_images(self) -> bool:
+        """True if there were any."""
+        had_any = any(message.images for turn in self._turns for message in turn)
+        self._turns = [[message for message in turn if not message.images] for turn in self._turns]
+        return had_any
+
     def size(self) -> int:
         """In characters."""
         return sum(map(_size, self.messages()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -18,7 +19,7 @@ from crewai_py.process.declaration import CrewDeclaration
 from crewai_py.process.schedule import Schedule
 from crewai_py.prompts import DEFAULT_PROMPTS
 from crewai_py.run.asking import require_person
-from crewai_py.run.launch import Launch
+from crewai_py.run.launch import Inputs, Launch
 from crewai_py.run.step import Step
 from crewai_py.task import Task
 
@@ -86,6 +87,30 @@ class Casting:
         """Whether any task uses the input `name`."""
         texts = (f"{task.description} {task.expected_output}" for task in self.schedule.tasks)
         return any(name in placeholders(text) for text in texts)
+
+    def open_inputs(self, known: Inputs, owner: str | None) -> list[str]:
+        """The inputs, besides the program's `known` ones, that a model or a caller may choose.
+
+        They are never those of an image's path. If one would pick a memory's scope, this raises.
+        """
+        for memory in self.memories():
+            if isinstance(memory.scope, str):
+                memory.scope_for(known, owner=owner)
+        names = (name for text in self._templates() for name in placeholders(text))
+        in_system = (
+            name for each in self.agents for name in placeholders(each.system_prompt or "")
+        )
+        own = (name for name in in_system if name not in ("role", "goal", "backstory"))
+        images = [x for task in self.schedule.tasks for x in task.images if isinstance(x, str)]
+        closed = {*known, *(name for image in images for name in placeholders(image))}
+        return [name for name in dict.fromkeys([*names, *own]) if name not in closed]
+
+    def _templates(self) -> Iterator[str]:
+        for task in self.schedule.tasks:
+            yield from (task.description, task.expected_output or "")
+            yield os.fspath(task.output_file or "")
+        for agent in self.agents:
+            yield from (agent.role, agent.goal or "", agent.backstory or "")
 
     def memory_of(self, agent: Agent) -> Memory | None:
         memory = self.crew.memory if agent.memory is None else agent.memory

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
 
 from crewai_py.engine.planning import plan_crew
-from crewai_py.engine.recall import open_sources
+from crewai_py.engine.recall import prepare_recall
+from crewai_py.engine.sources import connect
 from crewai_py.llm.images import ImageSource
 from crewai_py.llm.messages import Message
 from crewai_py.process.bookends import after_kickoff, before_kickoff
@@ -61,10 +63,12 @@ class CrewRun:
             step.rescope(inputs=await before_kickoff(step, crew.before_kickoff_callbacks))
         scheduler = self._scheduler or self._cast(step.scope.inputs)
         team = scheduler.team
-        await open_sources(step, team)
-        if planner:
-            team.plan = await plan_crew(step, team.workers[planner], scheduler.jobs)
-        final = self._final = await scheduler.run(step) or TaskOutput()
+        await prepare_recall(step, team)
+        async with contextlib.AsyncExitStack() as connections:
+            await connect(step, team, scheduler.jobs, connections)
+            if planner:
+                team.plan = await plan_crew(step, team.workers[planner], scheduler.jobs)
+            final = self._final = await scheduler.run(step) or TaskOutput()
         for overrun in budget.overruns() if budget else ():
             step.warn(overrun)
         if crew.after_kickoff_callbacks:

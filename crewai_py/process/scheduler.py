@@ -183,7 +183,8 @@ class Scheduler:
         """What a task that the journal restored whole would have left behind by running."""
         traces = with_findings(output, step).tool_traces
         for worker in self.team.workers.values() if traces else ():
-            memory.relearn(traces, worker.role, [*worker.agent.tools, *job.tools_of(worker)])
+            tools = [*worker.agent.tools, *job.tools_of(worker), *worker.source_tools]
+            memory.relearn(traces, worker.role, tools)
         if output.status == "completed" and (feed := feed_for(step, self._owner(job), aside=False)):
             feed.settle(output.raw)
 

@@ -23,6 +23,7 @@ StepKind = Literal[
     "wave",  # tasks, or a turn's tool calls, that run side by side
     "task",
     "condition",
+    "connect",  # to a source of tools
     "ingest",  # of knowledge
     "recall",  # from memory or knowledge
     "save",  # to memory

@@ -19,6 +19,7 @@ from crewai_py.errors import (
     RunPaused,
 )
 from crewai_py.journal.base import Journal
+from crewai_py.journal.claims import arrival
 from crewai_py.journal.decisions import Pending
 from crewai_py.run.asking import paused
 from crewai_py.run.blocking import waiting_caller
@@ -189,7 +190,7 @@ async def _claim(step: Step, launch: Launch) -> Record:
     if isinstance(journal, Journal):
         first = [header, *launch.inherited]
         claim = journal._claim(scope.run_id, owner=scope.owner, first=first, reopen=kind == "batch")
-        record = Record(await asyncio.wrap_future(claim), journal)
+        record = Record(await arrival(claim), journal)
     else:
         assert isinstance(journal, Tape)
         journal.append(header)

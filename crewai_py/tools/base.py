@@ -76,7 +76,8 @@ class Tool:
                 raise ConfigError(f"A tool has no keyword {keyword!r}. {hint}")
             setattr(self, keyword, value)
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
         if not cls.name and not cls.__name__.startswith("Function"):
             cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
         for name in ("on_error", "requires_approval"):
@@ -202,7 +203,7 @@ def _is_unbound_method(function: Any) -> bool:
 
 
 def as_tools(given: Any, where: str) -> list[Tool]:
-    """Tools from tools, functions and objects with `as_tool()`; no two that a model could confuse."""
+    """From tools, functions and objects with `as_tool()`. No two that a model could confuse."""
     tools = [_as_tool(each, where) for each in as_list(given, where)]
     seen: set[str] = set()
     for each in tools:

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from crewai_py._checks import expect
+from crewai_py._checks import as_list, expect
 from crewai_py._keywords import strict_keywords
 from crewai_py.facts import Fact
+from crewai_py.llm.images import Image, ImageSource
 from crewai_py.run.context import Deps, RunContext
 from crewai_py.run.node import Scope
 from crewai_py.run.step import Step
@@ -54,7 +55,11 @@ class ToolResult:
     facts: Sequence[Fact] = ()
     final: bool = False
     """Make `output` the task's answer, as `result_as_answer` does for every call."""
+    images: Sequence[ImageSource] = ()
+    """For the model to look at, after `output`."""
 
     def __post_init__(self) -> None:
         for fact in self.facts:
             expect(isinstance(fact, Fact), "ToolResult(facts=)", "a list of Fact objects", fact)
+        images = [Image.load(each) for each in as_list(self.images, "ToolResult(images=)")]
+        object.__setattr__(self, "images", tuple(images))

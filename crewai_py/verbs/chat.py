@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from crewai_py._template import placeholders
 from crewai_py._text import excerpt
 from crewai_py.agent import Agent, MessageOptions
 from crewai_py.conversation import Conversation
@@ -31,10 +28,7 @@ def chat_with(casting: Casting, llm: Any, id: str | None, options: MessageOption
 def _host(casting: Casting, llm: Any, options: MessageOptions) -> Agent:
     """The inputs in `options` are the program's, so the model is not asked for them."""
     known = {**(options.get("inputs") or {}), "message": "..."}
-    for memory in casting.memories():
-        if isinstance(memory.scope, str):  # It raises here, or a model would choose the scope.
-            memory.scope_for(known, owner=options.get("owner"))
-    wanted = [name for name in dict.fromkeys(_input_names(casting)) if name not in known]
+    wanted = casting.open_inputs(known, options.get("owner"))
     prompts = casting.crew.prompts or DEFAULT_PROMPTS
     tasks = "\n".join(f"- {excerpt(task.description)}" for task in casting.schedule.tasks)
     return Agent(
@@ -44,17 +38,6 @@ def _host(casting: Casting, llm: Any, options: MessageOptions) -> Agent:
         system_prompt=prompts.host,
         prompts=prompts,
     )
-
-
-def _input_names(casting: Casting) -> Iterator[str]:
-    """Not those of images, since a model must not choose a file to read."""
-    for task in casting.schedule.tasks:
-        for text in (task.description, task.expected_output, task.output_file):
-            yield from placeholders(os.fspath(text or ""))
-    for agent in casting.agents:
-        yield from placeholders(f"{agent.role} {agent.goal} {agent.backstory}")
-        in_system = placeholders(agent.system_prompt or "")
-        yield from (name for name in in_system if name not in ("role", "goal", "backstory"))
 
 
 def _as_tool(casting: Casting, inputs: list[str], description: str) -> Tool:

@@ -1,0 +1,78 @@
+"""Opens the sources of a run's tools, and gives each tool a name that is its alone."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+
+from crewai_py.engine.cast import Job, Team, Worker
+from crewai_py.engine.delegation import DELEGATE
+from crewai_py.run.asking import require_person
+from crewai_py.run.step import PLAIN, Step
+from crewai_py.tools.base import Tool, loose_name, model_name
+from crewai_py.tools.source import ToolSource
+
+_CATALOG = dataclasses.replace(PLAIN, effect=True)
+
+
+async def connect(step: Step, team: Team, jobs: Sequence[Job], closing: AsyncExitStack) -> None:
+    """Agents that share a source share its connection."""
+    workers = [worker for worker in team.workers.values() if worker.agent.mcps]
+    sources = dict.fromkeys(source for worker in workers for source in worker.agent.mcps)
+    tools = {each: await _tools_of(each, step, closing) for each in sources}
+    for worker in workers:
+        offered = [(source, tool) for source in worker.agent.mcps for tool in tools[source]]
+        worker.source_tools = _told_apart(offered, _taken_names(worker, jobs))
+
+
+async def _tools_of(source: ToolSource, parent: Step, closing: AsyncExitStack) -> Sequence[Tool]:
+    step = parent.child("connect", source.name)
+    if not step.is_only_read():
+        return await step.gate(functools.partial(_open, source, closing))
+    if not step.will_replay(_CATALOG):
+        return ()
+    return source._rebuilt(await step.keep(_CATALOG, None))
+
+
+async def _open(source: ToolSource, closing: AsyncExitStack, step: Step) -> Sequence[Tool]:
+    toolset = await closing.enter_async_context(source._opened())
+    for warning in toolset.warnings:
+        step.warn(warning)
+    for tool in toolset.tools:
+        if tool.requires_approval:
+            require_person(step, f"The tool {tool.name!r} requires approval")
+    step.attrs["tools"] = len(toolset.tools)
+    if not step.will_replay(_CATALOG):
+        await step.commit(_CATALOG, toolset.catalog)
+    return toolset.tools
+
+
+def _taken_names(worker: Worker, jobs: Sequence[Job]) -> set[str]:
+    of_tasks = [tool for job in jobs if job.worker in (worker, None) for tool in job.tools or ()]
+    names = [tool.name for tool in (*worker.agent.tools, *worker.recall_tools, *of_tasks)]
+    return set(map(_as_heard, [DELEGATE, *names]))
+
+
+def _told_apart(offered: Sequence[tuple[ToolSource, Tool]], taken: set[str]) -> list[Tool]:
+    counts = Counter(_as_heard(tool.name) for _, tool in offered) + Counter(taken)
+    taken = taken | counts.keys()
+    tools = []
+    for source, tool in offered:
+        if counts[_as_heard(tool.name)] > 1:
+            stem = model_name(f"{source.name}_{tool.name}")
+            tool, number = copy.copy(tool), 1
+            tool.name = stem
+            while _as_heard(tool.name) in taken:
+                number += 1
+                tool.name = f"{stem[:58]}_{number}"
+            taken.add(_as_heard(tool.name))
+        tools.append(tool)
+    return tools
+
+
+def _as_heard(name: str) -> str:
+    return loose_name(model_name(name))
