@@ -25,9 +25,10 @@ def text(words):
 
 
 def seconds(function, *args, **keywords):
-    start = time.perf_counter()
+    """Of CPU, on all threads, so it leaves out waits for the disk and for other programs."""
+    start = time.process_time()
     function(*args, **keywords)
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def median_ms(function, queries):
