@@ -45,16 +45,17 @@ def growth(path, calls):
     with SQLiteJournal(path) as journal:
         crew = crew_of(calls, journal, human_input=True)
         for _ in range(10):
-            started = time.perf_counter()
+            started = time.process_time()
             with contextlib.suppress(RunPaused):
                 crew.kickoff(run_id="r")
-            seconds.append(time.perf_counter() - started)
+            seconds.append(time.process_time() - started)
         assert journal.run("r").tool_calls == calls
         stored = len(journal.export("r"))
     print(
         f"{calls:5} tool calls: entries {stored / 1024:.0f} KB, "
-        f"file {path.stat().st_size / 1024:.0f} KB, first run {seconds[0] * 1000:.0f} ms, "
-        f"resume {statistics.median(seconds[1:]) * 1000:.1f} ms"
+        f"file {path.stat().st_size / 1024:.0f} KB, "
+        f"CPU for the first run {seconds[0] * 1000:.0f} ms, "
+        f"for a resume {statistics.median(seconds[1:]) * 1000:.1f} ms"
     )
 
 
