@@ -197,6 +197,14 @@ def test_fault_5_a_parameter_named_like_a_wrapper_is_left_alone():
         '[TOOL_CALLS][{"name": "add", "arguments": {"a": 1, "b": 2}}]',
         '{"type": "function", "function": {"name": "add", "arguments": {"a": 1, "b": 2}}}',
         '{"name": "add", "parameters": {"a": 1, "b": 2}}',
+        '{"tool_calls": [{"name": "add", "arguments": {"a": 1, "b": 2}}]}',
+        "On it.\n<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n"
+        "<parameter=b>\n2\n</parameter>\n</function>\n</tool_call>",
+        "<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n"
+        "<arg_key>b</arg_key><arg_value>2</arg_value>\n</tool_call>",
+        '<function=add>{"a": 1, "b": 2}</function>',
+        '[TOOL_CALLS]add[ARGS]{"a": 1, "b": 2}',
+        "<tool_call>add(a=1, b=2)</tool_call>",
         'Action: add\nAction Input: {"a": 1, "b": 2}',
     ],
 )
@@ -205,9 +213,37 @@ def test_fault_6_a_call_written_as_text_runs(reply, native):
     assert (calls, result.raw) == ([("add", 1, 2)], "second")
 
 
-def test_fault_6_several_tagged_calls_all_run():
-    tag = '<tool_call>{{"name": "add", "arguments": {{"a": {}, "b": 1}}}}</tool_call>\n'
-    assert read(tag.format(1) + tag.format(2), True)[0] == [("add", 1, 1), ("add", 2, 1)]
+@pytest.mark.parametrize(
+    ("opening", "call"),
+    [
+        ("", '<tool_call>{"name": "add", "arguments": {"a": N, "b": 1}}</tool_call>\n'),
+        ("", '{"name": "add", "arguments": {"a": N, "b": 1}}\n'),
+        ("", '[TOOL_CALLS]add[ARGS]{"a": N, "b": 1}'),
+        ("", '<tool_call>\n<function=add>{"a": N, "b": 1}</function>\n</tool_call>\n'),
+        (
+            "<function_calls>\n",
+            '<invoke name="add">\n<parameter name="a">N</parameter>\n'
+            '<parameter name="b">1</parameter>\n</invoke>\n',
+        ),
+    ],
+)
+def test_fault_6_several_calls_all_run(opening, call):
+    reply = opening + call.replace("N,", "1,").replace(">N", ">1")
+    reply += call.replace("N,", "2,").replace(">N", ">2")
+    assert read(reply, True)[0] == [("add", 1, 1), ("add", 2, 1)]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "<tool_call>search everything for lamps</tool_call>",
+        "<function=search><parameter=query>lamps<parameter=limit>2</parameter></function>",
+        "<function=search><parameter=query>lamps</parameter><parameter=limit>2</function>",
+    ],
+)
+def test_fault_6_a_garbled_call_is_neither_run_nor_the_answer(reply):
+    calls, result, _ = read(reply, True)
+    assert (calls, result.raw) == ([], "second")
 
 
 @pytest.mark.parametrize(
@@ -216,6 +252,7 @@ def test_fault_6_several_tagged_calls_all_run():
         'Action: search\nAction Input: {"query": "half a wor',
         Reply("Action: search\nAction Input: half a wor", finish_reason="length"),
         '<tool_call>{"name": "add", "arguments": {"a": 1, "b": 2}',
+        "<tool_call><function=search><parameter=query>lamps</parameter>",
         Reply(tool_calls=[ToolCall("add", '{"a": 1, "b": 2')], finish_reason="length"),
     ],
 )

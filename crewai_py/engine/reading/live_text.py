@@ -12,7 +12,10 @@ Piece = tuple[Literal["token", "reasoning", "discard"], str]
 
 _DECORATION = " \t>#`*_-"
 _KEYWORDS = ("thought:", "action:", "final answer:")
-_TAGS = ("<think>", "</think>", "<thinking>", "</thinking>", "<tool_call>", "[tool_calls]")
+_TAGS = (
+    *("<think>", "</think>", "<thinking>", "</thinking>"),
+    *("<tool_call>", "[tool_calls]", "<function=", "<function_calls>"),
+)
 _TAG = "|".join(map(re.escape, _TAGS))
 _LINE_KEYWORD = r"^[ \t>#`*_-]{0,12}(?:thought|action|final answer)[*_]{0,3}:"
 _MARKERS = {

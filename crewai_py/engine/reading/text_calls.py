@@ -1,4 +1,4 @@
-"""Reads tool calls that a model wrote as JSON in its text."""
+"""Reads tool calls that a model wrote in its text, because its server did not parse them."""
 
 from __future__ import annotations
 
@@ -7,14 +7,25 @@ from collections.abc import Callable
 from typing import Any
 
 from crewai_py.engine.reading.decisions import AskAgain, Decision, UseTools
-from crewai_py.engine.reading.loose_json import CutOff, NotJSON, parse, parse_at
+from crewai_py.engine.reading.loose_json import CutOff, NotJSON, parse_at, parse_call
 from crewai_py.llm.messages import ToolCall
 
 CALL_TAG = re.compile(
     r"(?<!`)(?:<(?:tool_call|function_call|tool_use)s?>|\[TOOL_CALLS\]|<\|python_tag\|>)"
-    r"(?:\s*```(?:json)?)?(?=\s*(?:[{\[]|\Z))"
+    r"(?:\s*```(?:json)?)?"
+    r"(?=\s*(?:[{\[]|\Z|<function=|<invoke |[\w.-]+(?:\[ARGS\]|\(|\s*(?:\{|<arg_key>|</tool_))))"
+    r"|(?<!`)(?=<function=[\w.-]+>)|(?<=</invoke>)\s*(?=<invoke )|\A<tool_call>"
 )
-_BETWEEN_CALLS = re.compile(r"\s*(?:```)?\s*(?:</\w+>)?\s*")
+# Each family of models has its own way to name the tool, and to mark an argument.
+_NAME = re.compile(r'\s*(?:<function=|<invoke name=")?([\w.-]+)(?:"?>|\[ARGS\])?\s*')
+_ARGUMENT = re.compile(
+    r'(?:<parameter(?:=| name=")|<arg_key>)([\w.-]+)(?:"?>|</arg_key>\s*<arg_value>)'
+    r"(?:\r?\n)?(.*?)(?:\r?\n)?</(?:parameter|arg_value)>\s*",
+    re.DOTALL,
+)
+_END_OF_CALL = re.compile(r"</(?:function|invoke|tool_call)>")
+_BETWEEN_CALLS = re.compile(r"(?:\s*(?:```|</\w+>))*+(?:\s*(?=<tool_|<function|\[|<\|))?")
+_BETWEEN_VALUES = re.compile(r"[\s;]*")
 _FENCED = re.compile(r"```[\w-]*\s(.*?)(?:```)?", re.DOTALL)
 _NAMES = ("name", "tool", "tool_name", "function", "action")
 _ARGUMENTS = ("arguments", "parameters", "args", "input", "tool_input", "action_input")
@@ -27,7 +38,7 @@ def read_tagged_calls(text: str, tag: re.Match[str]) -> Decision:
     found: re.Match[str] | None = tag
     while found:
         try:
-            value, end = parse_at(text, found.end())
+            value, end = _call_at(text, found.end())
         except NotJSON as error:
             return AskAgain("cut_off" if isinstance(error, CutOff) else "bad_call", text)
         if not (more := _as_calls(value)):
@@ -38,14 +49,39 @@ def read_tagged_calls(text: str, tag: re.Match[str]) -> Decision:
     return UseTools(calls, said)
 
 
+def _call_at(text: str, start: int) -> tuple[Any, int]:
+    """The call in its JSON form, and where it ends. Marked-up values stay text, to be coerced."""
+    if not (name := _NAME.match(text, start)):
+        return parse_at(text, start)
+    at = name.end()
+    if text.startswith(("{", "("), at):
+        arguments, at = (parse_at if text[at] == "{" else parse_call)(text, at)
+        return {"name": name[1], "arguments": arguments}, at
+    arguments = {}
+    while argument := _ARGUMENT.match(text, at):
+        arguments[argument[1]], at = argument[2], argument.end()
+    if not (end := _END_OF_CALL.search(text, at)):
+        raise CutOff
+    if end.start() > at or any("<parameter" in value for value in arguments.values()):
+        raise NotJSON("an argument is not closed")
+    return {"name": name[1], "arguments": arguments}, end.end()
+
+
 def whole_json(text: str) -> Any:
-    """The object or array that is all of `text`, fenced or not; otherwise None."""
+    """The object or array that is all of `text`, fenced or not; a list if there are several."""
     fenced = _FENCED.fullmatch(text)
     body = (fenced[1] if fenced else text).strip()
-    try:
-        return parse(body) if body.startswith(("{", "[")) else None
-    except NotJSON:
+    values, at = [], 0
+    while body.startswith(("{", "["), at):
+        try:
+            value, at = parse_at(body, at)
+        except NotJSON:
+            return None
+        values.append(value)
+        at = gap.end() if (gap := _BETWEEN_VALUES.match(body, at)) else at
+    if not values or at < len(body):
         return None
+    return values if values[1:] else values[0]
 
 
 def read_bare_calls(value: Any, is_tool: Callable[[str], bool]) -> list[ToolCall]:
@@ -55,6 +91,8 @@ def read_bare_calls(value: Any, is_tool: Callable[[str], bool]) -> list[ToolCall
 
 
 def _as_calls(value: Any, *, bare: bool = False) -> list[ToolCall]:
+    if isinstance(value, dict) and value.keys() in ({"tool_calls"}, {"tool_call"}):
+        (value,) = value.values()
     calls = []
     for item in value if isinstance(value, list) else [value]:
         if isinstance(item, dict) and isinstance(item.get("function"), dict):
