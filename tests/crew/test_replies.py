@@ -90,6 +90,8 @@ def test_fault_2_decorated_keywords_cost_no_extra_call(reply):
         ("Minutes\nAction: call the roofer", "Minutes\nAction: call the roofer"),
         ('{"note": "see Final Answer: none"}', '{"note": "see Final Answer: none"}'),
         ("Run:\n```sh\nls\n```", "Run:\n```sh\nls\n```"),
+        ("Use:\n```xml\n<think>plan</think>\n```", "Use:\n```xml\n<think>plan</think>\n```"),
+        ("It opens with\n```\n<think>\n```", "It opens with\n```\n<think>\n```"),
         ("Models write `<think>` first.", "Models write `<think>` first."),
         ("Wrap calls in <tool_call> tags.", "Wrap calls in <tool_call> tags."),
     ],
@@ -113,6 +115,8 @@ def test_a_model_that_was_not_asked_for_react_keeps_its_essay():
         '<think>Action: add\nAction Input: {"a": 1, "b": 1}</think>\nIt is 4.',
         '<THINKING><tool_call>{"name": "add", "arguments": {"a":1,"b":1}}</THINKING>It is 4.',
         "Final Answer: 5? No.\n</think>\n\nIt is 4.",
+        'Is it 5" or `4?</think>It is 4.',
+        "A draft:\n```\n5\n</think>It is 4.",
     ],
 )
 def test_fault_3_thinking_is_neither_acted_on_nor_shown(reply, native):

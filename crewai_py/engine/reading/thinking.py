@@ -4,33 +4,39 @@ from __future__ import annotations
 
 import re
 
-_TOKEN = re.compile(r"<(/?)think(?:ing)?>|\\.|[\n\"`]", re.IGNORECASE)
+# A quote that follows a digit, as in 5", or that its line does not close, quotes nothing.
+_TOKEN = re.compile(
+    r"""<(?P<closes>/?)think(?:ing)?> | (?P<fence>\n```) | \\. | `[^`\n]++`
+        | (?<!\w)"(?:[^"\\\n]|\\.)*+" """,
+    re.IGNORECASE | re.VERBOSE,
+)
 _CLOSING = re.compile(r"</think(?:ing)?>", re.IGNORECASE)
 
 
 def without_thinking(text: str) -> str | None:
     """None if a block is never closed: then nothing in the reply can be trusted to be meant.
 
-    A tag within quotes or backticks on its line is being talked about, and stays.
+    A tag in quotes or backticks, or a block in a code fence, is being talked about, and stays.
     """
     if "<" not in text:
         return text
+    text = text.lstrip()
     kept: list[str] = []
     start = at = 0
-    quote = ""
+    fenced, shown = text.startswith("```"), False
     while token := _TOKEN.search(text, at):
         at = token.end()
-        if token[0] in ("\n", quote):
-            quote = ""
-        elif token[0] in ('"', "`"):
-            quote = quote or token[0]
-        elif token[0].startswith("<") and not quote:
-            if token[1]:  # The server's template had opened the block.
-                kept.clear()
-            elif closing := _CLOSING.search(text, at):
-                kept.append(text[start : token.start()])
-                at = closing.end()
-            else:
-                return None
-            start = at
-    return "".join([*kept, text[start:]])
+        if token["fence"]:
+            fenced, shown = not fenced, False
+        elif token["closes"] is None or shown:
+            continue
+        elif token["closes"]:  # The server's template had opened the block.
+            kept, start, fenced = [], at, False
+        elif fenced and not text.startswith("```"):  # Some models fence their whole reply.
+            shown = True
+        elif closing := _CLOSING.search(text, at):
+            kept.append(text[start : token.start()])
+            start = at = closing.end()
+        else:
+            return None
+    return None if shown else "".join([*kept, text[start:]])
