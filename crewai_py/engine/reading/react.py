@@ -23,6 +23,9 @@ KEYWORD = re.compile(
 )
 _NO_TOOL = re.compile(r"\W*(?:none|n/?a|null|no (?:tool|action)s?|final answer)\b.*|\W*", re.I)
 _FENCE = re.compile(r"\s*```[\w-]*[ \t]*\r?\n?|\s*`|\s*")
+_IN_A_SENTENCE = re.compile(r"(?<=[a-z] )")
+
+Keywords = list[tuple[str, re.Match[str]]]
 
 
 def read_react(text: str, is_tool: Callable[[str], bool]) -> Decision | None:
@@ -39,7 +42,8 @@ def read_react(text: str, is_tool: Callable[[str], bool]) -> Decision | None:
         has_input = bool(following) and following[0][0] == "actioninput"
         if _NO_TOOL.fullmatch(name) and not is_tool(name):
             continue
-        if not (has_input or index or is_tool(name.partition("(")[0])) and text[: found.start()]:
+        in_form = has_input or any(each in ("thought", "action") for each, _ in keywords[:index])
+        if not (in_form or is_tool(name.partition("(")[0])) and text[: found.start()]:
             return None  # Minutes, say, with a line that starts with "Action:".
         said = text[: found.start()].strip().removeprefix("```").strip()
         arguments = _input(text, keywords, index + 1) if has_input else None
@@ -63,14 +67,15 @@ def _word(found: re.Match[str]) -> str:
     return re.sub(r"[ _]", "", found["word"].lower())
 
 
-def _keywords(text: str) -> list[tuple[str, re.Match[str]]]:
+def _keywords(text: str) -> Keywords:
     """Within a line, a keyword counts only where ordinary prose would not have it."""
-    every: list[tuple[str, re.Match[str]]] = []
+    every: Keywords = []
     for found in KEYWORD.finditer(text):
         if _word(found) != "input":
             every.append((_word(found), found))
         elif every and every[-1][0] == "action" and found["line"] is not None:
             every.append(("actioninput", found))
+    every = _without_mentions(every, text)
     following = [word for word, _ in every[1:]] + [""]
     return [
         (word, found)
@@ -79,6 +84,19 @@ def _keywords(text: str) -> list[tuple[str, re.Match[str]]]:
         or word == "actioninput"
         or (word == "finalanswer" and (found["word"][0].isupper() or len(every) > 1))
         or (word == "action" and after == "actioninput")
+    ]
+
+
+def _without_mentions(keywords: Keywords, text: str) -> Keywords:
+    """A thought's "I know the final answer: ..." gives way to a keyword on a line of its own."""
+    deciding = (found for word, found in keywords if word in ("action", "finalanswer"))
+    first = next((found.start() for found in deciding if found["line"] is not None), 0)
+    return [
+        (word, found)
+        for word, found in keywords
+        if word != "finalanswer"
+        or found.start() >= first
+        or not _IN_A_SENTENCE.match(text, found.start())
     ]
 
 
@@ -98,7 +116,7 @@ def _answer(text: str, found: re.Match[str]) -> Decision:
     return Answer(answer) if answer else AskAgain("empty", text)
 
 
-def _input(text: str, keywords: list[tuple[str, re.Match[str]]], index: int) -> Any:
+def _input(text: str, keywords: Keywords, index: int) -> Any:
     """A JSON value ends where it ends. Anything else is text, up to the next keyword."""
     fence = _FENCE.match(text, _after(keywords[index][1], text))
     start = fence.end() if fence else 0
