@@ -297,6 +297,7 @@ def test_fault_8_the_example_uses_a_real_tool_and_a_copy_of_it_runs_nothing():
         ('Say {"a": 0}, or rather:\n```json\n{"a": 1}\n```', dict[str, int], {"a": 1}),
         ('{"names": ["a", "b"]}', list[str], ["a", "b"]),
         ("12", int, 12),
+        ('{"error": 404}', int, None),
         ("```json\ntrue\n```", bool, True),
         ('{"pattern": "\\d+\\n"}', dict[str, str], {"pattern": "\\d+\n"}),
         ("Sorry, I cannot.", list[str], None),
@@ -352,3 +353,7 @@ def test_property_no_reply_crashes_the_loop():
         reply = "".join(rng.choices(pieces, k=rng.randrange(1, 14)))
         _, result, _ = read(reply, native=rng.random() < 0.5)
         assert result.raw.strip()
+
+
+def test_a_fenced_null_is_an_answer_where_the_type_allows_it():
+    assert read_json("```json\nnull\n```", list[int] | None) is None

@@ -44,15 +44,13 @@ def read_structured(text: str, shape: Shape) -> Any:
 
 def _candidates(text: str, schema: Mapping[str, Any]) -> list[tuple[Any, bool]]:
     """Each with whether it opens a code fence."""
+    bare = text.removeprefix("```json").strip("` \r\n")
     with contextlib.suppress(NotJSON):
-        whole = parse(text)
+        whole = parse(bare)
         if not isinstance(whole, str) or not _is_container(schema):
             return [(whole, False)]
         text = whole  # Encoded twice.
     if not _is_container(schema):
-        bare = text.removeprefix("```json").strip("` \r\n")
-        with contextlib.suppress(NotJSON):
-            return [(parse(bare), False)]
         return [(bare, False)]
     return [
         (value, text[max(start - 20, 0) : start].rstrip().lower().endswith(("```", "```json")))
@@ -87,6 +85,7 @@ def _unwrapped(value: Any, schema: Mapping[str, Any]) -> Any:
     if (
         isinstance(value, dict)
         and len(value) == 1
+        and not value.keys() & {"error", "errors"}  # A complaint is not the answer.
         and isinstance(wanted, str)
         and wanted != "object"
     ):
