@@ -38,13 +38,15 @@ def request(
     ssl_context: ssl.SSLContext | None = None,
     guard: AddressGuard | None = None,
     max_redirects: int = 0,
+    once: bool = False,
 ) -> Exchange:
     """Use as `async with request(...) as response`. Leaving the block frees the connection.
 
     `timeout` covers everything up to the body's last byte. When it is up the socket closes, and
     the error comes from the next read, never from the caller's own code. `max_bytes` counts the
     decoded body. With `max_redirects=0`, a redirect is a reply like any other. With a `guard`,
-    every hop is checked and no proxy is used.
+    every hop is checked and no proxy is used. With `once`, it is never sent twice: it takes a new
+    connection, since a kept one that was closed cannot be told from a server that died mid-call.
     """
     return Exchange(
         method.upper(),
@@ -57,6 +59,7 @@ def request(
         ssl_context,
         guard,
         max_redirects,
+        once,
     )
 
 
@@ -72,6 +75,7 @@ class Exchange:
     ssl_context: ssl.SSLContext | None
     guard: AddressGuard | None
     max_redirects: int
+    once: bool
     _lease: tuple[Route, Connection, ReplyParser, asyncio.TimerHandle] | None = None
 
     async def __aenter__(self) -> Response:
@@ -102,7 +106,7 @@ class Exchange:
         proxy = None if self.guard else proxy_for(target)
         route = Route(target.origin, proxy, self.ssl_context, frozenset(checked))
         message = self._head(target, proxy) + self.body
-        kept = self._pool.take(route)
+        kept = None if self.once else self._pool.take(route)
         while True:
             connection = kept or await self._dial(target, route, checked)
             parser = ReplyParser(self.method, target.origin)

@@ -45,6 +45,8 @@ class SSEParser:
         self._after_cr = False
         self._event = self._id = ""
         self._data: list[str] = []
+        self.retry: float | None = None
+        """The seconds that the server wants a client to wait before it reconnects."""
 
     def feed(self, chunk: bytes) -> list[ServerEvent]:
         if not chunk:
@@ -75,4 +77,6 @@ class SSEParser:
                 self._event = value
             elif field == "id" and "\0" not in value:
                 self._id = value
+            elif field == "retry" and value.isascii() and value.isdigit() and len(value) < 10:
+                self.retry = int(value) / 1000
         return events
