@@ -51,8 +51,17 @@ def fragment(name=None, arguments=None, **more):
             fragment("b", '{"n":1}', index=1),
             fragment("", "}", index=0),
         ],
+        [fragment("a", index=0), fragment("b", index=1, id="y"), fragment(None, '{"n":1}')],
+        [fragment("a", index=0), fragment("b", "{}", index=1), fragment(None, '{"n":1}', index=1)],
+        [
+            *(fragment("a", id="x"), fragment("b", id="y")),
+            *(fragment(None, "{}", id="x"), fragment(None, '{"n":1}', id="y")),
+        ],
     ],
-    ids=["empty id", "no index", "always index 0", "name repeated", "interleaved"],
+    ids=[
+        *("empty id", "no index", "always index 0", "name repeated", "interleaved"),
+        *("index left off", "empty object first", "by id alone"),
+    ],
 )
 def test_fault_22_streamed_calls_are_assembled_however_they_are_labelled(fragments):
     with model_server([deltas(*fragments)]) as server:
@@ -68,6 +77,37 @@ def test_fault_22_two_unlabelled_calls_of_one_tool_stay_two():
     twice = [fragment("a", '{"n":1}', index=0, id=""), fragment("a", '{"n":2}', index=0, id="")]
     with model_server([deltas(*twice)]) as server:
         assert [call.arguments["n"] for call in ask(server.llm()).tool_calls] == [1, 2]
+
+
+def test_fault_22_a_name_may_come_in_pieces():
+    pieces = [fragment("get_", index=0, id="x"), fragment("time", "{}", index=0)]
+    with model_server([deltas(*pieces)]) as server:
+        assert ask(server.llm()).tool_calls == (ToolCall("get_time", {}, "x"),)
+
+
+def test_a_call_in_the_older_form_is_a_call():
+    reply = completion(content="On it.", function_call={"name": "a", "arguments": '{"n":1}'})
+    with model_server([reply]) as server:
+        assert ask(server.llm()).tool_calls == (ToolCall("a", {"n": 1}),)
+
+
+def test_a_last_chunk_that_repeats_the_message_gives_only_its_usage():
+    usage = {"input_tokens": 3, "output_tokens": 2}
+    last = {"delta": {}, "message": {"content": "Hi"}, "finish_reason": "stop", "usage": usage}
+    events = stream({"choices": [{"delta": {"content": "Hi"}}]}, {"choices": [last]})
+    with model_server([events]) as server:
+        reply = ask(server.llm())
+    assert (reply.text, reply.usage) == ("Hi", Usage(3, 2))
+
+
+def test_a_reply_that_the_server_broke_off_is_not_taken_for_whole():
+    def half(why):
+        return Response(json={"choices": [{"message": {"content": "H"}, "finish_reason": why}]})
+
+    with model_server([half("MAX_TOKENS"), half("insufficient_system_resource")]) as server:
+        assert ask(server.llm()).finish_reason == "length"
+        with pytest.raises(ModelError, match="failed while it answered"):
+            ask(server.llm(max_retries=0))
 
 
 def test_a_refusal_is_kept_apart_from_the_text():

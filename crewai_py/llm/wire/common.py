@@ -240,5 +240,5 @@ def _not_json(constant: str) -> NoReturn:
 
 
 def finish_reason(word: object, known: Mapping[str, FinishReason], *, calls: bool) -> FinishReason:
-    reason = known.get(text(word), "other") if word else "stop"
+    reason = known.get(text(word).lower(), "other") if word else "stop"
     return "tool_calls" if calls and reason == "stop" else reason

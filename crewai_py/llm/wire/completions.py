@@ -23,9 +23,10 @@ _MAX_STOPS = 4  # Any more are applied on our side.
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 _FINISHES: dict[str, FinishReason] = {
     **dict.fromkeys(("stop", "eos", "end_turn", "tool_calls", "function_call"), "stop"),
-    **dict.fromkeys(("length", "model_length"), "length"),
+    **dict.fromkeys(("length", "model_length", "max_tokens"), "length"),
     "content_filter": "refusal",
 }
+_BROKEN_OFF = ("error", "abort", "insufficient_system_resource")  # The last are vLLM's, DeepSeek's.
 
 
 def build(call: Call) -> Json:
@@ -123,7 +124,17 @@ class _PartialCall:
             return False
         if call_id and self.id:
             return bool(call_id != self.id)
+        if self.id and not self.arguments:  # The rest of its name.
+            return False
         return name != self.name or (arguments.startswith("{") and self._is_complete())
+
+    def take(self, name: str, arguments: str) -> None:
+        if name != self.name:  # Some servers repeat it in every fragment.
+            self.name += name
+        if arguments.strip() and self.arguments == ["{}"]:  # It only stood in for what now comes.
+            self.arguments.clear()
+        if arguments:
+            self.arguments.append(arguments)
 
     def _is_complete(self) -> bool:
         return bool(self.arguments) and isinstance(self.assembled().arguments, dict)
@@ -142,9 +153,10 @@ class Reader(common.Reader):
         self._details: list[list[Json]] = []
         self._calls: list[_PartialCall] = []
         self._call_at: dict[object, _PartialCall] = {}
+        self._call_named: dict[object, _PartialCall] = {}
         self._finish: object = None
         self._usage: object = None
-        self._has_choice = False
+        self._has_choice = self._has_deltas = False
 
     def whole(self, document: Json) -> None:
         for choice in (document.get("choices") or ())[:1]:
@@ -155,13 +167,17 @@ class Reader(common.Reader):
     def event(self, event: Json) -> None:
         self._usage = event.get("usage") or (event.get("x_groq") or {}).get("usage") or self._usage
         for choice in (event.get("choices") or ())[:1]:
-            if choice.get("error") or choice.get("finish_reason") == "error":
+            if choice.get("error") or choice.get("finish_reason") in _BROKEN_OFF:
                 raise from_document(choice.get("error") or "The model failed while it answered")
             if not choice.get("index"):
                 self._has_choice = True
                 self._finish = choice.get("finish_reason") or self._finish
                 self.finished = bool(self._finish)
-                self._take(choice.get("delta") or choice.get("message") or {})
+                self._usage = event.get("usage") or choice.get("usage") or self._usage
+                # A stream's last chunk may repeat, as a message, all that its deltas have said.
+                whole = None if self._has_deltas else choice.get("message")
+                self._has_deltas |= bool(choice.get("delta"))
+                self._take(choice.get("delta") or whole or {})
 
     def end_of_stream(self) -> None:
         self.closed = self.finished = True
@@ -177,6 +193,9 @@ class Reader(common.Reader):
             self._take_detail(detail)
         for fragment in message.get("tool_calls") or ():
             self._take_call(fragment)
+        older = message.get("function_call") or {}  # Snowflake sends one with blank fields.
+        if any(older.values()) and not message.get("tool_calls"):
+            self._take_call({"function": older})
 
     def _take_content(self, content: Any) -> None:
         for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:
@@ -204,15 +223,17 @@ class Reader(common.Reader):
         name, arguments = text(function.get("name")), function.get("arguments")
         if not isinstance(arguments, str):
             arguments = "" if arguments is None else json.dumps(arguments)
-        call = self._call_at.get(fragment.get("index"))
-        if call is None or call.is_followed_by(fragment.get("id"), name, arguments):
-            call = self._call_at[fragment.get("index")] = _PartialCall()
+        index, call_id = fragment.get("index"), fragment.get("id")
+        call = self._call_at.get(index)
+        if not name and call_id and index is None:
+            call = self._call_named.get(call_id, call)
+        if call is None or call.is_followed_by(call_id, name, arguments):
+            call = self._call_at[index] = _PartialCall()
             self._calls.append(call)
-        call.id = call.id or fragment.get("id")
-        call.name = call.name or name
+        call.id = call.id or call_id
+        self._call_at[None] = self._call_named[call.id] = call  # For fragments with no index.
         call.extra |= given(extra_content=fragment.get("extra_content"))
-        if arguments:
-            call.arguments.append(arguments)
+        call.take(name, arguments)
 
     def reply(self) -> Reply:
         if not self._has_choice:
@@ -251,7 +272,8 @@ def _joined(pieces: list[Json]) -> Json:
 
 
 def _usage(usage: object, preset: Preset) -> Usage:
-    prompt, completion = count(usage, "prompt_tokens"), count(usage, "completion_tokens")
+    prompt = count(usage, "prompt_tokens") or count(usage, "input_tokens")
+    completion = count(usage, "completion_tokens") or count(usage, "output_tokens")
     reasoning = count(usage, "completion_tokens_details", "reasoning_tokens")
     if preset.reasoning_billed_apart:
         total = count(usage, "total_tokens")
