@@ -38,7 +38,7 @@ class Agent(core.Agent):
     guardrail_max_retries: int = 3
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
-        passed = for_core(self, core.Agent, merged(self, keywords))
+        passed = for_core(self, core.Agent, merged(self, keywords, planning="reasoning"))
         own = dict(vars(self))
         with familiar_errors():
             super().__init__(*args, config=passed)

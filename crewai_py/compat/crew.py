@@ -149,13 +149,13 @@ class Crew(core.Crew):
     def _running(
         self, inputs: Inputs | None, done: Mapping[core.Task, str] | None = None
     ) -> Iterator[Kickoff]:
-        run, earlier = Kickoff(self, done), [task.output for task in done or ()]
+        run = Kickoff(self, done)
         try:
             with run.running(inputs):
                 yield run
         finally:
             if any(run.outputs):
-                last_kickoff.save(self, run.inputs, [*earlier, *run.outputs])
+                last_kickoff.save(self, run.inputs, run.outputs)
 
     def _rows(self, inputs: Iterable[Inputs]) -> Iterable[Inputs]:
         many = isinstance(inputs, Iterable) and not isinstance(inputs, str | Mapping)

@@ -40,17 +40,20 @@ _ADVICE = {
 }
 # These are always on. Any other keyword asks for nothing when it is false or empty.
 _ALWAYS_ON = {"respect_context_window", "use_system_prompt", "create_directory", "full_output"}
+_NO_LIMIT_AT_ZERO = ("max_rpm", "max_execution_time")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
-def merged(owner: object, keywords: Mapping[str, Any]) -> Entry:
-    """`config` fills what is absent or None."""
+def merged(owner: object, keywords: Mapping[str, Any], **spellings: str) -> Entry:
+    """`config` fills what is absent or None. `spellings` gives the core's name for others."""
     config = keywords.get("config")
     where = f"{type(owner).__name__}(config=)"
     expect(isinstance(config, Mapping | None), where, "a dict of its keywords", config)
     given = Entry({str(name): value for name, value in (config or {}).items()})
     given |= {k: v for k, v in keywords.items() if v is not None or k not in given}
     given.pop("config", None)
+    for name in given.keys() & spellings:
+        given.setdefault(spellings[name], given.pop(name))
     given.origin = getattr(config, "origin", "")
     return given
 
@@ -66,7 +69,7 @@ def for_core(owner: object, core: type, given: Entry) -> Entry:
     passed = Entry()
     passed.origin = given.origin
     for name, value in given.items():
-        if value is None:
+        if value is None or (name in _NO_LIMIT_AT_ZERO and value == 0):
             continue
         if name in defaults and name not in own:
             passed[name] = _typed(name, value, defaults[name])

@@ -22,11 +22,11 @@ from crewai_py.compat.training import training_of
 from crewai_py.run.blocking import run_blocking
 
 
-class _WrongValue(core.ConfigError, ValueError):
+class ConfigValueError(core.ConfigError, ValueError):
     pass
 
 
-class _OutOfTime(core.LimitExceeded, TimeoutError):
+class ExecutionTimeout(core.LimitExceeded, TimeoutError):
     pass
 
 
@@ -39,7 +39,7 @@ def familiar_errors() -> Iterator[None]:
         is_late = getattr(error, "limit", "") == "max_execution_time"
         if not is_late and type(error) is not core.ConfigError:
             raise
-        familiar = (_OutOfTime if is_late else _WrongValue)(*error.args)
+        familiar = (ExecutionTimeout if is_late else ConfigValueError)(*error.args)
         vars(familiar).update(vars(error))
         raise familiar.with_traceback(error.__traceback__) from error.__cause__
 
@@ -48,6 +48,7 @@ class Kickoff:
     def __init__(self, given: Any, done: Mapping[core.Task, str] | None = None) -> None:
         """`done` has the answers of the crew's first tasks, which are then left out."""
         self._given, self._lowering = given, Lowering(given)
+        self._earlier = [task.output for task in done or () if task.output]
         self._replaced: list[Any] = []
         """What the `after_kickoff` callbacks have made of the result."""
         self.inputs: Mapping[str, Any] = {}
@@ -57,8 +58,9 @@ class Kickoff:
 
     @property
     def outputs(self) -> list[core.TaskOutput | None]:
-        """For each task that was to run."""
-        return [self._lowering.roster.outputs.get(task.name or "") for task in self.crew.tasks]
+        """For each of the crew's tasks."""
+        accepted = self._lowering.roster.outputs
+        return [*self._earlier, *(accepted.get(task.name or "") for task in self.crew.tasks)]
 
     @contextlib.contextmanager
     def running(self, inputs: Mapping[str, Any] | None) -> Iterator[None]:
@@ -144,7 +146,7 @@ class Kickoff:
         tasks = [self._lowering.publish(each) for each in output.tasks_output]
         last = next((each for each in reversed(tasks) if each.status == "completed"), None)
         result = CrewOutput.of(output, as_json=bool(last and last.pydantic is None))
-        result.tasks_output = [*tasks]
+        result.tasks_output = [*self._earlier, *tasks]
         return result
 
     def _announce(self, kind: type[events.BaseEvent], **fields: Any) -> None:

@@ -24,7 +24,7 @@ def save(crew: Any, inputs: Mapping[str, Any], outputs: Sequence[core.TaskOutput
     """A failure is only logged: most kickoffs are never replayed."""
     tasks = [
         {"id": str(getattr(task, "id", "")), "name": task.name}
-        | ({"raw": output.raw, "agent": output.agent} if output else {})
+        | ({"raw": output.raw, "agent": output.agent} if output is not None else {})
         for task, output in zip(crew.tasks, outputs, strict=True)
     ]
     try:

@@ -66,7 +66,7 @@ class Lowering:
 
     def model(self, given: Any, retries: int = 2) -> Any:
         crew = self.roster.crew
-        return core_model(given or (crew and crew.llm), retries) or default_model()
+        return core_model(given or (crew and crew.llm), retries) or default_model(retries)
 
     def _new_agent(self, given: core.Agent) -> core.Agent:
         texts = {n: self.templates.add(getattr(given, n)) for n in ("role", "goal", "backstory")}

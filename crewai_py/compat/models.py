@@ -179,13 +179,15 @@ def declared_model(given: Any) -> Any:
     return LLM(**given) if isinstance(given, Mapping) else given
 
 
-def default_model() -> Any:
+def default_model(retries: int) -> core.BaseLLM | None:
     """The core's default, but that CrewAI also reads BASE_URL and API_BASE with no model named."""
     named = any(map(os.environ.get, ("MODEL", "MODEL_NAME", "OPENAI_MODEL_NAME")))
     urls = ("BASE_URL", "OPENAI_API_BASE", "OPENAI_BASE_URL", "API_BASE")
     if not named and (url := next(filter(None, map(os.environ.get, urls)), None)):
-        return core.LLM(_DEFAULT_MODEL, base_url=url, api_key=os.environ.get("OPENAI_API_KEY"))
-    return core.default_llm()
+        key = os.environ.get("OPENAI_API_KEY")
+        return core_model(LLM(_DEFAULT_MODEL, base_url=url, api_key=key), retries)
+    model = core.default_llm()
+    return model and _Served(model, None, retries)
 
 
 def core_model(given: Any, retries: int = 2) -> core.BaseLLM | None:
@@ -225,6 +227,8 @@ class _Served(core.BaseLLM):
             except Exception as error:
                 if isinstance(error, CrewError) and getattr(error, "reason", "") not in _MAY_PASS:
                     raise
+            if request.listener:
+                await request.listener(core.Delta("", "restart"))
         return await self._model.complete(request)
 
     async def _announce(self, delta: core.Delta) -> None:

@@ -25,9 +25,7 @@ class Task(core.Task):
     markdown: bool = False
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
-        given = merged(self, keywords)
-        for old in given.keys() & _SPELLINGS:
-            given.setdefault(_SPELLINGS[old], given.pop(old))
+        given = merged(self, keywords, **_SPELLINGS)
         if given.get("context", ()) is None:
             given["context"] = []
         passed = for_core(self, core.Task, given)

@@ -26,43 +26,47 @@ class RagTool(BaseTool):
     description: str = "Search a knowledge base for the passages that answer a question."
     limit: int = 5
     config: Any = None
-    added: Any = ()
-    """The paths, URLs and texts."""
+    places: Any = ()
+    """The paths and URLs that were added."""
+    texts: Any = ()
     index: Any = None
 
     def add(self, *contents: Any, **keywords: Any) -> None:
         named = [keywords[name] for name in ("source", "path", "url") if keywords.get(name)]
         kind = keywords.get("data_type")
         is_text = getattr(kind, "value", kind) == "text"
-        new = [_as_source(each, is_text, bool(kind)) for each in (*contents, *named)]
         with _adding:
-            self.added, self.index = (*self.added, *new), None
+            for each in (*contents, *named):
+                if place := not is_text and _as_place(each, is_file=bool(kind)):
+                    self.places = (*self.places, place)
+                else:
+                    self.texts = (*self.texts, each)
+            self.index = None
 
     def _run(self, query: str, **_: Any) -> str:
-        if not self.added:
-            return self._found(None, query)
         with _adding:
-            self.index = index = self.index or self._indexed(self.added)
+            if self.index is None and (self.places or self.texts):
+                self.index = self._indexed(self.places, self.texts)
+            index = self.index
         return self._found(index, query)
 
-    def _indexed(self, sources: Any) -> Knowledge:
+    def _indexed(self, places: Any, texts: Any) -> Knowledge:
         config = self.config or {}
         embedder = core_embedder(config.get("embedding_model") or config.get("embedder"))
-        places = [each for each in sources if isinstance(each, Path) or _URL.fullmatch(each)]
-        return indexed(places, [each for each in sources if each not in places], embedder)
+        return indexed(places, texts, embedder)
 
     def _found(self, index: Knowledge | None, query: str) -> str:
         passages = index.search(query, limit=self.limit) if index else []
         return "Relevant Content:\n" + ("\n\n".join(map(str, passages)) or "Nothing was found.")
 
 
-def _as_source(given: Any, is_text: bool, has_type: bool) -> str | Path:
-    if not isinstance(given, str):
-        return Path(given)
-    if is_text or _URL.fullmatch(given):
+def _as_place(given: Any, is_file: bool) -> str | Path | None:
+    """None for what is neither a URL nor a path, and so is the text itself."""
+    if isinstance(given, str) and _URL.fullmatch(given):
         return given
-    is_file = has_type or os.path.exists(given) or re.fullmatch(r"\S+\.[a-zA-Z]{2,5}", given)  # noqa: PTH110
-    return Path(given) if is_file else given
+    if is_file or not isinstance(given, str) or re.fullmatch(r"\S+\.[a-zA-Z]{2,5}", given):
+        return Path(given)
+    return Path(given) if os.path.exists(given) else None  # noqa: PTH110 - Any text is safe here.
 
 
 class _SearchTool(RagTool):
@@ -83,11 +87,12 @@ class _SearchTool(RagTool):
 
     def _run(self, query: str = "", source: str = "", **arguments: Any) -> str:
         query = arguments.get(self.query_keyword, query)
-        if not (source := arguments.get(self.source_keyword, source)) or self.added:
+        source = arguments.get(self.source_keyword, source)
+        if not source or self.places or self.texts:
             return super()._run(query)
-        is_page = self.source_keyword == "website" or _URL.fullmatch(source)
-        content = fetch(source, named=False) if is_page else inside_folder(source)
-        return self._found(self._indexed([content]), query)
+        if self.source_keyword == "website" or _URL.fullmatch(source):
+            return self._found(self._indexed([], [fetch(source, named=False)]), query)
+        return self._found(self._indexed([inside_folder(source)], []), query)
 
 
 class WebsiteSearchTool(_SearchTool):

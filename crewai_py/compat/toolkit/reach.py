@@ -25,6 +25,8 @@ def inside_folder(path: str) -> Path:
     # Judged as written first, since resolving a path on a share would connect to it.
     if not real.is_relative_to(root) or not real.resolve().is_relative_to(root):
         raise ToolError("That is outside the working folder. Give a relative path.")
+    if not real.exists():
+        raise ToolError(f"There is no {path[:200]!r}. Check the path.")
     return real
 
 

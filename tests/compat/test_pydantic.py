@@ -1,0 +1,102 @@
+"""What a project has only with pydantic."""
+
+from typing import Any
+
+import pytest
+from crewai import LLM
+from crewai.flow import Flow, persist, start
+from crewai.tools import BaseTool, tool
+
+from crewai_py.testing import ToolCall
+from tests.compat.helpers import agent, crew, run, script, task, told
+from tests.support.model_server import model_server
+
+pytestmark = pytest.mark.interop
+
+
+@pytest.fixture
+def pydantic():
+    return pytest.importorskip("pydantic")
+
+
+@pytest.fixture
+def Lamp(pydantic):
+    class Part(pydantic.BaseModel):
+        name: str
+
+    class Lamp(pydantic.BaseModel):
+        price: int = 1
+        parts: list[Part] = pydantic.Field(default_factory=list)
+
+    return Lamp
+
+
+def test_a_tool_is_a_model_with_validators_and_private_attributes(pydantic, Lamp):
+    class Order(BaseTool):
+        name: str = "Order"
+        description: str = "Order a lamp."
+        args_schema: type[pydantic.BaseModel] = Lamp
+        shop: str = pydantic.Field(default="main", alias="store")
+        client: Any = pydantic.Field(default_factory=object)
+        _count: int = pydantic.PrivateAttr(default=0)
+
+        @pydantic.field_validator("shop")
+        @classmethod
+        def upper(cls, shop):
+            return shop.upper()
+
+        def _run(self, price, parts):
+            self._count += 1
+            return [self.shop, self._count, price, parts[0]["name"]]
+
+    order, call = Order(store="web"), ToolCall("order", {"parts": [{"name": "bulb"}]})
+    assert told(run(script(call, "Done."), tools=[order])) == ['["WEB", 1, 1, "bulb"]']
+    assert order.run(price="2", parts=[{"name": "cord"}]) == ["WEB", 2, 2, "cord"]
+    assert isinstance(order, pydantic.BaseModel)
+
+
+def test_a_function_may_have_field_defaults_and_models(pydantic, Lamp):
+    @tool
+    def quote(lamp: Lamp, unit: str = pydantic.Field("EUR", description="A currency.")):
+        """Quote a lamp."""
+        return f"{lamp['price']} {unit}"
+
+    llm = script(ToolCall("quote", {"lamp": {"price": 3}}), "Done.")
+    assert told(run(llm, tools=[quote])) == ["3 EUR"]
+    assert llm.requests[0].tools[0].parameters["properties"]["unit"]["description"] == "A currency."
+
+
+def test_output_pydantic(Lamp):
+    def dearer(output):
+        output.pydantic = Lamp(price=output.pydantic.price + 1)
+        return True, output
+
+    one = task(agent(script('{"price": 4}')), output_pydantic=Lamp, guardrail=dearer)
+    result = crew(one).kickoff()
+    assert result.pydantic == one.output.pydantic == Lamp(price=5)
+    assert (result["price"], str(result), result.json_dict) == (5, "price=5 parts=[]", None)
+    assert result.to_dict() == {"price": 5, "parts": []}
+
+
+def test_a_direct_call_can_be_held_to_a_model(Lamp):
+    with model_server(['{"price": 2}'] * 2) as server:
+        llm = LLM(model="x", base_url=server.url, response_format=Lamp)
+        assert llm.call("Price?") == '{"price": 2}'
+        assert llm.call("Price?", response_model=Lamp) == Lamp(price=2)
+    assert "price" in str(server.bodies[0]["response_format"])
+
+
+def test_a_flows_model_gains_an_id_is_validated_and_persists(Lamp):
+    @persist()
+    class Shop(Flow[Lamp]):
+        @start()
+        def names(self):
+            return [part.name for part in self.state.parts]
+
+    first = Shop()
+    assert first.kickoff({"price": "3", "parts": [{"name": "bulb"}]}) == ["bulb"]
+    assert isinstance(first.state, Lamp) and first.state.price == 3
+    assert Shop().kickoff({"id": first.state.id}) == ["bulb"]
+    assert Shop(initial_state=Lamp(price=9)).state.price == 9
+    with pytest.raises(ValueError, match="price"):
+        Shop().kickoff({"price": "dear"})

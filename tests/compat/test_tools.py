@@ -1,0 +1,201 @@
+"""`BaseTool`, `@tool`, and the tools of `crewai_tools`."""
+
+import asyncio
+import dataclasses
+from pathlib import Path
+
+import pytest
+from crewai.tools import BaseTool, tool
+from crewai_tools import (
+    BraveSearchTool,
+    CodeInterpreterTool,
+    CSVSearchTool,
+    DirectoryReadTool,
+    DirectorySearchTool,
+    FileReadTool,
+    FileWriterTool,
+    PDFSearchTool,
+    RagTool,
+    ScrapeWebsiteTool,
+    SerperDevTool,
+    WebsiteSearchTool,
+)
+
+from crewai_py import ConfigError, ToolError
+from crewai_py.testing import ToolCall
+from tests.compat.helpers import agent, crew, run, script, task, told
+from tests.support.server import Response, serve
+
+PAGE = Response(body="<h1>Hours</h1><p>We open at nine.</p>", headers={"content-type": "text/html"})
+
+
+class Scale(BaseTool):
+    name: str = "Scale a Number"
+    description: str = "Multiply it."
+    factor: int = 2
+    timeout: str = "a field, and not the option of crewai_py.Tool"
+    seen: list = dataclasses.field(default_factory=list)
+
+    def _run(self, number: int, plus: int = 0):
+        self.seen.append(number)
+        return number * self.factor + plus
+
+
+def test_fields_are_keywords_and_the_schema_follows_the_signature():
+    scale, llm = Scale(factor=3), script(ToolCall("scale_a_number", {"number": "2"}), "Six.")
+    assert told(run(llm, tools=[scale])) == ["6"]
+    [spec] = llm.requests[0].tools
+    assert (spec.description, spec.parameters["required"]) == ("Multiply it.", ["number"])
+    assert (scale.seen, Scale().seen) == ([2], [])
+
+
+def test_run_validates_keywords_but_not_positions():
+    assert (Scale().run(number="2"), asyncio.run(Scale().arun(number="2"))) == (4, 4)
+    with pytest.raises(TypeError):
+        Scale().run("2")
+    with pytest.raises(ValueError, match="validation failed"):
+        Scale().run(number="two")
+
+
+def test_a_coroutine_is_run_and_its_result_may_be_the_answer():
+    @tool("Sign Off", result_as_answer=True)
+    async def sign(name: str):
+        """Sign the letter."""
+        return f"Yours, {name}"
+
+    assert (
+        sign.run(name="Ann") == run(script(ToolCall("sign_off", {"name": "Ann"})), tools=[sign]).raw
+    )
+
+
+def test_a_tool_needs_a_docstring_and_a_run_method():
+    with pytest.raises(ValueError, match="docstring"):
+        tool(lambda: 1)
+    with pytest.raises(ValueError, match="_run"):
+        agent(None, tools=[BaseTool(name="A", description="B")])
+    with pytest.raises(ValueError, match="Pass an instance"):
+        agent(None, tools=[Scale])
+
+
+def test_models_see_snake_case_names_that_differ():
+    names = ["GetHTTPStatus", "Café's  menu", "x" * 70, "Twin", "twin"]
+    tools, llm = [Scale(name=name) for name in names], script("Hi.")
+    run(llm, tools=[*tools, tools[0]])
+    shown = [spec.name for spec in llm.requests[0].tools]
+    assert shown == ["get_http_status", "cafes_menu", "x" * 64, "twin", "twin_2"]
+
+
+def test_a_tasks_tools_replace_the_agents_unless_there_are_none():
+    llm = script("A.", "B.")
+    who = agent(llm, tools=[Scale()])
+    crew(task(who, tools=[FileReadTool()]), task(who, tools=[])).kickoff()
+    offered = [request.tools[0].name for request in llm.requests]
+    assert offered == ["read_a_files_content", "scale_a_number"]
+
+
+def test_max_usage_count():
+    calls = [ToolCall("scale_a_number", {"number": n}) for n in (1, 2)]
+    first, second = told(run(script(*calls, "Done."), tools=[Scale(max_usage_count=1)]))
+    assert first == "2" and "usage limit" in second
+
+
+def test_reading_a_file(tmp_path):
+    Path("a.txt").write_text("one\ntwo\nthree\n")
+    (secret := tmp_path / "secret.txt").write_text("Outside.")
+    assert FileReadTool().run(file_path="a.txt") == "one\ntwo\nthree\n"
+    assert FileReadTool(file_path="a.txt").run(start_line=2, line_count=1) == "two\n"
+    assert FileReadTool(secret).run() == "Outside."
+    assert FileReadTool(base_dir=tmp_path).run(file_path="secret.txt") == "Outside."
+    for path in ("../secret.txt", str(secret), "absent.txt", None):
+        assert FileReadTool().run(file_path=path).startswith("Error: ")
+
+
+def test_writing_a_file(tmp_path):
+    with pytest.warns(UserWarning, match=r"FileWriterTool\((file_name|directory)=\) has no effect"):
+        writer = FileWriterTool(file_name="x", directory="y")
+    assert "success" in writer.run(filename="a.txt", content="1", directory="d")
+    assert writer.run(filename="d/a.txt", content="2").startswith("Error: ")
+    assert "success" in writer.run(filename="d/a.txt", content="3", overwrite="True")
+    assert writer.run(filename="b.txt", content="4", directory="..").startswith("Error: ")
+    assert Path("d/a.txt").read_text() == "3" and not (tmp_path / "b.txt").exists()
+
+
+def test_listing_a_directory():
+    Path("d/e").mkdir(parents=True)
+    Path("d/e/a.txt").touch()
+    listed = DirectoryReadTool(directory="d").run()
+    assert listed == DirectoryReadTool().run(directory="d") == "File paths: \n- d/e/a.txt"
+    assert DirectoryReadTool().run(directory="..").startswith("Error: ")
+
+
+def test_serper(monkeypatch):
+    hits = [{"title": "Bees", "link": "L"}] * 3
+    with serve([Response(json={"organic": hits}), Response(403, body="Bad key k-123")]) as server:
+        search = SerperDevTool(base_url=server.url, n_results=2, country="no")
+        with pytest.raises(ToolError, match="SERPER_API_KEY"):
+            search.run(search_query="bees")
+        monkeypatch.setenv("SERPER_API_KEY", "k-123")
+        assert search.run(search_query="bees") == {"organic": hits[:2]}
+        with pytest.raises(ToolError, match=r"403: Bad key \[key\]"):
+            search.run(search_query="bees")
+    sent = server.requests[0]
+    assert (sent.json, sent.headers["x-api-key"]) == ({"q": "bees", "num": 2, "gl": "no"}, "k-123")
+
+
+def test_brave(monkeypatch):
+    monkeypatch.setenv("BRAVE_API_KEY", "k-123")
+    with serve(Response(json={"web": {"results": [{"title": "Bees", "url": "L"}]}})) as server:
+        assert '"title": "Bees"' in BraveSearchTool(base_url=server.url).run(query="bees")
+
+
+def test_only_the_program_can_name_a_private_page(monkeypatch):
+    with serve(PAGE) as server:
+        asked = [
+            lambda: ScrapeWebsiteTool().run(website_url=server.url),
+            lambda: WebsiteSearchTool().run(search_query="open", website=server.url),
+        ]
+        for ask in asked:
+            with pytest.raises(ToolError):
+                ask()
+        assert not server.requests
+        assert "We open at nine." in ScrapeWebsiteTool(website_url=server.url).run()
+        assert "nine" in WebsiteSearchTool(website=server.url).run(search_query="open")
+        monkeypatch.setenv("CREWAI_TOOLS_ALLOW_UNSAFE_PATHS", "true")
+        assert all("We open at nine." in ask() for ask in asked)
+
+
+def test_searching_within_files(tmp_path):
+    Path("desks.csv").write_text("Office,Desks\nLeeds,64\nPorto,22\n")
+    (tmp_path / "secret.csv").write_text("A,B\n1,2\n")
+    found = CSVSearchTool(csv="desks.csv").run(search_query="Porto")
+    assert "22" in found and "64" not in found
+    assert "22" in CSVSearchTool().run(search_query="Porto", csv="desks.csv")
+    assert "22" in DirectorySearchTool().run(search_query="Porto", directory=".")
+    for path, complaint in (("../secret.csv", "outside"), ("absent.csv", "There is no")):
+        with pytest.raises(ToolError, match=complaint):
+            CSVSearchTool().run(search_query="A", csv=path)
+
+
+def test_a_rag_tool_searches_what_is_added():
+    Path("leave.md").write_text("Staff get 28 days.")
+    rag = RagTool()
+    assert "Nothing" in rag.run(query="bikes")
+    rag.add("Bikes go in the yard.")
+    assert "yard" in rag.run(query="bikes")
+    rag.add("leave.md")
+    assert "28" in rag.run(query="staff")
+
+
+def test_a_pdf_with_no_reader_says_what_to_pass(monkeypatch):
+    monkeypatch.setattr("sys.path", [])
+    with pytest.raises(ConfigError, match=r"Install pypdf.*TXTSearchTool"):
+        PDFSearchTool(pdf="a.pdf")
+
+
+def test_code_never_runs_without_docker(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.warns(UserWarning, match="unsafe_mode"):
+        interpreter = CodeInterpreterTool(unsafe_mode=True)
+    with pytest.raises(ToolError, match=r"(?i)docker"):
+        interpreter.run(code="open('ran', 'w')", libraries_used=[])
+    assert not Path("ran").exists()
