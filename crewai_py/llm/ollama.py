@@ -78,7 +78,10 @@ class Ollama(LLM):
                     raise
             else:
                 spent += reply.usage
-                if window >= limit or not _ran_out_of_room(reply, window):
+                if _was_truncated(reply, window):
+                    if window >= limit:
+                        raise Failure(f"The prompt is over {window:,} tokens", "overflow")
+                elif window >= limit or not _ran_out_of_room(reply, window):
                     return replace(reply, usage=spent)
             wanted = window + 1
 
@@ -110,6 +113,11 @@ class Ollama(LLM):
             if failure.reason == "not_found":  # A key, but a local server.
                 return None
             raise
+
+
+def _was_truncated(reply: Reply, window: int) -> bool:
+    """A server too old to know `truncate` cuts the prompt to the window, and answers anyway."""
+    return window - 8 <= reply.usage.prompt_tokens <= window
 
 
 def _ran_out_of_room(reply: Reply, window: int) -> bool:

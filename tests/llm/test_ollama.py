@@ -48,6 +48,16 @@ def test_a_reply_that_ran_into_the_window_is_asked_for_again_and_both_are_counte
     assert (reply.text, reply.usage) == ("Once upon a time", Usage(8010, 197))
 
 
+def test_a_prompt_that_an_old_server_cut_to_the_window_is_an_overflow(name):
+    script = [Reply("A guess", usage=Usage(8192, 2)), "a", Reply("A guess", usage=Usage(16_384, 2))]
+    with model_server(script, context_length=16_384) as server:
+        llm = server.llm("ollama", name)
+        assert llm.call("Hi") == "a"
+        with pytest.raises(ModelError) as caught:
+            llm.call("Hi")
+    assert (caught.value.reason, windows(server)) == ("overflow", [8192, 16_384, 16_384])
+
+
 def test_the_users_size_holds(name):
     with model_server(["a", "b"], context_length=131_072) as server:
         server.llm("ollama", name, context_window=4096).call("x" * 90_000)
