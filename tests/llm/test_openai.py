@@ -304,3 +304,15 @@ def test_responses_can_fail_inside_a_stream(event):
     with model_server([stream(event)]) as server, pytest.raises(ModelError, match="much") as caught:
         server.llm("responses").call("Hi")
     assert caught.value.reason == "overflow"
+
+
+def test_responses_keeps_commentary_out_of_a_final_answer_but_sends_it_back():
+    output = [
+        {"type": "message", "phase": phase, "content": [{"type": "output_text", "text": words}]}
+        for phase, words in [("commentary", "I'll count."), ("final_answer", "42")]
+    ]
+    with model_server([Response(json={"output": output}), "Yes"]) as server:
+        llm = server.llm("responses")
+        reply = ask(llm)
+        ask(llm, history(reply))
+    assert (reply.text, server.bodies[1]["input"][1:]) == ("42", output)

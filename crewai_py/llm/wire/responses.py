@@ -83,6 +83,8 @@ def _parts(output: Sequence[Json], item_type: str, field: str = "content") -> It
 
 
 def _said(output: Sequence[Json], kind: str = "output_text", field: str = "text") -> str:
+    if any(item.get("phase") == "final_answer" for item in output):
+        output = [item for item in output if item.get("phase") != "commentary"]
     return "".join(text(part[field]) for part in _parts(output, "message") if part["type"] == kind)
 
 
