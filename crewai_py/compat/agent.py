@@ -6,8 +6,8 @@ import copy
 import uuid
 from typing import Any, Self
 
-import crewai_py as core
 from crewai_py._checks import as_list, expect_count
+from crewai_py.compat import core
 from crewai_py.compat.hooks import core_hooks
 from crewai_py.compat.keywords import for_core, merged
 from crewai_py.compat.kickoff import familiar_errors, relays

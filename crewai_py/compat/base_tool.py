@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import crewai_py
 from crewai_py._threads import in_thread
+from crewai_py.compat import core
 from crewai_py.compat.fields import Fields
 from crewai_py.compat.notices import no_effect
 from crewai_py.compat.tools import Adapter, adapted, json_schema
@@ -55,7 +55,7 @@ class BaseTool(Fields):
     def _run(self, *args: Any, **keywords: Any) -> Any:
         raise NotImplementedError
 
-    def as_tool(self) -> crewai_py.Tool:
+    def as_tool(self) -> core.Tool:
         """The same tool, for the classes of `crewai_py` itself."""
         if self.cache_function:
             no_effect("A tool's cache_function", "With cache=True, every result is cached.")
@@ -103,11 +103,14 @@ class BaseTool(Fields):
                 return dict(_dumped(model.model_validate(keywords)) or keywords)
             if hasattr(model, "parse_obj"):  # pydantic.v1
                 return dict(model.parse_obj(keywords).dict())
+            signature = self._arguments()
+            if (schema := signature.shape.schema).get("additionalProperties") is False:
+                keywords = {k: v for k, v in keywords.items() if k in schema["properties"]}
             try:
                 data = to_json(keywords)
             except InvalidValue:  # A program's own call may hand over live objects.
                 return keywords
-            return dict(_dumped(self._arguments().read(data).values))
+            return dict(_dumped(signature.read(data).values))
         except (ValueError, InvalidValue) as error:
             raise ValueError(f"Tool '{self.name}' arguments validation failed: {error}") from error
 

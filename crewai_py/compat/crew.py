@@ -10,9 +10,8 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-import crewai_py as core
 from crewai_py._checks import expect
-from crewai_py.compat import last_kickoff
+from crewai_py.compat import core, last_kickoff
 from crewai_py.compat.hooks import Hook
 from crewai_py.compat.keywords import for_core, merged
 from crewai_py.compat.kickoff import Kickoff, familiar_errors

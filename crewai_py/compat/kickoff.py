@@ -7,9 +7,8 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import crewai_py as core
 from crewai_py._checks import as_list
-from crewai_py.compat import events
+from crewai_py.compat import core, events
 from crewai_py.compat.hooks import core_hooks
 from crewai_py.compat.keywords import plain
 from crewai_py.compat.lowering import Lowering, given_as, sources_of, unused

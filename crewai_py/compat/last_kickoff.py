@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import crewai_py as core
 from crewai_py._files import write_private
 from crewai_py._keywords import suggestion
+from crewai_py.compat import core
 from crewai_py.compat.outputs import TaskOutput
 from crewai_py.compat.storage import storage_path
 from crewai_py.schema import Shape

@@ -12,15 +12,14 @@ import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import crewai_py as core
 from crewai_py._checks import as_list
-from crewai_py.compat import mcp
+from crewai_py.compat import core, mcp
 from crewai_py.compat.keywords import plain
 from crewai_py.compat.models import core_model, default_model
 from crewai_py.compat.outputs import TaskOutput, as_step
 from crewai_py.compat.roster import Roster
 from crewai_py.compat.templates import Templates
-from crewai_py.compat.tools import core_tools, listed
+from crewai_py.compat.tools import core_tools
 
 _DIVIDER = "\n\n----------\n\n"
 _MARKDOWN = "Write the answer in Markdown."
@@ -73,11 +72,10 @@ class Lowering:
         if getattr(given, "inject_date", False):
             today = datetime.datetime.now().strftime(vars(given).get("date_format", "%Y-%m-%d"))
             texts["backstory"] += f"\nCurrent Date: {today}"
-        servers = getattr(given, "mcps", None)
-        tools = [*listed(given.tools), *(mcp.tools_of(servers) if servers else ())]
         changes = {
             "llm": self.model(given.llm, getattr(given, "max_retry_limit", 0)),
-            "tools": self._tools(tools, given),
+            "tools": self._tools(given.tools, given),
+            "mcps": mcp.core_sources(given.mcps),
             "step_callback": given_as(given.step_callback, as_step),
             **sources_of(given, getattr(self.roster.crew, "embedder", None), given.role),
         }

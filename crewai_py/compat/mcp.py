@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 from crewai_py.errors import ConfigError
 
 
-def tools_of(server: Any) -> list[Any]:
-    """The tools of `server`: a URL, a dict, an `MCPServer...` below, or a list of those."""
+def _no_client() -> NoReturn:
     raise ConfigError(
         "crewai_py has no MCP client, so it cannot use mcps=, MCPServerAdapter or "
         "get_mcp_tools(). Pass the server's tools in tools=, as functions with @tool that call it."
     )
+
+
+def core_sources(servers: Any) -> list[Any]:
+    """For `Agent(mcps=)`: from URLs, and the `MCPServer...` classes below."""
+    return _no_client() if servers else []
 
 
 class MCPServerStdio(SimpleNamespace):
@@ -29,6 +33,7 @@ class MCPServerSSE(SimpleNamespace):
 
 
 class MCPServerAdapter:
+    tools: list[Any]
+
     def __init__(self, serverparams: Any, *tool_names: str, connect_timeout: float = 30) -> None:
-        found = tools_of(serverparams)
-        self.tools = [each for each in found if not tool_names or each.name in tool_names]
+        _no_client()

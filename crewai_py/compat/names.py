@@ -14,10 +14,10 @@ __version__ = "1.15.30"
 _PART = r"(\.[a-z][a-z_]*)"
 _TOOLS = {".base_tool": "BaseTool EnvVar Tool tool"}
 _FLOW = {
-    ".flow.base": "Flow",
+    ".flow.base": "Flow router",
     ".flow.state": "FlowState",
     ".flow.persistence": "persist",
-    "crewai_py.flow": "start listen router or_ and_",
+    "crewai_py.flow": "start listen or_ and_",
 }
 
 # A pattern for module names, and the names that such a module has, by their home here.

@@ -8,7 +8,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, Self
 
-import crewai_py as core
+from crewai_py.compat import core
 from crewai_py.run.outputs import Output
 from crewai_py.schema import to_json
 
@@ -48,15 +48,15 @@ class _Result(Output):
             self.value = new
         object.__setattr__(self, name, new)
 
-    @property
-    def output_format(self) -> OutputFormat:
-        if self.pydantic is not None:
-            return OutputFormat.PYDANTIC
-        return OutputFormat.RAW if self.json_dict is None else OutputFormat.JSON
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: Any) -> dict[str, Any]:
+        """So that a flow's state can have a field of this class."""
+        dump = {"type": "function-plain", "function": lambda output: output.model_dump()}
+        return {"type": "is-instance", "cls": cls, "serialization": dump}
 
     @property
     def json(self) -> str:
-        if self.output_format is OutputFormat.RAW:
+        if self.pydantic is None and self.json_dict is None:
             raise ValueError("This output is plain text. Give its task output_json=.")
         return json.dumps(to_json(self.to_dict()))
 
@@ -84,9 +84,13 @@ class _Result(Output):
 
 @dataclass(kw_only=True)
 class TaskOutput(_Result, core.TaskOutput):
-    @property
-    def summary(self) -> str:
-        return " ".join(self.description.split(" ")[:10]) + "..."
+    summary: str = ""
+    output_format: OutputFormat = OutputFormat.RAW
+
+    def __post_init__(self) -> None:
+        self.summary = " ".join(self.description.split(" ")[:10]) + "..."
+        if self.value is not None:
+            self.output_format = OutputFormat("json" if self.pydantic is None else "pydantic")
 
 
 @dataclass(kw_only=True)

@@ -7,8 +7,8 @@ import re
 import uuid
 from typing import Any
 
-import crewai_py as core
 from crewai_py._checks import as_list
+from crewai_py.compat import core
 from crewai_py.compat.crew import Crew
 from crewai_py.compat.keywords import for_core, merged
 from crewai_py.compat.kickoff import Kickoff, familiar_errors

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import re
 import unicodedata
@@ -10,6 +11,7 @@ from typing import Any
 
 from crewai_py._checks import expect
 from crewai_py.errors import ConfigError
+from crewai_py.llm import ToolSpec
 from crewai_py.tools import Tool, tool
 from crewai_py.tools.base import FunctionTool, loose_name, model_name
 
@@ -23,13 +25,30 @@ class Adapter(Tool):
         super().__init__(
             name=snake_case(source.name),
             description=source.description,
-            args_schema=dict(schema),
+            args_schema=_loosened(schema),
             result_as_answer=final,
         )
-        self.source, self._call = source, call
+        self.source, self._call, self._schema = source, call, schema
+
+    @property
+    def spec(self) -> ToolSpec:
+        return dataclasses.replace(super().spec, parameters=self._schema)
 
     def run(self, /, **arguments: Any) -> Any:
         return self._call(**arguments)
+
+
+def _loosened(schema: Any) -> Any:
+    """Formats and patterns are left to pydantic, which takes more than JSON Schema does."""
+    if isinstance(schema, list):
+        return [_loosened(each) for each in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    return {
+        key: value if key in ("const", "enum") else _loosened(value)
+        for key, value in schema.items()
+        if not (key in ("format", "pattern") and isinstance(value, str))
+    }
 
 
 def core_tools(given: Any, *, cache: bool = False) -> list[Tool]:

@@ -121,6 +121,24 @@ def test_routers_run_before_listeners_and_none_routes_nowhere():
     assert Order().kickoff() == ("begun", True)
 
 
+def test_a_first_step_may_route():
+    class Fork(Flow):
+        @start()
+        def other(self):
+            pass
+
+        @start()
+        @router(emit=["left"])
+        def choose(self):
+            return "left"
+
+        @listen("left")
+        def left(self):
+            return "went left"
+
+    assert Fork().kickoff() == "went left"
+
+
 def test_a_step_that_nothing_sets_off_only_warns():
     class Loose(Flow):
         @start("later")
@@ -139,13 +157,14 @@ def test_a_step_that_nothing_sets_off_only_warns():
         assert Loose().kickoff() == 2
 
 
-def test_a_steps_own_exception_reaches_the_caller():
+@pytest.mark.parametrize("kind", [KeyError, SystemExit])
+def test_a_steps_own_exception_reaches_the_caller(kind):
     class Broken(Flow):
         @start()
         def begin(self):
-            raise KeyError("mine")
+            raise kind("mine")
 
-    with pytest.raises(KeyError, match="mine"):
+    with pytest.raises(kind, match="mine"):
         Broken().kickoff()
 
 

@@ -91,6 +91,7 @@ def test_a_second_call_changes_nothing():
     assert sys.meta_path == before
 
 
+@pytest.mark.slow
 def test_an_installed_crewai_is_passed_over_but_an_imported_one_is_refused():
     Path("crewai.py").write_text("Agent = 'theirs'")
     assert program(f"{INSTALL}import crewai; print(crewai.Agent.__name__)").stdout == "Agent\n"

@@ -1,9 +1,10 @@
 """What a project has only with pydantic."""
 
+from datetime import datetime
 from typing import Any
 
 import pytest
-from crewai import LLM
+from crewai import LLM, CrewOutput
 from crewai.flow import Flow, persist, start
 from crewai.tools import BaseTool, tool
 
@@ -64,6 +65,26 @@ def test_a_function_may_have_field_defaults_and_models(pydantic, Lamp):
     llm = script(ToolCall("quote", {"lamp": {"price": 3}}), "Done.")
     assert told(run(llm, tools=[quote])) == ["3 EUR"]
     assert llm.requests[0].tools[0].parameters["properties"]["unit"]["description"] == "A currency."
+
+
+def test_arguments_are_judged_as_pydantic_judges_them(pydantic):
+    @tool
+    def book(when: datetime, name: str = pydantic.Field(pattern=r"^\w+$")):
+        """Book a table."""
+        return f"{name} {when.hour}"
+
+    calls = [ToolCall("book", {"when": "2030-01-01T19:00:00", "name": n}) for n in ("Zoë", "a b")]
+    llm = script(*calls, "Done.")
+    booked, refused = told(run(llm, tools=[book]))
+    assert booked == "Zoë 19" and "validation failed" in refused
+    assert llm.requests[0].tools[0].parameters["properties"]["when"]["format"] == "date-time"
+
+
+def test_a_result_can_be_a_models_field(pydantic):
+    class State(pydantic.BaseModel):
+        result: CrewOutput | None = None
+
+    assert State(result=run(script("Hi."))).model_dump(mode="json")["result"]["raw"] == "Hi."
 
 
 def test_output_pydantic(Lamp):

@@ -50,7 +50,7 @@ def test_fields_are_keywords_and_the_schema_follows_the_signature():
 
 
 def test_run_validates_keywords_but_not_positions():
-    assert (Scale().run(number="2"), asyncio.run(Scale().arun(number="2"))) == (4, 4)
+    assert (Scale().run(number="2", unknown=1), asyncio.run(Scale().arun(number="2"))) == (4, 4)
     with pytest.raises(TypeError):
         Scale().run("2")
     with pytest.raises(ValueError, match="validation failed"):

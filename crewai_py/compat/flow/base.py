@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar, cast
 
+from crewai_py import flow as core
 from crewai_py.compat import events
-from crewai_py.compat.flow.lowering import marks_of, plain_flow
+from crewai_py.compat.flow.lowering import NEVER, marks_of, plain_flow
 from crewai_py.compat.flow.persistence import FlowPersistence, persistence_of
 from crewai_py.compat.flow.plot import plot
 from crewai_py.compat.flow.state import first_state, id_of, merge
@@ -68,6 +69,8 @@ class Flow(Generic[State]):
         try:
             await flow.kickoff_async(**options)
         except Exception as error:
+            if isinstance(error.__cause__, SystemExit):  # A step called exit() on its thread.
+                raise error.__cause__ from None
             self.__announce(events.FlowFailedEvent, error=error)
             raise
         result = self.method_outputs[-1] if self.method_outputs else None
@@ -88,6 +91,11 @@ class Flow(Generic[State]):
 
     def __announce(self, kind: type[events.BaseEvent], **fields: Any) -> None:
         events.crewai_event_bus.emit(self, kind(flow_name=type(self).__name__, **fields))
+
+
+def router(condition: Any = None, *, emit: Any = None) -> Callable[[Any], Any]:
+    """With no condition it is stacked on `@start` or `@listen`. `emit` only documents labels."""
+    return core.router(NEVER if condition is None else condition)
 
 
 def _refuse_journal(keywords: Mapping[str, Any]) -> None:

@@ -15,6 +15,9 @@ from crewai_py.compat.flow.state import id_of
 from crewai_py.compat.notices import warn_once
 from crewai_py.flow.triggers import Mark, Trigger, mark_of
 
+NEVER = "no label"
+"""What a router waits for that has no condition of its own."""
+
 
 def marks_of(flow: type) -> dict[str, Mark]:
     marks: dict[str, Mark] = {}
@@ -25,7 +28,8 @@ def marks_of(flow: type) -> dict[str, Mark]:
 
 def first_steps(marks: dict[str, Mark]) -> list[str]:
     starts = [name for name, mark in marks.items() if mark.starts]
-    return [name for name in starts if not marks[name].trigger] or starts
+    at_once = (None, Trigger("text", NEVER))
+    return [name for name in starts if marks[name].trigger in at_once] or starts
 
 
 def plain_flow(flow: type) -> type[core.Flow[Any]]:

@@ -7,7 +7,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from crewai_py.compat.flow.lowering import first_steps, marks_of
+from crewai_py.compat.flow.lowering import NEVER, first_steps, marks_of
 from crewai_py.flow.source import labels_of
 
 Link = tuple[str, str, str]
@@ -66,7 +66,7 @@ def _links(flow: type) -> list[Link]:
         for leaf in mark.trigger.leaves() if mark.trigger else ():
             if leaf.name in marks and leaf.name != name:
                 links.append((leaf.name, name, ""))
-            else:
+            elif leaf.name != NEVER:
                 able = [r for r, labels in routers.items() if labels is None or leaf.name in labels]
                 links += [(router, name, leaf.name) for router in able]
     return links
