@@ -100,6 +100,13 @@ def from_body(body: bytes, status: int) -> Failure:
         return from_document(" ".join(text.split()) or "(no message)", status)
 
 
+def moved(location: str, status: int) -> Failure:
+    """A redirect is not followed: the prompt would go where the user never sent it."""
+    where = re.sub(r"(?<=//)[^/]*@|[?#].*", "", location) or "another address"
+    message = f"The server redirects to {where}. If that is its API, change base_url= to match"
+    return Failure(message, "bad_request", status=status)
+
+
 def from_document(document: Any, status: int = 200) -> Failure:
     if isinstance(document, list) and document:  # Gemini
         document = document[0]

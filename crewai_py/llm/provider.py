@@ -33,6 +33,11 @@ _STALE_REASONING = re.compile(
     r"|required following item|not persisted|reasoning_content|messages\W+\d+\W.{0,20}reasoning",
     re.IGNORECASE,
 )
+# Other libraries' keywords, whose nearest spelling here means something else.
+_ELSEWHERE = {
+    "api_base": "Did you mean 'base_url'?",
+    "response_format": "For a typed answer, give the task an output_type=.",
+}
 
 
 class LLM(BaseLLM):
@@ -209,7 +214,7 @@ class LLM(BaseLLM):
                 if issubclass(each, LLM)
                 for name in inspect.getfullargspec(each.__init__).kwonlyargs
             ]
-            hint = suggestion(keyword, ["model", *known])
+            hint = _ELSEWHERE.get(keyword) or suggestion(keyword, ["model", *known])
             raise ConfigError(
                 f"{type(self).__name__}() has no keyword {keyword!r}. {hint} "
                 "A provider's own parameters go in extra_body={...}."

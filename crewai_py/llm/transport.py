@@ -58,6 +58,11 @@ class Endpoint:
     ) -> None:
         expect_positive(timeout, "timeout=")
         expect_count(max_retries, "max_retries=")
+        if ssl_context is not None and not hasattr(ssl_context, "wrap_bio"):
+            raise ConfigError(
+                "ssl_context= takes an ssl.SSLContext, as from "
+                'ssl.create_default_context(cafile="ca.pem").'
+            )
         self.timeout = timeout or 600.0
         self.max_retries = max_retries
         self.key = Key(api_key, preset.key_variables)
@@ -150,6 +155,8 @@ class Endpoint:
                 ssl_context=self._ssl,
             ) as response:
                 headers = response.headers
+                if 300 <= response.status < 400:
+                    raise failures.moved(headers.get("location", ""), response.status)
                 if not 200 <= response.status < 300:
                     raise failures.from_body(await response.read(), response.status)
                 return await receive(response)

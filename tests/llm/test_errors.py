@@ -251,3 +251,19 @@ def test_a_broken_token_function_is_named():
         assert (failure.reason, type(failure.__cause__)) == ("auth", ZeroDivisionError)
         with pytest.raises(ConfigError, match="must return the token"):
             server.llm(api_key=lambda: None).call("Hi")
+
+
+def test_a_redirect_is_named_without_its_secrets_and_not_followed():
+    moved = Response(308, headers={"location": "//ann:pw@api.invalid/v2/chat?token=abc"})
+    with model_server([moved]) as server, pytest.raises(ModelError) as caught:
+        ask(server.llm())
+    assert "redirects to //api.invalid/v2/chat. If that" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("keyword", "fix"),
+    [("api_base", "base_url"), ("response_format", "output_type"), ("ssl_context", "cafile")],
+)
+def test_another_librarys_setting_is_refused_with_ours(keyword, fix):
+    with pytest.raises(ConfigError, match=fix):
+        LLM("openai/a", **{keyword: False})
