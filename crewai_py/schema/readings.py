@@ -12,7 +12,6 @@ from decimal import Decimal
 from typing import Any
 
 from crewai_py.schema.encoding import to_json
-from crewai_py.schema.values import kind_of
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,999})(\.[0-9]{1,999})?([eE][+-]?[0-9]{1,3})?")
@@ -20,7 +19,7 @@ _MAX_LITERAL = 100_000  # Python's parser takes far more memory than the text
 
 
 def readings(value: Any) -> Iterator[Any]:
-    if kind_of(value) in ("integer", "number"):
+    if type(value) is int:  # A float has lost its spelling: version 3.10 would become "3.1".
         with suppress(ValueError):  # too many digits
             yield str(value)
     elif isinstance(value, str):
