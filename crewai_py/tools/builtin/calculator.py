@@ -163,8 +163,13 @@ def _power(base: Number, exponent: Number) -> Number:
 def _round(value: Number, places: Number = 0) -> Number:
     """Halves go away from zero, as on an invoice."""
     scale = _power(Fraction(10), Fraction(int(places)))
-    size = math.floor(abs(Fraction(value)) * scale + Fraction(1, 2)) / scale
+    size = math.floor(abs(_as_shown(value)) * scale + Fraction(1, 2)) / scale
     return -size if value < 0 else size
+
+
+def _as_shown(value: Number) -> Fraction:
+    """Without a float's last bits, by which log(1000, 10) is just under 3."""
+    return Fraction(_show(value)) if isinstance(value, float) else value
 
 
 def _factorial(value: Number) -> int:
@@ -193,11 +198,13 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "mod": operator.mod,
     "^": _power,
 }
-_PLAIN = ("floor", "ceil", "exp", "log10", "log2", "sin", "cos", "tan", "radians")
+_PLAIN = ("exp", "log10", "log2", "sin", "cos", "tan", "radians")
 _FUNCTIONS: dict[str, tuple[Callable[..., Any], range | tuple[int, ...]]] = {
     "sqrt": (lambda value: _power(value, Fraction(1, 2)), (1,)),
     "pow": (_power, (2,)),
     "round": (_round, (1, 2)),
+    "floor": (lambda value: math.floor(_as_shown(value)), (1,)),
+    "ceil": (lambda value: math.ceil(_as_shown(value)), (1,)),
     "abs": (abs, (1,)),
     "min": (min, range(2, _MAX_LENGTH)),
     "max": (max, range(2, _MAX_LENGTH)),
