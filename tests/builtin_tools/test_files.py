@@ -152,6 +152,9 @@ def test_a_listing_gives_paths_that_the_reader_takes(root):
     show = FileListTool(root)
     assert (show(), show("sub")) == ("B.TXT\nsub/", "sub/a.txt\nsub/c.csv")
     assert show(pattern="*.txt") == show(pattern="**/*.txt") == "B.TXT\nsub/a.txt"
+    assert show(pattern="sub/**/*.txt") == show(pattern="./sub/*.txt") == "sub/a.txt"
+    (root / "[draft].md").touch()
+    assert show(pattern="[draft].md") == "[draft].md"
     assert show(pattern="*.pdf") == "[No files.]"
     assert "Cannot use 'absent'" in refusal(show, "absent")
 

@@ -197,10 +197,17 @@ class FileListTool(_FileTool):
     def _entries(self, folder: Path, pattern: str) -> Iterator[str]:
         for entry in sorted(folder.iterdir()):
             name, is_folder = entry.relative_to(self.root).as_posix(), entry.is_dir()
-            if not pattern or fnmatch(f"/{name}".lower(), f"*/{pattern.split('**/')[-1].lower()}"):
+            if not pattern or _matches(name, pattern):
                 yield f"{name}/" if is_folder else name
             if pattern and is_folder and entry.resolve() == entry:  # Links are not followed.
                 try:
                     yield from self._entries(entry, pattern)
                 except PermissionError:
                     yield f"[{name}/ cannot be read.]"
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """At any depth and in any case. A name with brackets also matches itself."""
+    name, pattern = f"/{name}".lower(), pattern.lower().removeprefix("./")
+    depths = {pattern.replace("**/", each) for each in ("", "*/")}
+    return name.endswith(f"/{pattern}") or any(fnmatch(name, f"*/{each}") for each in depths)
