@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from typing import Any
+from urllib.parse import unquote
 
 from crewai_py._keywords import strict_keywords
 from crewai_py.guardrails import Guardrail
@@ -15,18 +16,24 @@ from crewai_py.run.context import RunContext
 from crewai_py.run.outputs import TaskOutput
 
 _MAX_NAMED = 15
-_URL = re.compile(r"\b(?:https?://|www\.)(?:[^\s<>\"'`()\[\]{}|\\]|\([^\s()]*\))+", re.IGNORECASE)
+_URL = re.compile(
+    r"(?<![a-z0-9])(?:https?://|www\.)"
+    r"(?:(?![,;]https?:)[^\s<>\"'`()\[\]{}|\\“”‘’«»„—…。，、；：！？（）「」]|\([^\s()]*\))+",
+    re.IGNORECASE,
+)
 _QUOTATION = re.compile(
     r'(?<![\w"])"([^"\n]+)"|“([^“”\n]+)”|„([^„“\n]+)“|«([^«»\n]+)»|「([^「」\n]+)」'
 )
 _CODE = re.compile(r"```.*?```|`[^`\n]+`", re.DOTALL)
-_SCALES = {"thousand": 3, "k": 3, "K": 3, "million": 6, "M": 6, "billion": 9, "bn": 9, "B": 9}
+_SCALES = {"thousand": 3, "k": 3, "million": 6, "m": 6, "billion": 9, "bn": 9, "b": 9}
+_CURRENCIES = ("USD", "EUR", "GBP", "CHF", "Rs")
 _NUMBER = re.compile(
-    r"(?P<digits>\d+(?:[.,]\d+|['’\u00a0\u202f\u2009]\d{3}(?!\d))*(?:[eE][+-]\d\d?\b)?)"
-    r"(?:(?P<scale>\s?(?:thousand|million|billion|bn)|[kKMB])\b)?"
+    r"(?P<digits>(?<![^\s($])\.\d+(?![.,]?\d)"
+    r"|\d+(?:[.,]\d+|['’\u00a0\u202f\u2009]\d{3}(?!\d))*(?:[eE][+-]\d\d?\b)?)"
+    r"(?:(?P<scale>\s?(?:[Tt]housand|[Mm]illion|[Bb]illion|bn)|[kKMB])\b)?"
 )
 _NUMBERING = re.compile(
-    r"(?:^[ \t>#*_]*(?:Step )?(?P<first>\d{1,3})(?:\.\d{1,2})*[.):]|(?<!\S)\(?(?P<inline>\d\d?)\))"
+    r"(?:^[ \t>#*_-]*(?:Step )?(?P<first>\d{1,3})(?:\.\d{1,2})*[.):]|(?<!\S)\(?(?P<inline>\d\d?)\))"
     r"(?=[*_]*[ \t]+\S)",
     re.MULTILINE,
 )
@@ -61,7 +68,7 @@ def grounded(*, allow: Iterable[object] = (), max_retries: int | None = None) ->
 class _Sources:
     def __init__(self, sources: Iterable[object]) -> None:
         texts = [text for source in sources for text in _texts(source, keys=True)]
-        self._urls = {_plain_url(url) for text in texts for url in _URL.findall(text)}
+        self._urls = {_plain_url(url) for text in texts for url in _urls_in(text)}
         self._numbers = {number for text in texts for number in _numbers_in(text)}
         self._words = "\n".join(f" {_plain_words(text)} " for text in texts)
 
@@ -78,7 +85,7 @@ class _Sources:
         for found in _NUMBER.finditer(prose):
             in_a_name = re.match(
                 r"[A-Za-z]\d\d?(?![\d.,]*\d)", prose[found.start() - 1 : found.end()]
-            )
+            ) and not prose.endswith(_CURRENCIES, 0, found.start())
             readings = _readings(found["digits"])
             readings += _scaled(readings, found["scale"])
             if not in_a_name and not any(self._numbers.issuperset(each) for each in readings):
@@ -107,6 +114,12 @@ def _texts(value: Any, keys: bool, depth: int = 0) -> Iterator[str]:
         yield str(value)
 
 
+def _urls_in(text: str) -> Iterator[str]:
+    """In HTML a URL is escaped, and in a CSV row it runs into the next cell."""
+    for url in _URL.findall(text):
+        yield from (url, url.replace("&amp;", "&"), url.partition(",")[0], url.partition(";")[0])
+
+
 def _numbers_in(text: str) -> Iterator[Decimal | str]:
     for found in _NUMBER.finditer(text):
         digits = found["digits"]
@@ -121,7 +134,7 @@ def _numbers_in(text: str) -> Iterator[Decimal | str]:
 def _readings(digits: str) -> list[tuple[Decimal | str, ...]]:
     """What `digits` can mean. "3,5" is one number or two; "1.2.3" is none, and stays text."""
     digits = re.sub(r"[^\d.,eE+-]", "", digits)
-    if re.fullmatch(r"\d{1,3}(,\d{2,3})*,\d{3}(\.\d+)?|\d+(\.\d+)?([eE].*)?", digits):
+    if re.fullmatch(r"\d{1,3}(,\d{2,3})*,\d{3}(\.\d+)?|(\d*\.)?\d+([eE].*)?", digits):
         return [(Decimal(digits.replace(",", "")),)]
     readings: list[tuple[Decimal | str, ...]] = []
     if re.fullmatch(r"\d{1,3}(\.\d{3})+(,\d+)?|\d+,\d+", digits):
@@ -136,7 +149,7 @@ def _scaled(
 ) -> list[tuple[Decimal | str, ...]]:
     number = readings[0][0]
     if scale and isinstance(number, Decimal):
-        return [(number * 10 ** _SCALES[scale.strip()],)]
+        return [(number * 10 ** _SCALES[scale.strip().lower()],)]
     return []
 
 
@@ -162,7 +175,7 @@ def _is_quotation(text: str) -> bool:
 def _plain_url(url: str) -> str:
     rest = re.sub(r"^(https?://)?(www\.)?", "", url.rstrip(".,;:!?*_"), flags=re.IGNORECASE)
     host, _, path = rest.partition("#")[0].partition("/")
-    return f"{host.lower()}/{path}".rstrip("/")
+    return f"{host.lower()}/{unquote(path)}".rstrip("/")
 
 
 def _plain_words(text: str) -> str:
