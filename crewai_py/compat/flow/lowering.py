@@ -17,6 +17,7 @@ from crewai_py.flow.triggers import Mark, Trigger, mark_of
 
 NEVER = "no label"
 """What a router waits for that has no condition of its own."""
+_BEGIN = "the start"
 
 
 def marks_of(flow: type) -> dict[str, Mark]:
@@ -41,15 +42,17 @@ def plain_flow(flow: type) -> type[core.Flow[Any]]:
     routers = [marks[name] for name in live if marks[name].routes]
     # In CrewAI a step's routers run before its listeners, who here wait for a relay beside them.
     routed = {leaf.name for each in routers if each.trigger for leaf in each.trigger.leaves()}
-    steps: dict[str, Any] = {}
+    first = first_steps(marks)
+    steps: dict[str, Any] = {_BEGIN: core.start()(lambda _: None)}
     for name in live:
         mark = marks[name]
         relayed = set() if mark.routes else routed & {*live} - {name}
         trigger = _pruned(mark.trigger, live, bool(routers), relayed)
         step = _step(name, getattr(flow, name), mark)
-        if trigger:
-            step = (core.router if mark.routes else core.listen)(trigger)(step)
-        steps[_own(name)] = core.start()(step) if name in first_steps(marks) else step
+        if name in first:
+            trigger = core.or_(_BEGIN, trigger) if trigger else Trigger("text", _BEGIN)
+        assert trigger, "a step that can run is first, or waits for what can happen"
+        steps[_own(name)] = (core.router if mark.routes else core.listen)(trigger)(step)
         for leaf in mark.trigger.leaves() if mark.trigger else ():
             if leaf.name in relayed:
                 steps[_relay(leaf.name)] = core.listen(_own(leaf.name))(lambda _, result: result)
