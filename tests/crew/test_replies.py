@@ -357,3 +357,9 @@ def test_property_no_reply_crashes_the_loop():
 
 def test_a_fenced_null_is_an_answer_where_the_type_allows_it():
     assert read_json("```json\nnull\n```", list[int] | None) is None
+
+
+@pytest.mark.parametrize("start", ["a", "query: a"])
+def test_a_model_that_runs_on_in_blanks_does_not_stall_the_reader(start):
+    text = "a" + " " * 300_000 + "b"
+    assert read(f"Action: search\nAction Input: {start}{text[1:]}")[0][0][1] == text

@@ -15,7 +15,7 @@ MAX_ARGUMENT_CHARACTERS = 1024 * 1024
 
 _WRAPPERS = ("properties", "arguments", "parameters", "args", "kwargs", "input")
 _LABELS = {"type", "name", "title", "description", "required", "additionalProperties", "default"}
-_NOTHING = re.compile(r"\W*(?:none|null|n/?a|no (?:input|arguments?)\b.*)?\W*", re.IGNORECASE)
+_NOTHING = re.compile(r"\W*+(?:none|null|n/?a|no (?:input|arguments?)\b.*+)?\W*", re.IGNORECASE)
 _NOT_AN_OBJECT = "the arguments must be a JSON object"
 
 
@@ -91,9 +91,9 @@ def _from_call_syntax(text: str, name: str, properties: Mapping[str, Any]) -> An
             arguments, end = parse_call(call, 0)
             if end == len(call):
                 return arguments
-    lines = [re.fullmatch(r"[-* ]*(\w+)\s*[=:]\s*(.*?)\s*", line) for line in text.splitlines()]
+    lines = [re.fullmatch(r"[-* ]*(\w+)\s*[=:](.*)", line) for line in text.splitlines()]
     if names_a_parameter and all(line and line[1] in properties for line in lines):
-        return {line[1]: line[2].strip("\"'") for line in lines if line}
+        return {line[1]: line[2].strip().strip("\"'") for line in lines if line}
     return text
 
 

@@ -131,7 +131,7 @@ def _input(text: str, keywords: Keywords, index: int) -> Any:
     stop = next(
         (found.start() for _, found in keywords[index + 1 :] if found.start() >= start), None
     )
-    return re.sub(r"\s*`+$", "", text[start:stop].strip().partition("\n```")[0]).strip()
+    return text[start:stop].strip().partition("\n```")[0].rstrip("`").strip()
 
 
 def _call(name: str, line: str, arguments: Any, is_tool: Callable[[str], bool]) -> ToolCall:
