@@ -88,6 +88,7 @@ class Service(SearchProvider):
         try:
             found = reply = json.loads(text)
             failed = reply.get("error") or reply.get("success") is False
+            failed = failed or (reply.get("message") and self._results.split(".")[0] not in reply)
             if status != 200 or failed or str(reply.get("code", 200)) != "200":
                 raise self._refusal(status, scrub(_complaint(reply), secrets))
             for name in self._results.split("."):

@@ -189,6 +189,7 @@ def error(status, **fields):
         (Brave, error(429, code="RATE_LIMITED", meta={"quota_limit": 2000}), "rate_limit"),
         (Brave, error(429, code="QUOTA_LIMITED"), "quota"),
         (Serper, Response(400, json={"message": "Not enough credits"}), "quota"),
+        (Serper, Response(json={"message": "Not enough credits"}), "quota"),
         (Serper, Response(403, body=f"<h1>{KEY}</h1>"), "auth"),
         *[
             (Serper, Response(json=odd), "failed")
