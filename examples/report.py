@@ -9,6 +9,7 @@ import argparse
 import re
 import sys
 import textwrap
+import unicodedata
 from collections import Counter
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def report_crew(file: Path, llm: BaseLLM) -> Crew:
         """Count the lines and words of a file."""
         text = whole_text(file.parent / path)
         lines = sum(1 for line in text.splitlines() if line.strip())
-        words = re.findall(r"\w+", text.lower())
+        words = re.findall(r"\w+(?:[.'’]\w+)*", unicodedata.normalize("NFC", text).lower())
         common = Counter(word for word in words if len(word) > 3 and word.isalpha())
         listed = ", ".join(f"{word} ({count})" for word, count in common.most_common(5))
         return f"{lines} lines with text, {len(words)} words. Most common: {listed or 'none'}."
