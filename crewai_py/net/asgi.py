@@ -17,9 +17,10 @@ from crewai_py.net.asgi_access import Sites, Tokens, is_loopback
 from crewai_py.net.asgi_errors import HttpError
 from crewai_py.net.asgi_messages import EventStream, Reply, Request
 from crewai_py.net.asgi_sending import CallerLeft, Sender, beside
-from crewai_py.net.host import hosting, until_interrupted, wait_for
+from crewai_py.net.host import hosting
 from crewai_py.net.host_exchange import FAILED, Event, Receive, Send, log
 from crewai_py.net.host_limits import MAX_BODY_BYTES, HostLimits
+from crewai_py.net.host_process import until_interrupted, wait_for
 
 __all__ = ["MAX_BODY_BYTES", "App", "EventStream", "HttpError", "Reply", "Request"]
 

@@ -17,9 +17,9 @@ _EVERY_STREAM = {"content-type": "text/event-stream", "x-accel-buffering": "no"}
 
 
 @contextlib.asynccontextmanager
-async def beside(work: Coroutine[Any, Any, T]) -> AsyncIterator[asyncio.Task[T]]:
+async def beside(work: Coroutine[Any, Any, T] | asyncio.Task[T]) -> AsyncIterator[asyncio.Task[T]]:
     """A task that is cancelled, and has cleaned up, when the block ends."""
-    task = asyncio.create_task(work)
+    task = asyncio.ensure_future(work)
     try:
         yield task
     finally:

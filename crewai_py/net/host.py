@@ -5,10 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import signal
 import socket
 import ssl
-import threading
 from collections.abc import Collection, Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -17,9 +15,10 @@ from crewai_py.errors import ConfigError
 from crewai_py.net.host_exchange import ASGIApp, Exchange, log
 from crewai_py.net.host_lifespan import lifespan
 from crewai_py.net.host_limits import HostLimits
+from crewai_py.net.host_process import in_background, wait_for
 from crewai_py.net.host_socket import Caller
 
-_POLL_SECONDS = 0.2  # On Windows, Ctrl-C does not interrupt an endless wait.
+_ACCEPT_PAUSE_SECONDS = 0.2
 
 
 @contextlib.contextmanager
@@ -45,33 +44,13 @@ def hosting(
     with _listen(host, port) as listener:
         shown = f"[{host}]" if ":" in host else host
         url = f"{'https' if ssl_context else 'http'}://{shown}:{listener.getsockname()[1]}"
-        thread = threading.Thread(
-            target=lambda: asyncio.run(main(listener)), name="crewai_py host", daemon=True
-        )
-        thread.start()
+        ended = in_background(main(listener))
         running = started.result()
         try:
             yield url
         finally:
             running.stop()
-            while thread.is_alive():
-                thread.join(_POLL_SECONDS)
-
-
-@contextlib.contextmanager
-def until_interrupted() -> Iterator[None]:
-    """Ctrl-C or SIGTERM ends the block quietly. A second one has its usual effect."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(contextlib.suppress(KeyboardInterrupt))
-        if threading.current_thread() is threading.main_thread():
-            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-            stack.callback(signal.signal, signal.SIGTERM, before or signal.SIG_DFL)
-        yield
-
-
-def wait_for(event: threading.Event) -> None:
-    while not event.wait(_POLL_SECONDS):
-        pass
+            wait_for(ended)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -122,7 +101,7 @@ class _Host:
             except OSError as error:  # Usually out of file descriptors.
                 if not self._drop_idlest():
                     log.warning("Cannot accept a connection: %s", error)
-                await asyncio.sleep(_POLL_SECONDS)
+                await asyncio.sleep(_ACCEPT_PAUSE_SECONDS)
                 continue
             if len(self._tasks) < self._limits.max_connections or self._drop_idlest():
                 caller = Caller(self._limits.client_timeout)

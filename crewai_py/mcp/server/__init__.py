@@ -1,0 +1,9 @@
+"""Serves tools, agents, crews and flows as the tools of an MCP server.
+
+`app` is the way in. `http` and `stdio` carry messages to `methods`, which knows the two eras.
+`calls` sees one tool call through its pauses, and `offers/` turns each kind of thing into a tool.
+"""
+
+from crewai_py.mcp.server.app import MCPApp
+
+__all__ = ["MCPApp"]

@@ -1,0 +1,193 @@
+"""One tool call, from its arguments through any pauses to its result.
+
+Invariants:
+
+- A decision never comes from a tool's arguments, which a model writes. It comes from the server's
+  reviewer or journal or, if the app allows it, from a form that the client shows its user.
+- A paused run is in the journal and nowhere else, so any worker can go on with it. Its id is the
+  whole of a modern `requestState`, and needs no signature: it is random, names the tool, and
+  is good only for its owner.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from crewai_py.errors import ConfigError, RunNotFound, RunPaused, ToolError
+from crewai_py.journal.decisions import Pending
+from crewai_py.journal.records import RunInfo
+from crewai_py.mcp.server import forms
+from crewai_py.mcp.server.callers import Caller, Switchboard
+from crewai_py.mcp.server.offers import RESUME
+from crewai_py.mcp.server.offers.base import Offer
+from crewai_py.mcp.server.progress import ProgressReporter
+from crewai_py.mcp.server.results import Json, explanation, failure, success
+from crewai_py.net.host_exchange import log
+from crewai_py.net.jsonrpc import INVALID_PARAMS, RPCError
+from crewai_py.run.launch import Inputs, RunOptions, as_listeners, loaded_inputs
+
+RUN_ID = "crewai-py/runId"
+"""A key of a result's `_meta`."""
+
+RESUME_LISTING = {
+    "name": RESUME,
+    "description": "Goes on with a run that was waiting for a person, and gives its result. "
+    "It cannot approve anything: a run that still waits says so again.",
+    "inputSchema": {
+        "type": "object",
+        "properties": {"run_id": {"type": "string"}},
+        "required": ["run_id"],
+    },
+    "annotations": {"idempotentHint": True},
+}
+
+_FORM_SECONDS = 600  # Then a legacy call ends, and its run stays paused.
+
+
+@dataclass
+class ToolCall:
+    offers: Mapping[str, Offer]
+    params: Json
+    caller: Caller
+    switchboard: Switchboard
+    modern: bool
+    may_ask: bool
+    """Whether the app lets callers decide, and this one can show a form."""
+    _offer: Offer = field(init=False)
+    _inputs: Inputs = field(init=False)
+    _run_id: str = field(init=False, default="")
+
+    async def result(self) -> Json:
+        """Whatever goes wrong in a run is a result too, for the calling model to read."""
+        try:
+            result = await self._see_through(await self._begin())
+        except _BadState:
+            raise
+        except (Exception, SystemExit) as error:
+            if not isinstance(error, ToolError):
+                log.exception("The call to %s failed.", self.params["name"])
+            result = failure(explanation(error, in_full=self.caller.is_local))
+        return result | ({"_meta": {RUN_ID: self._run_id}} if self._run_id else {})
+
+    async def _begin(self) -> list[Pending]:
+        """Find out which run this is. Returns what it is waiting for."""
+        name, arguments = self.params["name"], self.params.get("arguments") or {}
+        state = self.params.get("requestState") if self.modern else None
+        if name != RESUME:
+            self._offer = self.offers[name]
+            self._inputs = self._offer.inputs_from(arguments)
+            if state is None:
+                self._run_id = f"mcp-{name}-{os.urandom(16).hex()}"
+                return []
+        wanted = arguments.get("run_id") if name == RESUME else state
+        found = await self._find(wanted)
+        if name == RESUME and not found:
+            raise ToolError("You have no run with that run_id.")
+        if not found or state not in (None, wanted) or not self._is_this_call(*found):
+            raise _BadState("The requestState is not that of this call.", code=INVALID_PARAMS)
+        self._offer, run = found
+        self._run_id, self._inputs = run.run_id, loaded_inputs(run.inputs)
+        return run.pending if run.status == "paused" else []
+
+    async def _find(self, run_id: object) -> tuple[Offer, RunInfo] | None:
+        """Only runs that were started here, though the journal may have others."""
+        if not (isinstance(run_id, str) and run_id.startswith("mcp-") and run_id.isascii()):
+            return None
+        offer = self.offers.get(run_id.removeprefix("mcp-").rpartition("-")[0])
+        with contextlib.suppress(RunNotFound):
+            if offer and offer.journal:
+                run = await offer.journal.run_async(run_id)
+                return (offer, run) if run.owner == self.caller.owner else None
+        return None
+
+    def _is_this_call(self, offer: Offer, run: RunInfo) -> bool:
+        if self.params["name"] == RESUME:
+            return True
+        given = self._inputs.keys() & (self.params.get("arguments") or {})
+        stored = loaded_inputs(run.inputs)
+        return offer is self._offer and all(stored.get(k) == self._inputs[k] for k in given)
+
+    async def _see_through(self, waiting: list[Pending]) -> Json:
+        reporter = self._reporter()
+        if self.modern and waiting and self.may_ask and "requestState" in self.params:
+            responses = self.params.get("inputResponses") or {}
+            for pending in [each for each in waiting if each.id in responses]:
+                await self._decide(pending, responses[pending.id], waiting)
+        if waiting and not self.may_ask and self._offer.options.get("reviewer"):
+            waiting = []  # It may know by now. Otherwise, running again could only repeat work.
+        while True:
+            if waiting and not self.may_ask:
+                raise self._still(waiting)
+            if waiting and self.modern:
+                return self._input_required(waiting)
+            for pending in list(waiting):
+                await self._decide(pending, await self._show(pending), waiting)
+            try:
+                answer = await self._offer.run(self._inputs, self._options(reporter))
+            except RunPaused as pause:
+                if pause.run_id != self._run_id or not self._offer.journal:
+                    raise
+                waiting = pause.pending
+            else:
+                return success(answer, self._offer.gives)
+
+    def _reporter(self) -> ProgressReporter | None:
+        token = (self.params.get("_meta") or {}).get("progressToken")
+        if isinstance(token, str | int) and self.caller.outbox:
+            return ProgressReporter(self.caller, token, self._offer.steps)
+        return None
+
+    def _options(self, reporter: ProgressReporter | None) -> RunOptions:
+        listeners = as_listeners(self._offer.options.get("on_event"), "MCPApp")
+        if reporter:
+            reporter.start_over()
+            listeners.append(reporter)
+        own: RunOptions = {"run_id": self._run_id, "owner": self.caller.owner}
+        return {**self._offer.options, **own, "on_event": listeners}
+
+    def _input_required(self, waiting: Sequence[Pending]) -> Json:
+        requests = {p.id: {"method": forms.METHOD, "params": forms.form_for(p)} for p in waiting}
+        return {
+            "resultType": "input_required",
+            "inputRequests": requests,
+            "requestState": self._run_id,
+        }
+
+    async def _show(self, pending: Pending) -> Any:
+        left = pending.expires_at - time.time() if pending.expires_at else _FORM_SECONDS
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(min(left, _FORM_SECONDS)):
+                form = forms.form_for(pending)
+                return await self.switchboard.ask(self.caller, forms.METHOD, form)
+        return None
+
+    async def _decide(self, pending: Pending, response: Any, waiting: list[Pending]) -> None:
+        """Store the form's answer, and take `pending` off `waiting`."""
+        journal, by = self._offer.journal, f"{self.caller.owner or 'the caller'}, over MCP"
+        assert journal
+        try:
+            if response is None or not (decision := forms.decision_in(response, pending, by)):
+                raise self._still(waiting, "The form was not answered. ")
+            pending.check(decision)
+        except ConfigError as error:
+            raise self._still(waiting, f"The form's answer cannot be used. {error} ") from None
+        with contextlib.suppress(ConfigError):  # Decided meanwhile, or expired: that stands.
+            await journal.decide_async(self._run_id, pending, decision)
+        waiting.remove(pending)
+
+    def _still(self, waiting: Sequence[Pending], reason: str = "") -> ToolError:
+        what = ", ".join(f"{each.kind}: {each.tool}".removesuffix(": ") for each in waiting)
+        return ToolError(
+            f"{reason}The run has not finished: it waits for a person ({what}). Do not start it "
+            f'again. Once they have decided, call {RESUME} with run_id "{self._run_id}".'
+        )
+
+
+class _BadState(RPCError):
+    """Unlike an `RPCError` that a tool lets escape, this one is about the request."""

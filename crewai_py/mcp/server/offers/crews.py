@@ -1,0 +1,54 @@
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from crewai_py._text import excerpt
+from crewai_py.agent import Agent
+from crewai_py.crew import Crew
+from crewai_py.mcp.server.offers.base import Offer, Setting, object_of, tool_name
+from crewai_py.mcp.server.results import Answer
+from crewai_py.process.casting import Casting
+from crewai_py.process.message import message_run
+from crewai_py.run.launch import Inputs, RunOptions
+from crewai_py.schema import to_json
+
+
+class _CastOffer(Offer):
+    def __init__(self, casting: Casting, setting: Setting) -> None:
+        super().__init__(setting, casting.crew)
+        self._casting = casting
+        self.name = tool_name(casting.crew.name)
+        names = casting.open_inputs(setting.inputs, "anyone" if setting.has_owners else None)
+        self.takes = object_of({name: {"type": "string"} for name in names})
+        self.steps = len(casting.schedule.tasks)
+
+    def _needs_for_a_person(self) -> Iterable[str]:
+        return self._casting._needs_for_a_person()
+
+
+class CrewOffer(_CastOffer):
+    def __init__(self, crew: Crew, setting: Setting) -> None:
+        super().__init__(Casting(crew), setting)
+        self._crew, tasks = crew, self._casting.schedule.tasks
+        listed = "".join(f"\n- {excerpt(task.description)}" for task in tasks)
+        self.description = f"Has a crew of agents do these tasks, and gives the result:{listed}"
+        self.gives = None if tasks[-1].condition else tasks[-1]._shape()
+
+    async def run(self, inputs: Inputs, options: RunOptions) -> Answer:
+        output = await self._crew.kickoff_async(inputs, **options)
+        failed = [each.name for each in output.tasks_output if each.status == "failed"]
+        return Answer(output.raw, to_json(output.value), failed_parts=failed)
+
+
+class AgentOffer(_CastOffer):
+    def __init__(self, agent: Agent, setting: Setting) -> None:
+        super().__init__(message_run(agent, "...", {}).casting, setting)
+        self._agent = agent
+        goal = f" Its goal: {excerpt(agent.goal)}" if agent.goal else ""
+        self.description = f"Asks an agent whose role is {excerpt(agent.role)}.{goal}"
+        message = {"type": "string", "description": "The question or request.", "pattern": r"\S"}
+        self.takes = object_of(self.takes.schema["properties"] | {"message": message})
+
+    async def run(self, inputs: Inputs, options: RunOptions) -> Answer:
+        output = await self._agent.kickoff_async(inputs["message"], inputs=inputs, **options)
+        return Answer(output.raw)

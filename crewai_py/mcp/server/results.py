@@ -1,0 +1,94 @@
+"""From what a run gave, or raised, to the result of an MCP tool call. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from crewai_py import errors
+from crewai_py.engine.toolbox import listed
+from crewai_py.llm.images import Image
+from crewai_py.schema import Shape
+
+Json = dict[str, Any]
+
+# Their messages are about the caller's own run. Others may name the server's paths and hosts.
+_FOR_THE_CALLER = (
+    errors.StopRun,
+    errors.LimitExceeded,
+    errors.GuardrailError,
+    errors.OutputError,
+    errors.RunBusy,
+    errors.RunCancelled,
+    errors.RunNotFound,
+)
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    value: Any = None
+    """As JSON."""
+    images: Sequence[str] = ()
+    """As URLs."""
+    blocks: Sequence[Json] = ()
+    """Content that is ready to send, in place of `text` and `images`."""
+    failed_parts: Sequence[str] = ()
+    """The tasks or steps that a run without `fail_fast` went on without."""
+
+
+def output_schema(shape: Shape) -> Json:
+    """Always an object's, as the legacy era demands: anything else goes under "result"."""
+    if _is_object(shape):
+        return shape.schema
+    inner = dict(shape.schema)
+    shared: Json = {key: inner.pop(key) for key in ("$defs", "definitions") if key in inner}
+    return {"type": "object", "properties": {"result": inner}, "required": ["result"], **shared}
+
+
+def success(answer: Answer, shape: Shape | None) -> Json:
+    content = [_text(answer.text)] if answer.text or not answer.images else []
+    content = list(answer.blocks) or [*content, *map(_image, answer.images)]
+    if answer.failed_parts:
+        content.append(_text(f"These parts of the run failed: {', '.join(answer.failed_parts)}."))
+    result: Json = {"content": content, "isError": False}
+    if shape and (problems := shape.problems(answer.value)):
+        # A client would throw the whole result away, and its model might then repeat the call.
+        told = "The tool ran, but the result above is not of the type that it declares:\n"
+        return {"content": [*content, _text(told + listed(problems))], "isError": True}
+    if shape and not _is_object(shape):
+        result["structuredContent"] = {"result": answer.value}
+    elif isinstance(answer.value, dict):
+        result["structuredContent"] = answer.value
+    return result
+
+
+def failure(text: str) -> Json:
+    return {"content": [_text(text)], "isError": True}
+
+
+def explanation(error: BaseException, *, in_full: bool) -> str:
+    if isinstance(error, errors.ToolError):
+        return str(error)
+    kind = type(error).__name__
+    if in_full or isinstance(error, _FOR_THE_CALLER):
+        return f"The run failed with {kind}: {error}"
+    reason = f" ({error.reason})" if isinstance(error, errors.ModelError) else ""
+    return f"The run failed with {kind}{reason}. The server's log has the cause."
+
+
+def _is_object(shape: Shape) -> bool:
+    return shape.schema.get("type") == "object"
+
+
+def _text(text: str) -> Json:
+    # Half of a surrogate pair is legal in Python, and makes strict clients drop the message.
+    return {"type": "text", "text": text.encode(errors="replace").decode()}
+
+
+def _image(url: str) -> Json:
+    image = Image.load(url)
+    if image.url:
+        return {"type": "resource_link", "uri": image.url, "name": "image"}
+    return {"type": "image", "data": image.base64, "mimeType": image.media_type}
