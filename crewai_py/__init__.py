@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from crewai_py.hooks import Hooks
     from crewai_py.llm.base import BaseLLM
     from crewai_py.llm.provider import LLM
-    from crewai_py.process.batch import BatchOutput, Row
+    from crewai_py.process.batch_output import BatchOutput, Row
     from crewai_py.process.declaration import Process
     from crewai_py.prompts import Prompts
     from crewai_py.run.cancel import CancelToken
@@ -120,7 +120,7 @@ __getattr__, __dir__ = lazy_names(
         ".hooks": "Hooks",
         ".llm.base": "BaseLLM",
         ".llm.provider": "LLM",
-        ".process.batch": "BatchOutput Row",
+        ".process.batch_output": "BatchOutput Row",
         ".process.declaration": "Process",
         ".prompts": "Prompts",
         ".run.cancel": "CancelToken",

@@ -9,7 +9,6 @@ from typing import Any, Unpack
 
 from crewai_py._checks import as_list, expect, expect_text
 from crewai_py.agent import Agent, MessageOptions
-from crewai_py.crew import Crew
 from crewai_py.errors import (
     ConfigError,
     CrewError,
@@ -24,6 +23,7 @@ from crewai_py.journal.base import Journal
 from crewai_py.llm.base import Prompt, as_messages
 from crewai_py.llm.images import Image
 from crewai_py.llm.messages import Message
+from crewai_py.process.declaration import CrewDeclaration
 from crewai_py.process.message import message_run
 from crewai_py.process.turn_log import StoredTurnLog, TurnLog, Turns, as_message
 from crewai_py.run.blocking import run_blocking
@@ -44,14 +44,15 @@ class Conversation:
 
     def __init__(
         self,
-        partner: Agent | Crew,
+        partner: Agent | CrewDeclaration,
         messages: Prompt = (),
         *,
         id: str | None = None,
         **options: Unpack[MessageOptions],
     ) -> None:
         """`messages` come before the first turn. `options` apply to every turn."""
-        expect(isinstance(partner, Agent | Crew), "Conversation()", "an Agent or a Crew", partner)
+        ok = isinstance(partner, Agent | CrewDeclaration)
+        expect(ok, "Conversation()", "an Agent or a Crew", partner)
         expect_text(id, "Conversation(id=)", required=id is not None)
         expect_text(options.get("owner"), "Conversation(owner=)")
         self.partner, self.id = partner, id

@@ -20,7 +20,8 @@ from crewai_py.task import Task
 
 if TYPE_CHECKING:
     from crewai_py.conversation import Conversation
-    from crewai_py.process.batch import BatchOptions, BatchOutput
+    from crewai_py.process.batch import BatchOptions
+    from crewai_py.process.batch_output import BatchOutput
     from crewai_py.verbs.scorecard import Scorecard
     from crewai_py.verbs.scoring import Checks
 

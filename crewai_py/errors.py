@@ -136,7 +136,14 @@ class StopRun(CrewError):
     """Raise it in a tool or a hook to end the whole run. The kickoff raises it in turn."""
 
 
-def rebuilt(name: str, message: str) -> CrewError:
-    """An error from what a journal keeps of it."""
+def as_stored(error: Exception) -> list[Any]:
+    """What a journal keeps of an error: the arguments of `rebuilt`."""
+    details = {k: v for k, v in vars(error).items() if isinstance(v, str | int) and k != "run_id"}
+    return [type(error).__name__, str(error), details]
+
+
+def rebuilt(name: str, message: str, details: dict[str, Any] | None = None) -> CrewError:
     kinds = {kind.__name__: kind for kind in CrewError.__subclasses__()}
-    return kinds[name](message) if name in kinds.keys() & globals() else CrewError(message)
+    error = kinds[name](message) if name in kinds.keys() & globals() else CrewError(message)
+    vars(error).update(details or {})
+    return error

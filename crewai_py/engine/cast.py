@@ -88,6 +88,8 @@ class Job:
     tools: Sequence[Tool] | None
     loop: AgenticLoop | None
     human_input: bool
+    keep_feedback: Callable[[str, str], None] | None
+    """In training. It gets an agent's declared role and what a person said, and may block."""
     shape: Shape | None
     guardrails: list[tuple[Guardrail, BaseLLM | None]]
     """Each with its own judge, if it names one."""
@@ -126,13 +128,18 @@ def roster(workers: Sequence[Worker], prompts: Prompts) -> str:
 
 
 def find_worker(role: str, workers: Sequence[Worker]) -> Worker | None:
-    """By role, whatever the case, quotes and spacing; or the only role that it is a part of."""
+    """By role, whatever the case, quotes and spacing; or the only one that it is in or names."""
     wanted = loose_name(role)
     exact = [each for each in workers if loose_name(each.role) == wanted]
     words = {loose_name(word) for word in role.split()} - {"", "the"}
     near = [each for each in workers if words and words <= set(map(loose_name, each.role.split()))]
-    found = exact or near
+    named = [each for each in workers if _words(each.role) in _words(role)]
+    found = exact or near or named
     return found[0] if len(found) == 1 else None
+
+
+def _words(text: str) -> str:
+    return f" {' '.join(filter(None, map(loose_name, text.split())))} "
 
 
 def no_such_worker(role: str, workers: Sequence[Worker], prompts: Prompts) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
+from crewai_py._threads import in_thread
 from crewai_py.agent import Agent
 from crewai_py.agentic import AgenticLoop
 from crewai_py.engine.cast import Job, Team, Worker
@@ -14,10 +15,10 @@ from crewai_py.engine.questions import ask_for, shape_of
 from crewai_py.engine.reading.structured import read_structured
 from crewai_py.errors import CrewError, GuardrailError
 from crewai_py.guardrails import Guardrail
-from crewai_py.journal.decisions import EXPIRY
+from crewai_py.journal.decisions import EXPIRY, Decision
 from crewai_py.llm.base import BaseLLM
 from crewai_py.prompts import render
-from crewai_py.run.asking import ask
+from crewai_py.run.asking import ask_until_usable
 from crewai_py.run.context import call_back, call_function
 from crewai_py.run.outputs import TaskOutput
 from crewai_py.run.step import Keep, Step
@@ -74,17 +75,25 @@ def checks_for(job: Job, worker: Worker, team: Team, review: Check | None) -> li
         )
     checks += [review] if review else []
     if job.human_input:
-        checks.append(Check("a person", functools.partial(_ask_person, job), retries))
+        checks.append(Check("a person", functools.partial(_ask_person, job, worker), retries))
     return checks
 
 
-async def _ask_person(job: Job, output: TaskOutput, step: Step) -> Verdict:
+async def _ask_person(job: Job, worker: Worker, output: TaskOutput, step: Step) -> Verdict:
     schema = job.shape.schema if job.shape else {"type": "string"}
-    decision = await ask(step, "review", text=output.raw, schema=schema)
+
+    def check_edit(decision: Decision) -> None:
+        if job.shape and decision.result is not None:
+            job.shape.load(decision.result)
+
+    decision, _ = await ask_until_usable(step, "review", check_edit, text=output.raw, schema=schema)
     if decision.by == EXPIRY and not step.is_forgiven():
         message = f"Nobody reviewed the answer to {job.name!r} within decision_timeout."
         raise GuardrailError(message, raw=output.raw)
-    return Verdict(decision.approve, decision.feedback or "It was not accepted.", decision.result)
+    if job.keep_feedback and decision.feedback.strip() and decision.by != EXPIRY:
+        await in_thread(functools.partial(job.keep_feedback, worker.agent.role, decision.feedback))
+    feedback = decision.feedback or "It was not accepted."
+    return Verdict(bool(decision.approve), feedback, decision.result)
 
 
 def guardrail_check(rule: Guardrail, llm: BaseLLM | None, worker: Worker, retries: int) -> Check:

@@ -18,6 +18,7 @@ from crewai_py.engine.reading.text_calls import (
     CALL_TAG,
     read_bare_calls,
     read_tagged_calls,
+    read_untagged_call,
     whole_json,
 )
 from crewai_py.engine.reading.thinking import without_thinking
@@ -57,8 +58,9 @@ class NativeCodec:
         if tag := CALL_TAG.search(text):
             before = self._read_react(text[: tag.start()], is_tool)
             if not isinstance(before, Answer | UseTools):
-                return read_tagged_calls(text, tag)
-        return self._read_react(text, is_tool) or Answer(text)
+                tagged = read_tagged_calls(text, tag)
+                return Answer(text) if _is_example(tagged, is_tool) else tagged
+        return read_untagged_call(text, is_tool) or self._read_react(text, is_tool) or Answer(text)
 
     def _read_react(self, text: str, is_tool: IsTool) -> Decision | None:
         """The form was not asked for, so a "Final answer:" in an essay is part of the essay."""
@@ -128,6 +130,13 @@ class ReactCodec(NativeCodec):
             for call in message.tool_calls
         ]
         return Message("assistant", "\n".join([message.content, *actions]).strip())
+
+
+def _is_example(decision: Decision, is_tool: IsTool) -> bool:
+    """A call in a code fence under some prose, of a tool that the agent does not have."""
+    if not isinstance(decision, UseTools) or any(is_tool(call.name) for call in decision.calls):
+        return False
+    return decision.said.count("```") % 2 == 1 and not decision.said.startswith("```")
 
 
 def joined(messages: Sequence[Message]) -> list[Message]:

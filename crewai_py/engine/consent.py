@@ -8,12 +8,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from crewai_py._keywords import suggestion
 from crewai_py.engine.cast import Worker
-from crewai_py.engine.tool_call import Outcome, as_text, run_tool
-from crewai_py.errors import CrewError
+from crewai_py.engine.tool_call import Outcome, run_tool
+from crewai_py.engine.tool_values import as_text
+from crewai_py.errors import ConfigError, CrewError
 from crewai_py.journal.decisions import Decision
 from crewai_py.prompts import render
-from crewai_py.run.asking import ask, can_wait
+from crewai_py.run.asking import ask, ask_until_usable, can_wait
 from crewai_py.run.context import call_function
 from crewai_py.run.step import PLAIN, Step
 from crewai_py.tools.base import Tool
@@ -25,11 +27,9 @@ async def run_with_consent(
 ) -> tuple[Outcome, Arguments, Step | None]:
     """The outcome, the arguments as a person may have edited them, and the tool's last step."""
     if await _needs_approval(call, tool, arguments):
-        decision = await _ask(call, "approval", tool, arguments)
+        decision, arguments = await _ask_approval(call, tool, arguments)
         if not decision.approve or decision.result is not None:
             return _decided(decision, worker.prompts.tool_denied, tool), arguments, None
-        if decision.arguments is not None:
-            arguments = tool._signature.read(decision.arguments)
     step = call.child("tool", tool.name)
     while True:
         if tool.idempotent or not step.was_interrupted():
@@ -41,7 +41,7 @@ async def run_with_consent(
             step.warn(f"The tool {tool.name!r} {what}, so its outcome is unknown.", outcome.cause)
             return outcome, arguments, step
         # Not under the tool's own step, whose timeout is a stop that holds for all below it.
-        decision = await _ask(call, "in_doubt", tool, arguments)
+        decision = await ask(call, "in_doubt", tool=tool.name, arguments=arguments.json)
         if not decision.approve or decision.result is not None:
             outcome = _decided(decision, worker.prompts.tool_in_doubt, tool)
             if not decision.approve:
@@ -52,9 +52,12 @@ async def run_with_consent(
         step.prefix, before.trail = before.prefix, []
 
 
-async def _ask(call: Step, kind: str, tool: Tool, arguments: Arguments) -> Decision:
-    schema = tool.spec.parameters if kind == "approval" else None
-    return await ask(call, kind, tool=tool.name, arguments=arguments.json, schema=schema)
+async def _ask_approval(call: Step, tool: Tool, arguments: Arguments) -> tuple[Decision, Arguments]:
+    def edited(decision: Decision) -> Arguments:
+        return arguments if decision.arguments is None else tool._signature.read(decision.arguments)
+
+    shown = {"tool": tool.name, "arguments": arguments.json, "schema": tool.spec.parameters}
+    return await ask_until_usable(call, "approval", edited, **shown)
 
 
 def _decided(decision: Decision, refusal: str, tool: Tool) -> Outcome:
@@ -91,5 +94,24 @@ def _bound(rule: Callable[..., Any], tool: Tool, arguments: Arguments) -> Callab
     if any(each.kind is each.VAR_KEYWORD for each in wanted.values()):
         return functools.partial(rule, **values)
     if len(wanted) == 1 and not wanted.keys() & values.keys():
-        return functools.partial(rule, values)
+        return functools.partial(rule, _AllArguments(values, next(iter(wanted)), tool))
     return functools.partial(rule, **{name: values[name] for name in wanted if name in values})
+
+
+class _AllArguments(dict[str, Any]):
+    """If a rule misspells the one argument that it wants, `== "prod"` must not just be false."""
+
+    def __init__(self, values: dict[str, Any], parameter: str, tool: Tool) -> None:
+        super().__init__(values)
+        self._mistake = (
+            f"The requires_approval of the tool {tool.name!r} takes {parameter!r}, which is not "
+            f"one of its arguments. {suggestion(parameter, values)}"
+        )
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, dict):
+            raise ConfigError(self._mistake)
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other

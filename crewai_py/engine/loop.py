@@ -15,11 +15,12 @@ from crewai_py.engine.reading.decisions import Answer, AskAgain, UseTools
 from crewai_py.engine.reading.structured import read_structured
 from crewai_py.engine.tool_memory import ToolMemory
 from crewai_py.engine.toolbox import Toolbox, listed
-from crewai_py.engine.transcript import CHARACTERS_PER_TOKEN, Brief, Transcript, cut
+from crewai_py.engine.transcript import Brief, Transcript, cut
 from crewai_py.engine.turns import KEEP_TURN, Turn
 from crewai_py.errors import CrewError, LimitExceeded, ModelError, OutputError, RunDiverged
 from crewai_py.llm.images import Image
 from crewai_py.llm.messages import Message, Purpose, Request, ToolCall
+from crewai_py.llm.metering import CHARACTERS_PER_TOKEN
 from crewai_py.prompts import render
 from crewai_py.run.step import Step
 from crewai_py.schema import InvalidValue, Shape
@@ -55,7 +56,8 @@ class AgentLoop:
         self._call_ids: set[str] = set()
         self._room: int | None = None
         """The characters that the transcript may take, once the model has refused more."""
-        self._warned_of_cut = self._replayed = False
+        self._warnings: set[str] = set()
+        self._replayed = False
         setting = (worker.system, brief.description, brief.expected_output, brief.instructions)
         self._told = [text for text in setting if text]
         """Since the last turn, apart from what other entries of the journal hold."""
@@ -90,10 +92,12 @@ class AgentLoop:
             except InvalidValue as invalid:
                 problems = invalid.problems + ["it was cut off: be briefer"] * answer.cut_off
             if left == 0 and not self._step.is_forgiven():
+                own = self._purpose == "task"
+                who = self._who() if own else f"Asked to {self._purpose}, {self._worker.llm.model}"
+                fix = "Raise max_repairs=, or simplify the type." if own else "Try a larger model."
                 raise OutputError(
-                    f"{self._who()} gave no valid JSON in {repairs + 1} attempts:\n"
-                    f"{listed(problems)}\nThe last reply is in this error's `raw`. "
-                    "Raise max_repairs=, or simplify the type.",
+                    f"{who} gave no valid JSON in {repairs + 1} attempts:\n"
+                    f"{listed(problems)}\nThe last reply is in this error's `raw`. {fix}",
                     raw=answer.text,
                     problems=problems,
                 )
@@ -223,6 +227,8 @@ class AgentLoop:
         if window := self._worker.llm.context_window:
             reserved = len(str(offered)) if offered else 0
             self._fit(step, int(window * _PROMPT_SHARE) * CHARACTERS_PER_TOKEN - reserved)
+            if self._transcript.size() > window * CHARACTERS_PER_TOKEN:  # A server may just cut it.
+                self._warn_once(step, "has a task too long for the model's context window.")
         if self._room is not None:
             self._fit(step, self._room)
         if self._feed:
@@ -247,10 +253,14 @@ class AgentLoop:
 
     def _fit(self, step: Step, room: int) -> bool:
         shrunk = self._transcript.shrink(room)
-        if shrunk and not self._warned_of_cut:
-            self._warned_of_cut = True
-            step.warn(f"{self._who()} had its history cut to fit the model's context window.")
+        if shrunk:
+            self._warn_once(step, "had its history cut to fit the model's context window.")
         return shrunk
+
+    def _warn_once(self, step: Step, what: str) -> None:
+        if what not in self._warnings:
+            self._warnings.add(what)
+            step.warn(f"{self._who()} {what}")
 
     def _may_fall_back(self) -> bool:
         return self._worker.agent.tool_mode == "auto"

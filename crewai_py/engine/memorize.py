@@ -48,9 +48,17 @@ async def memorize(parent: Step, task: Step, job: Job, team: Team, output: TaskO
         text = _answer_text(task, author, team, output)
         notes.append(Note(answer_id(task, job.name), text, author.role, task.key))
     for role, own in itertools.groupby(notes, lambda note: note.agent):
-        if role in by_role:
-            save = functools.partial(_save, by_role[role], list(own))
-            await parent.child("save", job.name, task=job.name, agent=role).gate(save, _SAVED)
+        if worker := by_role.get(role):
+            step = parent.child("save", job.name, task=job.name, agent=role)
+            again = step.will_replay(_SAVED) and _ends_with_its_process(worker)
+            save = functools.partial(_save, worker, list(own))
+            await step.gate(save, None if again else _SAVED)
+
+
+def _ends_with_its_process(worker: Worker) -> bool:
+    from crewai_py.memory.in_memory import InMemoryStore
+
+    return bool(worker.memory and type(worker.memory.store) is InMemoryStore)
 
 
 def _answer_text(task: Step, author: Worker, team: Team, output: TaskOutput) -> str:

@@ -6,9 +6,9 @@ import dataclasses
 from typing import Any
 
 from crewai_py.engine.cast import Worker
-from crewai_py.engine.transcript import CHARACTERS_PER_TOKEN
 from crewai_py.errors import ConfigError, CrewError, GuardrailError, ModelError
-from crewai_py.llm.messages import Reply, Request
+from crewai_py.llm.messages import Reply, Request, unless_refused
+from crewai_py.llm.metering import CHARACTERS_PER_TOKEN, count_reply
 from crewai_py.run.context import call_back, call_function, name_of
 from crewai_py.run.rates import RateLimit, wait_for_room
 from crewai_py.run.step import Step
@@ -29,10 +29,7 @@ async def call_model(step: Step, worker: Worker, request: Request) -> Reply:
         reply = _as_reply(await call_back(step, "hook", hook, reply), reply, hook) or reply
     step.content |= {"text": reply.text, "tool_calls": reply.tool_calls}
     step.attrs["finish_reason"] = reply.finish_reason
-    if reply.finish_reason == "refusal":
-        said = (reply.text or reply.reasoning)[:300] or "It gave no reason."
-        raise ModelError(f"{worker.llm.model} refused to answer: {said}", reason="refusal")
-    return reply
+    return unless_refused(reply, worker.llm.model)
 
 
 async def _complete(step: Step, worker: Worker, request: Request) -> Reply:
@@ -52,7 +49,7 @@ async def _complete(step: Step, worker: Worker, request: Request) -> Reply:
     if not isinstance(reply, Reply):
         kind = type(reply).__name__
         raise ModelError(f"{type(worker.llm).__name__}.complete must return a Reply, not a {kind}.")
-    step.spend(reply.usage, reply.model or worker.llm.model)
+    count_reply(step, worker.llm.model, request, reply)
     for ticket in tickets:
         ticket.correct(reply.usage.total_tokens or ticket.tokens)
     return reply

@@ -80,11 +80,10 @@ async def recall_memories(
         return ""
 
     async def recall(step: Step) -> list[str]:
-        scope, limit = worker.memory_scope, memory.limit + len(shown)
-        entries = await memory.recall_async(query, scope=scope, limit=limit)
-        texts = list(dict.fromkeys(entry.content for entry in entries if entry.id not in shown))
+        entries = await memory.recall_async(query, scope=worker.memory_scope, exclude=shown)
+        texts = list(dict.fromkeys(entry.content for entry in entries))
         step.attrs["found"], step.content["output"] = len(texts), texts
-        return texts[: memory.limit]
+        return texts
 
     texts = await parent.child("recall", "memory").gate(recall, _LOOK_UP)
     return "\n".join(render(worker.prompts.memory_item, memory=text) for text in texts)

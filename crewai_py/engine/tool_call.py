@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from crewai_py.engine.cast import Worker
+from crewai_py.engine.tool_values import as_result, as_text, draining
 from crewai_py.errors import (
     ConfigError,
     CrewError,
@@ -23,13 +23,12 @@ from crewai_py.llm.images import Image
 from crewai_py.prompts import render
 from crewai_py.run.asking import settle_doubt
 from crewai_py.run.context import call_back, call_function, is_async, name_of
-from crewai_py.run.outputs import Output, ToolTrace
+from crewai_py.run.outputs import ToolTrace
 from crewai_py.run.parallel import outlasting_siblings
 from crewai_py.run.step import Keep, Step
 from crewai_py.run.trail import fields_of
-from crewai_py.schema import InvalidValue, to_json
 from crewai_py.tools.base import Tool
-from crewai_py.tools.context import ToolContext, ToolResult
+from crewai_py.tools.context import ToolContext
 from crewai_py.tools.signature import Arguments
 
 
@@ -100,7 +99,7 @@ class _ToolRun:
         return outcome
 
     async def _invoke(self, step: Step, context: ToolContext[Any]) -> Outcome:
-        call = self._tool._signature.bind(self._arguments, context)
+        call = draining(self._tool._signature.bind(self._arguments, context))
         if step.scope.record and not is_async(call):
             call = functools.partial(self._keeping_late_result, step, call)
         self.abandoned = True  # Until it is seen to end.
@@ -114,7 +113,7 @@ class _ToolRun:
                 raise
             return await self._failure(step, error)
         self.abandoned = False
-        result = _as_result(value)
+        result = as_result(value)
         context.added_facts += result.facts
         final = result.final or self._tool.result_as_answer
         images = tuple(Image.load(image).as_url for image in result.images)
@@ -126,7 +125,7 @@ class _ToolRun:
         # A hook might have redacted the result, and can no longer run.
         hooked = any(hooks.after_tool for hooks in self._worker.hooks)
         if step.stopped and not hooked and step.is_whole() and not hasattr(value, "__await__"):
-            settle_doubt(step, as_text(_as_result(value).output))
+            settle_doubt(step, as_text(as_result(value).output))
         return value
 
     async def _failure(self, step: Step, error: Exception) -> Outcome:
@@ -172,27 +171,6 @@ async def after_hooks(
     return outcome
 
 
-def _as_result(value: Any) -> ToolResult:
-    return value if isinstance(value, ToolResult) else ToolResult(value, _facts_in(value))
-
-
-def _facts_in(value: Any) -> list[Fact]:
-    items = value if isinstance(value, list | tuple) else [value]
-    return [item for item in items if isinstance(item, Fact)]
-
-
 def _stamped(fact: Fact, step: Step) -> Fact:
     agent, task = step.scope.agent, step.scope.task
     return dataclasses.replace(fact, agent=agent, task=task, tool=step.name, step=step.key)
-
-
-def as_text(value: Any) -> str:
-    if isinstance(value, str | Fact | Output):
-        return str(value)
-    if isinstance(value, list | tuple) and _facts_in(value):
-        return "\n".join(map(as_text, value))
-    try:
-        data = to_json(value)
-    except InvalidValue:
-        return str(value)
-    return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)

@@ -12,7 +12,6 @@ from crewai_py.llm.images import Image
 from crewai_py.llm.messages import Message
 from crewai_py.prompts import Prompts, render
 
-CHARACTERS_PER_TOKEN = 4
 _USEFUL_LENGTH = 1000  # Below this, leaving out old turns does less harm than cutting further.
 _SHORTEST_LENGTH = 200
 

@@ -17,7 +17,8 @@ from crewai_py.flow.holder import Holder
 from crewai_py.flow.mermaid import diagram
 from crewai_py.flow.outputs import FlowOutput
 from crewai_py.flow.settings import FlowOptions, Settings, settings_of
-from crewai_py.run.asking import ask
+from crewai_py.journal.decisions import Decision
+from crewai_py.run.asking import ask_until_usable
 from crewai_py.run.blocking import run_blocking
 from crewai_py.run.context import enclosing_step
 from crewai_py.run.forks import forked
@@ -33,7 +34,7 @@ class Flow(Generic[State]):
     """Subclass `Flow[State]`, and mark methods with `@start()`, `@listen` and `@router`.
 
     An instance is one run at a time. Each kickoff begins with the state that it had before the
-    first.
+    first, and any fields that were assigned since the last.
     """
 
     initial_state: Any = None
@@ -104,7 +105,7 @@ class Flow(Generic[State]):
     ) -> Any:
         graph = graph_of(type(self))
         choose = functools.partial(entries_before, graph, at, occurrence, state or {})
-        launch = await forked(launch_of(None, options, self._settings), source, choose)
+        launch = await forked(launch_of(None, options, self._settings), "flow", source, choose)
         return (await self._run(launch)).value
 
     def ask(self, question: str, answer_type: Any = str) -> Any:
@@ -119,10 +120,14 @@ class Flow(Generic[State]):
         if (step := enclosing_step.get()) is None:
             raise ConfigError("ask() works only in a step of a running flow.")
         shape = Shape(answer_type)
-        decision = await ask(step, "question", text=question, schema=shape.schema)
-        if answer_type is bool and decision.result is None:
-            return decision.approve
-        return shape.load(decision.result) if decision.approve else None
+
+        def answer(decision: Decision) -> Any:
+            if answer_type is bool and decision.result is None:
+                return decision.approve
+            return shape.load(decision.result) if decision.approve else None
+
+        shown = {"text": question, "schema": shape.schema}
+        return (await ask_until_usable(step, "question", answer, **shown))[1]
 
     @classmethod
     def mermaid(cls) -> str:

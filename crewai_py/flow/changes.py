@@ -8,21 +8,25 @@ from __future__ import annotations
 
 import copy
 import itertools
+import operator
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from crewai_py.errors import ConfigError
-from crewai_py.flow.parts import is_record, part, parts_of, put, remove
+from crewai_py.flow.parts import assign, is_record, part, parts_of, put, remove
 
 Path = tuple[Any, ...]
 
+ATOMS = frozenset({str, int, float, bool, type(None)})
+_LONG_TEXT = 200
+
 
 class Change(NamedTuple):
-    action: Literal["set", "delete", "append", "add"]
+    action: Literal["set", "delete", "append", "add", "extend"]
     path: Path
     value: Any = None
-    """To append to a list or add to a set: a list of the new items."""
+    """To append to a list or add to a set: a list of the new items. To extend a text: its end."""
 
 
 class Draft:
@@ -32,34 +36,48 @@ class Draft:
         self._base = base
         self._copies: dict[int, Any] = {}
         self._comparing: set[int] = set()
-        self.value = self._copy(base)
+        self._alone = False
+        self.has_twins = False
+        """Whether some object was met in two places."""
+        self.value = self.copy_of(base)
 
-    def changes(self) -> list[Change]:
+    def changes(self, *, alone: bool) -> list[Change]:
+        """Beside other steps, a text that grew is a write like any other, and may clash."""
+        self._alone = alone
         if type(self.value) is not type(self._base):
             raise ConfigError(f"A step must leave self.state a {type(self._base).__name__}.")
         return list(self._in_parts(self._base, self.value, ()))
 
-    def _copy(self, value: Any) -> Any:
+    def copy_of(self, value: Any) -> Any:
+        """What it shares with `base`, the copy shares with `self.value`."""
+        if type(value) in ATOMS:
+            return value
         if id(value) in self._copies:
+            self.has_twins = True
             return self._copies[id(value)]
-        if isinstance(value, tuple) and (type(value) is tuple or hasattr(value, "_make")):
-            made = getattr(value, "_make", tuple)(map(self._copy, value))
+        if type(value) is dict and ATOMS.issuperset(map(type, value.values())):
+            made: Any = value.copy()
+        elif isinstance(value, tuple) and (type(value) is tuple or hasattr(value, "_make")):
+            made = getattr(value, "_make", tuple)(map(self.copy_of, value))
         elif isinstance(value, list | deque | set | bytearray):
             made = self._copies[id(value)] = copy.copy(value)
             if isinstance(made, list | deque):
                 made.clear()
-                made.extend(map(self._copy, value))
+                made.extend(map(self.copy_of, value))
         elif isinstance(value, dict) or is_record(type(value)):
             made = self._copies[id(value)] = copy.copy(value)
             for name, held in parts_of(value).items():
-                put(made, name, self._copy(held))
+                if type(held) not in ATOMS:
+                    put(made, name, self.copy_of(held))
         else:
             return value
         self._copies[id(value)] = made
         return made
 
     def _between(self, old: Any, new: Any, path: Path) -> Iterator[Change]:
-        if old is new or id(old) in self._comparing:  # A state may hold itself.
+        if (
+            old is new or _is_untouched(old, new) or id(old) in self._comparing
+        ):  # It may be a cycle.
             return
         self._comparing.add(id(old))
         if type(old) is not type(new):
@@ -72,6 +90,8 @@ class Draft:
             yield from self._in_list(old, new, path)
         elif isinstance(old, set) and old < new:
             yield Change("add", path, list(new - old))
+        elif self._alone and type(old) is str and len(old) > _LONG_TEXT and new.startswith(old):
+            yield from [Change("extend", path, new[len(old) :])] * (new != old)
         elif not self._is_same(old, new):
             yield Change("set", path, new)
         self._comparing.remove(id(old))
@@ -102,6 +122,10 @@ class Draft:
         if len(new) > len(old):
             yield Change("append", path, new[len(old) :])
 
+    def copies(self) -> set[int]:
+        """The ids of the containers that it has made."""
+        return set(map(id, self._copies.values()))
+
     def _is_copy(self, old: Any, new: Any) -> bool:
         return self._copies.get(id(old), old) is new
 
@@ -113,6 +137,16 @@ class Draft:
             inner = (c for a, b in zip(old, new, strict=False) for c in self._between(a, b, ()))
             return len(old) == len(new) and not list(inner)
         return isinstance(old, str | int | float | bytes | bytearray | set) and old == new
+
+
+def _is_untouched(old: Any, new: Any) -> bool:
+    """A quick way out for most of a large state: a flat record whose copy was left alone."""
+    if type(old) is not type(new) or not (
+        type(old) is dict or hasattr(old, "__dataclass_fields__")
+    ):
+        return False
+    before, after = parts_of(old), parts_of(new)
+    return list(before) == list(after) and all(map(operator.is_, before.values(), after.values()))
 
 
 def _keeps_order(old: dict[Any, Any], new: dict[Any, Any]) -> bool:
@@ -160,7 +194,10 @@ def _prefixes(path: Path) -> Iterator[Path]:
 def _apply(change: Change, own: dict[Path, Any]) -> None:
     action, path, value = change
     if action == "set":
-        put(_owned(path[:-1], own), path[-1], value)
+        assign(_owned(path[:-1], own), path[-1], value)
+    elif action == "extend":
+        parent = _owned(path[:-1], own)
+        assign(parent, path[-1], part(parent, path[-1]) + value)
     elif action == "delete":
         remove(_owned(path[:-1], own), path[-1])
     elif action == "append":

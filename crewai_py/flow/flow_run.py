@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from crewai_py._keywords import suggestion
-from crewai_py.engine.tool_call import as_text
+from crewai_py.engine.tool_values import as_text
 from crewai_py.errors import ConfigError, LimitExceeded, RunDiverged, RunPaused
 from crewai_py.flow.changes import merge, path_text
 from crewai_py.flow.graph import Declared, Graph
 from crewai_py.flow.holder import Holder
+from crewai_py.flow.links import links_in, relinked
 from crewai_py.flow.outputs import FlowOutput, StepTrace
 from crewai_py.flow.parts import parts_of, put
 from crewai_py.flow.settings import Settings
@@ -44,6 +46,7 @@ class FlowRun:
     async def run(self, given: Launch) -> FlowOutput:
         settings = self._settings
         with self._holder.one_run() as template:
+            self._holder.state = None  # So that a run which cannot start leaves nothing behind.
             launch = await as_recorded(given)
             self._holder.state = made_from(template, given.inputs or launch.inputs)
             step = open_run(launch, settings.name or self._graph.name, "flow")
@@ -79,10 +82,13 @@ class FlowRun:
             wave = walk.next_wave(await self._run_wave(step, wave, number, recorded))
         failures = [trace.error for trace in self._traces if trace.error]
         if len(failures) == len(self._traces):
+            for key in _recorded_waves(step).get(1, ()):
+                assert step.scope.record
+                step.scope.record.add_setback(key)  # A resume gives them a new attempt.
             raise failures[0]  # With no step done, there is no result to give.
         for name in walk.stranded() if not failures else ():
             if all(leaf.name in self._graph.steps for leaf in self._graph.steps[name].leaves()):
-                step.warn(f"The step {name!r} never ran: its and_() was only partly met.")
+                step.warn(f"The step {name!r} was left waiting: its and_() was only partly met.")
 
     async def _keep_first_state(self, step: Step) -> None:
         """A default such as an id or the time must be the same when the run is resumed."""
@@ -105,10 +111,8 @@ class FlowRun:
         group = wave_step(parent, len(wave), workers)
         steps = [self._step_for(group, ready, number) for ready in wave]
         for key in sorted(recorded.get(number, set()) - {step.key for step in steps}):
-            # Under a new name, a step that has done its work would do it again.
             assert parent.scope.record
-            message = f"The recorded step {key} no longer happens. {parent.scope.record.advice}"
-            raise parent.end_run(RunDiverged(message, step=key, field="step"))
+            raise parent.end_run(parent.scope.record.gone(key))
         traces: dict[int, StepTrace] = {}
         jobs = [
             functools.partial(self._settle, ready, step, len(wave) == 1, traces)
@@ -118,8 +122,11 @@ class FlowRun:
             done = list(zip(wave, await side_by_side(group, jobs, workers), strict=True))
         finally:
             self._traces += [traces[index] for index in sorted(traces)]
-        self._merge(parent, done)
-        return [s for r, d in done if not d.error for s in signals_of(r, d.result, d.labels)]
+        results = self._merge(parent, done)
+        ended = zip(done, results, strict=True)
+        return [
+            s for (r, d), result in ended if not d.error for s in signals_of(r, result, d.labels)
+        ]
 
     def _step_for(self, group: Step, ready: Ready, number: int) -> Step:
         if ready.run > (most := self._settings.max_passes):
@@ -158,15 +165,21 @@ class FlowRun:
     async def _do(self, ready: Ready, alone: bool, step: Step) -> Done:
         declared = ready.step
         context = {name: RunContext[Any](step) for name in [declared.context_parameter] if name}
-        arguments = [ready.argument] * declared.takes_result
-        call = functools.partial(getattr(self._flow, declared.name), *arguments, **context)
+        # From the class, since a step named `output` is hidden by the attribute after one run.
+        method = inspect.getattr_static(type(self._flow), declared.name).__get__(self._flow)
         # Where nobody needs to know what changed, the step works on the state itself.
         direct = alone and self._settings.fail_fast and not step.scope.record
         with contextlib.nullcontext() if direct else self._holder.drafting(alone=alone) as draft:
+            given = [ready.argument] * declared.takes_result
+            call = functools.partial(
+                method, *map(draft.copy_of, given) if draft else given, **context
+            )
             result = await outlasting_siblings(step, call_function(step, call))
         labels = self._labels(declared, result, step) if declared.routes else []
         step.attrs |= {"labels": labels} if labels else {}
-        return Done(result, labels, draft.changes() if draft else ())
+        changes = draft.changes(alone=alone) if draft else ()
+        links = links_in(draft, result, changes) if draft and alone else ()
+        return Done(result, labels, changes, links)
 
     def _labels(self, router: Declared, result: Any, step: Step) -> list[str]:
         given = result if isinstance(result, list | tuple) else [] if result is None else [result]
@@ -183,9 +196,12 @@ class FlowRun:
                 step.warn(told, f"It is {label[:100]!r}. {hint}")
         return labels
 
-    def _merge(self, parent: Step, done: Sequence[tuple[Ready, Done]]) -> None:
+    def _merge(self, parent: Step, done: Sequence[tuple[Ready, Done]]) -> list[Any]:
+        """Returns the steps' results, as their listeners get them."""
+        state = self._holder.state
         try:
-            clashes = merge(self._holder.state, [(r.step.name, d.changes) for r, d in done])
+            clashes = merge(state, [(r.step.name, d.changes) for r, d in done])
+            results = [relinked(state, each.result, each.links) for _, each in done]
         except (LookupError, AttributeError, TypeError) as error:
             if not parent.scope.record:
                 raise
@@ -197,6 +213,7 @@ class FlowRun:
                 f"The steps {loser!r} and {winner!r} both wrote {path_text(path)}. "
                 f"The later one, {winner!r}, wins."
             )
+        return results
 
     def _result(self, step: Step) -> FlowOutput:
         completed = (each for each in reversed(self._traces) if each.status == "completed")

@@ -35,6 +35,11 @@ class Declared:
     def leaves(self) -> list[Trigger]:
         return self.trigger.leaves() if self.trigger else []
 
+    def is_meant_by(self, leaf: Trigger) -> bool:
+        """If it is named after the label that it listens for, that text is only ever the label."""
+        is_label = Trigger("text", self.name) in self.leaves()
+        return leaf.name == self.name and not (leaf.kind == "text" and is_label)
+
 
 class Graph:
     def __init__(self, flow: type) -> None:
@@ -66,13 +71,15 @@ class Graph:
         return [each for each in routers if each.labels is None or leaf.name in each.labels]
 
     def step_of(self, leaf: Trigger, listener: Declared) -> list[Declared]:
-        """The step whose end this is, if any. A step's own name can only be a label to it."""
+        """The step whose end this is, if any."""
         step = self.steps.get(leaf.name)
-        return [step] if step and step is not listener else []
+        return [step] if step and step is not listener and step.is_meant_by(leaf) else []
 
     def _declared(self, name: str, index: int, mark: Mark, method: Method) -> Declared:
         if name in _TAKEN or not callable(method):
             raise ConfigError(f"A step of {self.name} cannot be named {name!r}. Rename it.")
+        if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
+            raise ConfigError(f"The step {self.name}.{name} has a `yield`. Return its result.")
         parameters = list(inspect.signature(method).parameters.values())[1:]
         context = next((p for p in parameters if re.search(r"\bRunContext\b", str(p))), None)
         rest = [p for p in parameters if p is not context and p.kind is not p.VAR_KEYWORD]

@@ -11,6 +11,7 @@ from typing import Any
 
 from crewai_py.errors import RunBusy
 from crewai_py.flow.changes import Draft
+from crewai_py.flow.parts import is_record, parts_of
 from crewai_py.flow.state import made_from
 
 _drafts: contextvars.ContextVar[dict[Holder, Draft]] = contextvars.ContextVar("crewai_py.drafts")
@@ -25,7 +26,8 @@ class Holder:
     def __init__(self, template: Any) -> None:
         self._template = template
         self._main: _Cell | Draft = _Cell()
-        self._has_run = False
+        self._left: tuple[Any, dict[Any, Any]] | None = None
+        """The state that the last run left, and its parts at that time."""
         self._busy = threading.Lock()
 
     @property
@@ -48,12 +50,23 @@ class Holder:
         if not self._busy.acquire(blocking=False):
             raise RunBusy("This flow is already running. Make an instance for each run.")
         try:
-            if not self._has_run and self._main.value is not None:
-                self._template = self._main.value
-            self._has_run = True
+            self._take_assignments()
             yield self._template
         finally:
+            state = self._main.value
+            if isinstance(state, dict) or is_record(type(state)):
+                self._left = (state, dict(parts_of(state)))
             self._busy.release()
+
+    def _take_assignments(self) -> None:
+        state = self._main.value
+        if self._left is None or state is not self._left[0]:
+            self._template = self._template if state is None else state
+            return
+        before = self._left[1]
+        new = {k: v for k, v in parts_of(state).items() if k not in before or before[k] is not v}
+        if new:
+            self._template = made_from(self._template, new)
 
     @contextlib.contextmanager
     def drafting(self, *, alone: bool) -> Iterator[Draft]:

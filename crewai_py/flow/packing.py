@@ -24,6 +24,7 @@ from crewai_py.flow.parts import is_model, is_record, parts_of, put
 from crewai_py.schema import InvalidValue
 
 MAX_DEPTH = 100
+_FIELDS_SET = "__fields_set__"
 
 _MAPPINGS = {kind.__name__: kind for kind in (dict, collections.Counter, collections.OrderedDict)}
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, set, frozenset)}
@@ -138,10 +139,17 @@ class Packer:
         return read(self._classes[name], value)
 
 
+def _stored_parts(value: Any) -> dict[str, Any]:
+    if is_model(type(value)):
+        return parts_of(value) | {_FIELDS_SET: sorted(value.model_fields_set)}
+    live = [each.name for each in dataclasses.fields(value) if each.metadata.get("live")]
+    return {name: held for name, held in parts_of(value).items() if name not in live}
+
+
 def _record(kind: Any, parts: dict[str, Any]) -> Any:
     """Not through its constructor: that has run already, and a step may have changed it since."""
     if is_model(kind):
-        made = kind.model_construct()
+        made = kind.model_construct(set(parts.pop(_FIELDS_SET, ())))
         missing = [name for name, each in kind.model_fields.items() if each.is_required()]
     else:
         made, missing = object.__new__(kind), []
@@ -170,7 +178,7 @@ def _is_url(kind: type) -> bool:
 
 _OWN: dict[str, tuple[Callable[[type], bool], Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     "enum": (lambda kind: issubclass(kind, enum.Enum), lambda x: x.value, lambda kind, x: kind(x)),
-    "record": (is_record, parts_of, _record),
+    "record": (is_record, _stored_parts, _record),
     "namedtuple": (_is_named_tuple, lambda x: x._asdict(), lambda kind, x: kind(**x)),
     "url": (_is_url, str, lambda kind, x: kind(x)),
 }

@@ -40,6 +40,13 @@ def put(value: Any, name: Any, new: Any) -> None:
         object.__setattr__(value, name, new)
 
 
+def assign(value: Any, name: Any, new: Any) -> None:
+    """As `put`, and a model counts the field as set, for `exclude_unset`."""
+    put(value, name, new)
+    if is_model(type(value)) and name in type(value).model_fields:
+        value.model_fields_set.add(name)
+
+
 def remove(value: Any, name: Any) -> None:
     if isinstance(value, dict):
         del value[name]

@@ -8,6 +8,7 @@ from typing import Any
 
 from crewai_py.errors import ConfigError, CrewError
 from crewai_py.flow.changes import Change
+from crewai_py.flow.links import Link
 from crewai_py.flow.packing import Packer
 from crewai_py.run.node import label
 from crewai_py.run.step import Keep
@@ -21,6 +22,7 @@ class Done:
     result: Any = None
     labels: Sequence[str] = ()
     changes: Sequence[Change] = ()
+    links: Sequence[Link] = ()
     error: Exception | None = None
 
 
@@ -54,14 +56,16 @@ class StoredSteps:
             for action, path, value in done.changes
         ]
         result = self._pack(done.result, "its result")
-        return {"result": result, "labels": list(done.labels), "changes": changes}
+        links = [[self._pack(list(path), "a key") for path in link] for link in done.links]
+        return {"result": result, "labels": list(done.labels), "changes": changes, "links": links}
 
     def _load(self, stored: dict[str, Any]) -> Done:
         if "error" in stored:
             return Done(error=CrewError(stored["error"]))
         unpack = self._packer.unpack
         changes = [Change(a, tuple(unpack(p)), unpack(value)) for a, p, value in stored["changes"]]
-        return Done(unpack(stored["result"]), stored["labels"], changes)
+        links = [(tuple(place), tuple(source)) for place, source in unpack(stored["links"])]
+        return Done(unpack(stored["result"]), stored["labels"], changes, links)
 
     def _pack(self, value: Any, root: str, path: tuple[Any, ...] = ()) -> Any:
         try:

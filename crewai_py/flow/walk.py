@@ -36,18 +36,20 @@ class Signal:
     """A step has ended, or a router has returned a label."""
 
     name: str
-    is_label: bool
+    step: Declared | None
+    """None for a label."""
     result: Any
     trail: Trail
 
     def meets(self, leaf: Trigger, listener: Declared) -> bool:
-        fits = leaf.kind == "text" if self.is_label else self.name != listener.name
-        return fits and self.name == leaf.name
+        if self.step is None:
+            return leaf.kind == "text" and leaf.name == self.name
+        return self.step is not listener and self.step.is_meant_by(leaf)
 
 
 def signals_of(ready: Ready, result: Any, labels: Iterable[str]) -> list[Signal]:
-    routed = [Signal(label, True, label, ready.trail) for label in labels]
-    return [Signal(ready.step.name, False, result, ready.trail), *routed]
+    routed = [Signal(label, None, label, ready.trail) for label in labels]
+    return [Signal(ready.step.name, ready.step, result, ready.trail), *routed]
 
 
 class Walk:
@@ -56,13 +58,14 @@ class Walk:
         self._runs: Counter[str] = Counter()
         self._last_trail: dict[str, Trail] = {}
         self._heard: dict[Declared, list[Signal]] = {}
+        self._woken: set[Declared] = set()
 
     def first_wave(self) -> list[Ready]:
         return [self._ready(step, []) for step in self._graph.first]
 
     def next_wave(self, signals: Iterable[Signal]) -> list[Ready]:
         """In the order of declaration."""
-        woken = set()
+        woken = self._woken = set()
         for signal in signals:
             for step in self._graph.listeners.get(signal.name, ()):
                 if self._is_news(signal, step):
@@ -72,8 +75,8 @@ class Walk:
         return [self._ready(step, self._heard.pop(step)) for step in due]
 
     def stranded(self) -> list[str]:
-        """The steps that never ran, though a part of what they wait for happened."""
-        return [step.name for step in self._heard if step.name not in self._runs]
+        """Those that heard a part of their trigger and never ran, or at which the flow ran dry."""
+        return [s.name for s in self._heard if s.name not in self._runs or s in self._woken]
 
     def _is_news(self, signal: Signal, step: Declared) -> bool:
         if not any(signal.meets(leaf, step) for leaf in step.leaves()):

@@ -187,7 +187,7 @@ class Journal(abc.ABC):
         self,
         run_id: str,
         pending_id: str | Pending,
-        approve: bool | Decision = True,
+        approve: bool | Decision | None = None,
         by: str = "",
         feedback: str = "",
         arguments: Mapping[str, Any] | None = None,

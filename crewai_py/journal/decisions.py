@@ -30,6 +30,8 @@ class Pending:
     """The answer to review, or the question."""
     schema: Mapping[str, Any] | None = field(default=None, repr=False)
     """What edited `arguments` must match, or for a review or a question, the `result`."""
+    problem: str = ""
+    """If it is being asked again: why the last decision's edit could not be used."""
     run_id: str = ""
     step: str = ""
     task: str = ""
@@ -60,8 +62,9 @@ class Pending:
 @strict_keywords
 @dataclass(frozen=True)
 class Decision:
-    approve: bool = True
-    """For a call in doubt, True runs it again, unless `result` is given."""
+    approve: bool | None = None
+    """For a call in doubt, True runs it again, unless `result` is given. By default true, unless
+    there is `feedback` and no edit."""
     by: str = ""
     feedback: str = ""
     """With a denial: what the model is told."""
@@ -71,6 +74,9 @@ class Decision:
     """The call's result, in place of running the tool; the edited answer; a question's answer."""
 
     def __post_init__(self) -> None:
+        if self.approve is None:
+            objects = bool(self.feedback) and self.arguments is None and self.result is None
+            object.__setattr__(self, "approve", not objects)
         expect(isinstance(self.approve, bool), "approve=", "True or False", self.approve)
         expect_text(self.by, "by=")
         expect_text(self.feedback, "feedback=")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from crewai_py._checks import expect
 from crewai_py.errors import ConfigError, StopRun
 from crewai_py.llm.messages import Message, Reply, Request
 from crewai_py.run.blocking import run_blocking
@@ -50,12 +51,16 @@ class BaseLLM:
 
     def call(self, messages: Prompt) -> str:
         """Send a text, or dicts of `role` and `content`, and wait for the reply's text."""
-        return run_blocking(self.complete(Request(as_messages(messages)))).text
+        from crewai_py.llm.direct import call_directly
+
+        request = Request(as_messages(messages))
+        return run_blocking(call_directly(self.model, self.complete, request))
 
 
 def as_messages(prompt: Prompt) -> list[Message]:
     if isinstance(prompt, str):
         return [Message("user", prompt)]
+    expect(isinstance(prompt, Iterable), "A model", "text or a list of messages", prompt)
     return [each if isinstance(each, Message) else _from_dict(each) for each in prompt]
 
 

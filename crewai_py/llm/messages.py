@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from crewai_py.errors import ModelError
 from crewai_py.llm.images import Image
 from crewai_py.run.usage import Usage
 
@@ -93,3 +94,10 @@ class Reply:
     """JSON that the same provider wants back on the next turn, such as signed thinking."""
     model: str = ""
     """Set by a model that hands the call to another: the `model` of the one that answered."""
+
+
+def unless_refused(reply: Reply, model: str) -> Reply:
+    if reply.finish_reason == "refusal":
+        said = (reply.text or reply.reasoning)[:300] or "It gave no reason."
+        raise ModelError(f"{model} refused to answer: {said}", reason="refusal")
+    return reply

@@ -99,10 +99,9 @@ class Memory:
         inputs: Mapping[str, Any] | None = None,
         *,
         owner: str | None = None,
-        crew: str | None = None,
         context: RunContext[Any] | None = None,
     ) -> str:
-        """The scope of a run with these inputs and this owner, in the crew of this name.
+        """The scope of a run with these inputs and this owner.
 
         A scope function gets `context`; with none, one that has only `inputs` and `owner`.
         """
@@ -111,8 +110,7 @@ class Memory:
         if self._template:
             return self._template.fill(inputs or {}, owner)
         if not callable(self.scope):
-            default = scopes.OF_CREW if owner is None else scopes.OF_CREW_AND_OWNER
-            return default.fill({"crew": crew or "crew"}, owner)
+            return scopes.OF_NO_OWNER if owner is None else scopes.OF_OWNER.fill({}, owner)
         stand_in: Any = SimpleNamespace(inputs=inputs or {}, owner=owner)
         try:
             scope = self.scope(context or stand_in)
@@ -176,10 +174,12 @@ class Memory:
         owner: str | None = None,
         limit: int | None = None,
         max_chars: int | None = None,
+        exclude: Iterable[str] = (),
     ) -> list[MemoryEntry]:
         """The entries that best match `query`, best first; with no query, the newest.
 
         Their contents come to `max_chars` at most: long ones are cut to the part that matches.
+        Those whose ids are in `exclude` are left out.
         """
         scope = self._resolve(scope, owner)
         expect(isinstance(query, str), "recall()", "text", query)
@@ -191,13 +191,15 @@ class Memory:
         wanted = dict.fromkeys(terms(query))
         if not limit:
             return []
+        unwanted = set(as_list(exclude, "exclude=", str))
+        many = limit + len(unwanted)
         if query and self._vectors:
-            meaning = Meaning(self.store, scope, self._vectors)
-            hits = await meaning.search(query, list(wanted), limit)
+            hits = await Meaning(self.store, scope, self._vectors).search(query, list(wanted), many)
         elif query:
-            hits = await call(self.store.search, scope, list(wanted), limit)
+            hits = await call(self.store.search, scope, list(wanted), many)
         else:
-            hits = await call(self.store.entries, scope, limit=limit)
+            hits = await call(self.store.entries, scope, limit=many)
+        hits = [hit for hit in hits if hit.id not in unwanted][:limit]
         return await in_thread(lambda: ranking.fit(hits, max_chars, wanted))
 
     @strict_keywords
@@ -283,7 +285,7 @@ class Memory:
         store = self.store
         count = 0 if scope is None else store.delete(scope)
         if owner is not None:
-            template = self._template or scopes.OF_CREW_AND_OWNER
+            template = self._template or scopes.OF_OWNER
             count += sum(store.delete(s) for s in store.scopes() if template.belongs_to(owner, s))
             count += sum(store.delete(s, owner=owner) for s in store.scopes(owner=owner))
         store.compact()

@@ -65,5 +65,5 @@ def as_name(value: object, where: str) -> str:
     return str(value)
 
 
-OF_CREW = Template("crew:{crew}")
-OF_CREW_AND_OWNER = Template("crew:{crew}/owner:{owner}")
+OF_OWNER = Template("owner:{owner}")
+OF_NO_OWNER = "owner:"

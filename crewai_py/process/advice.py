@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ Advice = dict[str, list[str]]
 VERSION = 1
 MAX_BYTES = 1_000_000
 _SHAPE = '{"version": 1, "advice": {"Writer": ["Be brief."]}}'
+_writing = threading.Lock()  # Parallel tasks are reviewed side by side.
 
 
 def read_advice(path: str | os.PathLike[str]) -> Advice:
@@ -28,6 +30,14 @@ def read_advice(path: str | os.PathLike[str]) -> Advice:
     if not isinstance(advice, dict) or not all(map(_is_texts, advice.values())):
         raise ConfigError(f"{where} must look like {_SHAPE}.")
     return {role.strip(): texts for role, texts in advice.items()}
+
+
+def add_advice(path: str | os.PathLike[str], role: str, feedback: str) -> None:
+    with _writing:
+        advice = read_advice(path)
+        if feedback.strip() not in (texts := advice.setdefault(role.strip(), [])):
+            texts.append(feedback.strip())
+            write_advice(path, advice)
 
 
 def write_advice(path: str | os.PathLike[str], advice: Advice) -> None:

@@ -8,7 +8,6 @@ import functools
 import inspect
 import itertools
 import time
-from collections import Counter
 from collections.abc import (
     AsyncIterable,
     AsyncIterator,
@@ -18,8 +17,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from dataclasses import dataclass, field
-from typing import Any, Literal, overload
+from typing import Any
 
 from crewai_py._checks import expect, expect_callable, expect_count, expect_instance
 from crewai_py._threads import in_thread
@@ -32,20 +30,18 @@ from crewai_py.errors import (
     RunPaused,
 )
 from crewai_py.journal.base import Journal
+from crewai_py.process.batch_output import BatchOutput, Row
 from crewai_py.process.casting import Casting
 from crewai_py.process.crew_run import CrewRun
 from crewai_py.process.stored_rows import is_completed, spent_before
 from crewai_py.run.console import SCREEN
 from crewai_py.run.launch import RunOptions, launch_of
 from crewai_py.run.limits import Limits
-from crewai_py.run.outputs import CrewOutput
 from crewai_py.run.parallel import side_by_side, wave_step
 from crewai_py.run.start import conduct, open_run, set_limits
 from crewai_py.run.step import Step
-from crewai_py.run.usage import Usage
 
 Inputs = Mapping[str, Any]
-Status = Literal["completed", "failed", "paused", "stopped"]
 
 _END: Any = object()
 _LOG_SECONDS = 10
@@ -69,55 +65,6 @@ class BatchOptions(RunOptions, total=False):
     """Show the counts on standard error. By default the crew's `verbose`."""
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
-    index: int
-    inputs: Inputs
-    status: Status
-    """A row is "stopped", not "failed", when the batch's budget or the account ran out."""
-    output: CrewOutput | None = None
-    error: CrewError | None = None
-
-    @property
-    def raw(self) -> str:
-        """Like `value`, it raises the row's error rather than pass for an empty answer."""
-        return self._answer().raw
-
-    @property
-    def value(self) -> Any:
-        return self._answer().value
-
-    def _answer(self) -> CrewOutput:
-        if self.output is None:
-            raise self.error or CrewError(f"Row {self.index} was stopped before it had an answer.")
-        return self.output
-
-
-@dataclass
-class BatchOutput(Sequence[Row]):
-    """The rows that were started, in the order of their inputs."""
-
-    rows: list[Row] = field(default_factory=list, repr=False)
-    counts: Counter[Status] = field(default_factory=Counter)
-    token_usage: Usage = field(default_factory=Usage)
-    stopped: CrewError | None = None
-    """Why the batch ended before its inputs did."""
-    remaining: Any = field(default=(), repr=False)
-    """The inputs of stopped and unread rows: an iterator to give to another batch."""
-    run_id: str = ""
-    """With a journal, give it and all the inputs again to go on with this batch."""
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    @overload
-    def __getitem__(self, index: int) -> Row: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Row]: ...
-    def __getitem__(self, index: int | slice) -> Row | list[Row]:
-        return self.rows[index]
-
-
 class Batch:
     def __init__(
         self,
@@ -139,12 +86,13 @@ class Batch:
         self._indices = itertools.count()
         self._unfinished: dict[int, Inputs] = {}
         self._crash: Exception | None = None
+        self._pause: RunPaused | None = None
         self._logged = self._clocked = time.monotonic()
         self._result = BatchOutput()
         self._journal: Journal | None = None
 
     async def run(self) -> BatchOutput:
-        step = open_run(self._launch, self._casting.crew.name, "batch")
+        step = open_run(self._launch, self._casting.crew.name, "batch", self._casting.identity)
         self._result.run_id = step.scope.run_id
         self._budget = set_limits(step, self._options.get("limits"))
         self._casting.check_ready(step, self._launch)
@@ -172,6 +120,8 @@ class Batch:
             raise CrewError(
                 f"The batch's inputs or on_row raised {self._crash!r}."
             ) from self._crash
+        if step.key and self._pause:  # The run that it is a part of cannot go on without the row.
+            raise step.pause(self._pause)
         summary = [f"{count} {status}" for status, count in sorted(self._result.counts.items())]
         step.content["answer"] = ", ".join(summary + ["ended early"] * bool(self._result.stopped))
 
@@ -181,6 +131,7 @@ class Batch:
                 inputs = await self._as_caller(step, self._next)
                 if inputs is _END:
                     return
+                inputs = dict(inputs) if isinstance(inputs, dict) else inputs  # It may be reused.
                 index = next(self._indices)
                 self._unfinished[index] = inputs
                 run_id = f"{step.scope.run_id}-{index}"
@@ -227,6 +178,7 @@ class Batch:
             if isinstance(error, RunCancelled):
                 await self._check_in(step)
             if isinstance(error, RunPaused):
+                self._pause = error
                 return Row(index, inputs, "paused", error=error)
             spent = self._is_spent(error)
             if spent or self._options.get("fail_fast"):
@@ -244,7 +196,7 @@ class Batch:
     def _is_spent(self, error: CrewError) -> bool:
         """Whether every later row would meet the same end."""
         if isinstance(error, ModelError):
-            return error.reason in ("quota", "auth")
+            return error.reason in ("quota", "auth", "not_found")
         if isinstance(error, JournalError):
             return True
         if not (self._budget and isinstance(error, LimitExceeded)):

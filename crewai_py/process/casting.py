@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal
@@ -20,6 +21,7 @@ from crewai_py.process.schedule import Schedule
 from crewai_py.prompts import DEFAULT_PROMPTS
 from crewai_py.run.asking import require_person
 from crewai_py.run.launch import Inputs, Launch
+from crewai_py.run.record import digest
 from crewai_py.run.step import Step
 from crewai_py.task import Task
 
@@ -111,6 +113,14 @@ class Casting:
             yield os.fspath(task.output_file or "")
         for agent in self.agents:
             yield from (agent.role, agent.goal or "", agent.backstory or "")
+
+    @functools.cached_property
+    def digests(self) -> list[str]:
+        """Of the tasks as declared, by which the runs of a crew with no name are found."""
+        return [digest(task.description, length=8) for task in self.schedule.tasks]
+
+    def identity(self) -> list[str]:
+        return [*self._templates(), *(model.model for model in self.models.values())]
 
     def memory_of(self, agent: Agent) -> Memory | None:
         memory = self.crew.memory if agent.memory is None else agent.memory

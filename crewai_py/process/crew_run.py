@@ -40,10 +40,13 @@ class CrewRun:
 
     async def run(self, sink: Sink | None = None) -> CrewOutput:
         crew = self.casting.crew
-        launch = await as_recorded(dataclasses.replace(self.launch, sink=sink))
+        header = self.launch.header | (
+            {"tasks": self.casting.digests} if self.launch.journal else {}
+        )
+        launch = await as_recorded(dataclasses.replace(self.launch, sink=sink, header=header))
         if not crew.before_kickoff_callbacks:
             self._cast(launch.inputs)  # So that a missing input leaves no run in the journal.
-        step = open_run(launch, crew.name)
+        step = open_run(launch, crew.name, identity=self.casting.identity)
         work = functools.partial(self._work, set_limits(step, crew.limits))
         self.casting.check_ready(step, launch)
         await conduct(step, launch, work, lambda: self._result(step), self._watch(step))

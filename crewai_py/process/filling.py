@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from crewai_py.engine.publish import filled_path, output_path
 from crewai_py.engine.recall_tools import recall_tools
 from crewai_py.errors import ConfigError
 from crewai_py.llm.images import Image, ImageSource
+from crewai_py.process.advice import Advice, add_advice
 from crewai_py.process.casting import Casting
 from crewai_py.process.declaration import CrewDeclaration
 from crewai_py.prompts import DEFAULT_PROMPTS, render
@@ -58,7 +60,7 @@ def _worker(casting: Casting, agent: Agent, inputs: Inputs) -> Worker:
     else:
         system = fill(agent.system_prompt, {**inputs, **persona}, where)
     persona["system_prompt"] = agent.system_prompt or ""
-    if advice := casting.advice.get(agent.role.strip()):
+    if advice := _advice_for(agent, casting.advice):
         persona["advice"] = "\n".join(f"- {each}" for each in advice)
         system += "\n\n" + render(prompts.advice, advice=persona["advice"])
     worker = Worker(
@@ -77,6 +79,11 @@ def _worker(casting: Casting, agent: Agent, inputs: Inputs) -> Worker:
     return worker
 
 
+def _advice_for(agent: Agent, advice: Advice) -> list[str]:
+    own = (texts for role, texts in advice.items() if loose_name(role) == loose_name(agent.role))
+    return [text for texts in own for text in texts]
+
+
 def _job(
     casting: Casting,
     index: int,
@@ -87,6 +94,7 @@ def _job(
     task, name = casting.schedule.tasks[index], casting.schedule.names[index]
     agent = casting.assigned[index]
     where = f"The task {name!r}"
+    trained = casting.trial == "train" and casting.crew.training
     own_images = [fill(x, inputs, where) if isinstance(x, str) else x for x in task.images]
     return Job(
         task,
@@ -96,7 +104,8 @@ def _job(
         worker=workers[agent] if agent else None,
         tools=task.tools,
         loop=task.loop,
-        human_input=task.human_input or casting.trial == "train",
+        human_input=task.human_input or bool(trained),
+        keep_feedback=functools.partial(add_advice, trained) if trained else None,
         shape=task._shape(),
         guardrails=casting.guardrails[index],
         images=[*map(Image.load, own_images), *images],

@@ -23,7 +23,7 @@ from crewai_py.errors import CrewError, RunPaused
 from crewai_py.process.casting import Casting
 from crewai_py.process.manager import Manager
 from crewai_py.process.schedule import Group
-from crewai_py.process.stored_tasks import given_to, keep_output
+from crewai_py.process.stored_tasks import given_to, keep_output, refuse_lost_tasks
 from crewai_py.run.context import call_back, name_of
 from crewai_py.run.findings import with_findings
 from crewai_py.run.outputs import TaskOutput
@@ -57,6 +57,7 @@ class Scheduler:
 
     async def run(self, step: Step) -> TaskOutput | None:
         """Returns the output that is the crew's answer."""
+        refuse_lost_tasks(step, self.jobs)
         step.rescope(earlier=self._committed)
         for group in self._schedule.groups:
             if group.stage:

@@ -4,18 +4,32 @@ from __future__ import annotations
 
 import functools
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from crewai_py import errors
 from crewai_py.engine.cast import Job
 from crewai_py.engine.perform import blank_output
+from crewai_py.run.node import label
 from crewai_py.run.outputs import TaskOutput
-from crewai_py.run.step import Keep
+from crewai_py.run.step import Keep, Step
 from crewai_py.schema import InvalidValue
 
 
 def keep_output(job: Job) -> Keep[TaskOutput]:
     return Keep(functools.partial(_store, job), functools.partial(_load, job))
+
+
+def task_key(name: str) -> str:
+    """Within its kickoff."""
+    return f"/{label('task', name)}#1"
+
+
+def refuse_lost_tasks(step: Step, jobs: Sequence[Job]) -> None:
+    if record := step.scope.record:
+        declared = {step.key + task_key(job.name) for job in jobs}
+        for key in sorted(record.tasks_under.get(step.key, set()) - declared):
+            raise step.end_run(record.gone(key))
 
 
 def given_to(job: Job) -> dict[str, Any]:
@@ -32,7 +46,7 @@ def _store(job: Job, output: TaskOutput) -> dict[str, Any]:
     if output.value is not None and not job.shape:  # A guardrail's replacement, which `raw` holds.
         stored["is_json"] = True
     if output.error:
-        stored["error"] = [type(output.error).__name__, str(output.error)]
+        stored["error"] = errors.as_stored(output.error)
     return stored
 
 

@@ -8,7 +8,7 @@ import functools
 import json
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from crewai_py.errors import ConfigError, RunPaused
 from crewai_py.journal.decisions import EXPIRY, Decision, Pending
@@ -17,7 +17,11 @@ from crewai_py.run.record import digest
 from crewai_py.run.step import Keep, Step
 from crewai_py.run.terminal import ask_on_terminal, has_terminal
 from crewai_py.run.trail import fields_of
+from crewai_py.schema import InvalidValue
 
+T = TypeVar("T")
+
+_MAX_ASKS = 10
 _KEEP = Keep[Decision](fields_of, lambda stored: Decision(**stored), effect=True)
 _EXPIRED = Decision(False, by=EXPIRY, feedback="Nobody answered in time.")
 
@@ -64,6 +68,23 @@ async def ask(parent: Step, kind: Any, **shown: Any) -> Decision:
     return await step.gate(functools.partial(_decide, pending), _KEEP)
 
 
+async def ask_until_usable(
+    parent: Step, kind: Any, use: Callable[[Decision], T], **shown: Any
+) -> tuple[Decision, T]:
+    """An edit can fit the schema and still fail a type's own validator, and a decision is final.
+
+    So when `use` raises `InvalidValue`, the person is asked again.
+    """
+    problem = ""
+    for _ in range(_MAX_ASKS):
+        decision = await ask(parent, kind, problem=problem, **shown)
+        try:
+            return decision, use(decision)
+        except InvalidValue as invalid:
+            problem = str(invalid)
+    raise ConfigError(f"{_MAX_ASKS} edits in a row could not be used. The last: {problem}.")
+
+
 async def _decide(pending: Pending, step: Step) -> Decision:
     record = step.scope.record
     if record is None or record.journal is None:
@@ -79,7 +100,7 @@ async def _decide(pending: Pending, step: Step) -> Decision:
     if decision is None:
         step.trail.append(pending)
         raise step.pause(paused([pending]))
-    step.attrs |= {"approved": decision.approve, "by": decision.by}
+    step.attrs |= {"approved": bool(decision.approve), "by": decision.by}
     return decision
 
 

@@ -77,7 +77,11 @@ class BlockingCall(Generic[T]):
 
     def serve(self) -> Iterator[None]:
         """Run jobs, in order, until the coroutine ends. Yields after each."""
+        task = _blocked_task()
+        cancels = task.cancelling() if task else 0
         while not self._served:
+            if task and task.cancelling() > cancels:  # This is all that Ctrl-C does in asyncio.run.
+                raise asyncio.CancelledError
             try:
                 job = self._jobs.get(timeout=_POLL_SECONDS)
             except queue.Empty:
@@ -111,6 +115,13 @@ class BlockingCall(Generic[T]):
             self.loop.stop()
         self.finished.set()
         self._jobs.put(lambda: setattr(self, "_served", True))
+
+
+def _blocked_task() -> asyncio.Task[Any] | None:
+    try:
+        return asyncio.current_task()
+    except RuntimeError:  # No loop runs on this thread.
+        return None
 
 
 def _borrow_loop() -> asyncio.AbstractEventLoop:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextvars
 import functools
 import inspect
@@ -9,8 +10,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 from crewai_py._threads import in_thread, on_worker
-from crewai_py.errors import CrewError, StopRun
+from crewai_py.errors import CrewError, RunPaused, StopRun
 from crewai_py.facts import Fact, distinct
+from crewai_py.run.guests import Guests
 from crewai_py.run.outputs import TaskOutput, ToolTrace
 from crewai_py.run.parallel import is_waited_for
 from crewai_py.run.record import digest
@@ -22,6 +24,12 @@ enclosing_step: contextvars.ContextVar[Step | None] = contextvars.ContextVar(
     "crewai_py.step", default=None
 )
 """The step whose function is running. A crew kicked off there joins its run."""
+
+
+def running_step() -> Step | None:
+    """Work that a tool left running in the background is on its own once the tool has returned."""
+    step = enclosing_step.get()
+    return step if step and (step.duration is None or step.stopped) else None
 
 
 class RunContext(Generic[Deps]):
@@ -101,6 +109,34 @@ def is_async(function: object) -> bool:
 
 async def call_function(step: Step, function: Callable[..., Any], /, *args: Any) -> Any:
     """Call a user's plain or async function. A plain one never runs on the event loop."""
+    outer, guests = step.guests, Guests()
+    step.guests = guests
+    try:
+        result = await _call(step, function, *args)
+        if not guests.pause:
+            guests.go_on()
+            return result
+        await guests.see_off()
+    except Exception as error:
+        if isinstance(error, RunPaused):  # Perhaps of another run, which this one must wait for.
+            guests.pause = guests.pause or error
+        await guests.see_off()
+        if not guests.pause:
+            _allow_another_try(step, guests, error)
+            raise
+    finally:
+        step.guests = outer
+    raise step.pause(guests.pause)  # Whether or not the function caught it.
+
+
+def _allow_another_try(step: Step, guests: Guests, error: Exception) -> None:
+    """The failure that ends a run is not for a resume to meet again."""
+    for key, failure in guests.failed.items():
+        if step.scope.record and failure in (error, error.__cause__):
+            step.scope.record.add_setback(key)
+
+
+async def _call(step: Step, function: Callable[..., Any], /, *args: Any) -> Any:
     token = enclosing_step.set(step)
     try:
         if is_async(function):
@@ -112,6 +148,10 @@ async def call_function(step: Step, function: Callable[..., Any], /, *args: Any)
     except StopRun as stop:
         step.end_run(stop)
         raise
+    except asyncio.CancelledError as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError("Something that it awaited was cancelled.") from error
     finally:
         enclosing_step.reset(token)
 

@@ -47,8 +47,9 @@ class Event:
 
     type: str
     """A kind of step and "_started", "_completed", "_failed" or "_paused"; or one of
-    "task_skipped", "tool_refused", "tool_cached", "structured_repair", "guardrail_blocked" and
-    "warning". A stream adds "token", "reasoning", "discard", "result", "paused" and "error"."""
+    "task_skipped", "tool_refused", "tool_cached", "tool_progress", "structured_repair",
+    "guardrail_blocked" and "warning". A stream adds "token", "reasoning", "discard", "result",
+    "paused" and "error"."""
     run_id: str
     time: float
     """Seconds since the epoch."""

@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 from crewai_py.errors import ConfigError
 from crewai_py.journal.base import Journal
+from crewai_py.journal.reading import not_found
 from crewai_py.run.launch import Launch, loaded_inputs
-from crewai_py.run.record import Body, Record
+from crewai_py.run.record import Body, Record, digest
 from crewai_py.run.tape import Tape
 
 
@@ -20,7 +21,9 @@ def journal_of(launch: Launch) -> Journal:
     return launch.journal
 
 
-async def forked(launch: Launch, source: str, choose: Callable[[list[Body]], list[Body]]) -> Launch:
+async def forked(
+    launch: Launch, kind: str, source: str, choose: Callable[[list[Body]], list[Body]]
+) -> Launch:
     """`choose` picks, from the source's finished steps in order, those to take over.
 
     They come without their usage, which the new run did not spend, and without digests, since
@@ -29,14 +32,18 @@ async def forked(launch: Launch, source: str, choose: Callable[[list[Body]], lis
     journal = journal_of(launch)
     if launch.options.get("run_id") == source:
         raise ConfigError("A fork is a new run, and a new run needs a new run_id.")
-    entries = await journal.entries_async(source, owner=launch.options.get("owner"))
-    old = Record(Tape([entry.data for entry in entries]), None)
+    old = Record(Tape([entry.data for entry in await journal.entries_async(source)]), None)
+    if old.header["owner"] != launch.owner:
+        raise not_found(source)
+    if old.header["kind"] != kind:
+        raise ConfigError(f"The run {source!r} is a {old.header['kind']}'s, and not a {kind}'s.")
+    inherited = [_inherited(entry) for entry in choose(list(old.finished.values()))]
+    point = digest([(entry["step"], entry["value"]) for entry in inherited])
     return dataclasses.replace(
         launch,
         inputs={**loaded_inputs(old.header["inputs"]), **launch.inputs},
-        options={"owner": old.header["owner"], **launch.options},
-        forked_from=source,
-        inherited=[_inherited(entry) for entry in choose(list(old.finished.values()))],
+        header={"forked_from": source, "forked_at": point},
+        inherited=inherited,
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -20,6 +20,7 @@ from crewai_py._keywords import suggestion
 from crewai_py.errors import ConfigError
 from crewai_py.journal.base import Journal
 from crewai_py.run.cancel import CancelToken
+from crewai_py.run.context import enclosing_step
 from crewai_py.run.events import Event
 from crewai_py.run.node import Sink
 from crewai_py.run.record import Body
@@ -59,13 +60,20 @@ class Launch:
     part_of: str | None = None
     """In the journal, the id of that batch, or of the conversation that the run is a turn of."""
     user_messages: Sequence[str] = ()
-    forked_from: str | None = None
+    header: Body = field(default_factory=dict)
+    """More for the run's first entry, such as where a fork comes from."""
     inherited: Sequence[Body] = ()
     """The entries that a fork starts with."""
 
     @property
     def journal(self) -> Journal | Tape | None:
         return self.options.get("journal")
+
+    @property
+    def owner(self) -> str | None:
+        """A run that is started from another is for the same person, even if it stands alone."""
+        outer = self.batch or enclosing_step.get()
+        return self.options.get("owner", outer.scope.owner if outer else None)
 
 
 def launch_of(

@@ -26,7 +26,7 @@ class Limits:
     cost: float | None = None
     """In the currency of `prices`; checked like `tokens`."""
     seconds: float | None = None
-    """Interrupts whatever is running."""
+    """Interrupts any model call or tool that is running."""
     prices: Mapping[str, Sequence[float]] = field(default_factory=dict)
     """By model name, per million tokens: `(input, output)` or `(input, output, cached input)`."""
 
@@ -51,6 +51,9 @@ class Budget:
         self.limits = limits
         self._spent: dict[str, float] = {"model_calls": 0, "tool_calls": 0, "tokens": 0, "cost": 0}
         self._lock = threading.Lock()
+        self.counts_tokens = limits.tokens is not None or limits.cost is not None
+        self.estimated: set[str] = set()
+        """The models that have reported no usage."""
 
     def admit(self, counter: str) -> None:
         """Count one of "model_calls" or "tool_calls", or raise if there is no room for it."""

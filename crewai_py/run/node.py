@@ -16,6 +16,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ from typing import Any, Protocol, Self
 from crewai_py.errors import CrewError, LimitExceeded, RunPaused
 from crewai_py.run.blocking import BlockingCall
 from crewai_py.run.events import Event, StepKind
+from crewai_py.run.guests import Guests
 from crewai_py.run.limits import Budget
 from crewai_py.run.outputs import TaskOutput
 from crewai_py.run.rates import RateLimit
@@ -34,6 +36,7 @@ LOGGER = logging.getLogger("crewai_py")
 
 # Regrouping tasks must not change their keys, so these kinds add nothing to the path.
 _GROUPS = ("stage", "wave")
+_placing = threading.Lock()
 _ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "#": "%23"})
 
 
@@ -101,9 +104,12 @@ class Node:
         """None until it has ended."""
         self.replayed = False
         self.stopped: CrewError | None = None
+        self.guests: Guests | None = None
+        """While a function of the user's runs in this step."""
         self._deadline: tuple[float, LimitExceeded] | None = None
         self._on_stop: list[Callable[[], None]] = []
         self._occurrences: dict[str, Iterator[int]] = {}
+        self._taken: set[str] = set()
 
     # The tree
 
@@ -115,7 +121,27 @@ class Node:
         part = label(kind, name)
         occurrence = next(owner._occurrences.setdefault(part, itertools.count(1)))
         scope = dataclasses.replace(self.scope, **changes) if changes else self.scope
-        step = type(self)(scope, kind, name, f"{owner.prefix}/{part}#{occurrence}", self)
+        return self._adopt(scope, kind, name, f"{owner.prefix}/{part}#{occurrence}")
+
+    def guest(self, kind: StepKind, name: str, identity: str) -> Self:
+        """A child that the user's code starts, perhaps in another order when it is resumed.
+
+        Among those of one name, it takes back the place that one with its `identity` had.
+        """
+        stem, record = f"{self.prefix}/{label(kind, name)}", self.scope.record
+        recorded = record.places(stem, identity) if record else ()
+        with _placing:
+            own = self._occurrences.setdefault(f"{stem} {identity}", iter(recorded))
+            fresh = self._occurrences.setdefault(stem, itertools.count(1))
+            keys = (f"{stem}#{number}" for number in itertools.chain(own, fresh))
+            key = next(key for key in keys if key not in self._taken)
+            self._taken.add(key)
+        if record:
+            record.add_place(key, identity)
+        return self._adopt(self.scope, kind, name, key)
+
+    def _adopt(self, scope: Scope, kind: StepKind, name: str, key: str) -> Self:
+        step = type(self)(scope, kind, name, key, self)
         self.trail.append(step)
         return step
 
@@ -166,9 +192,12 @@ class Node:
         return error
 
     def pause(self, error: RunPaused) -> RunPaused:
-        """Latch `error` up to the nearest wave, so that the work beside it can finish first."""
+        """Latch `error` only as far up as work runs beside it, so that that can finish first."""
         for step in self.lineage():
-            if step.kind == "wave" and step is not self:
+            if step.guests and step is not self:
+                step.guests.pause = step.guests.pause or error
+                break
+            if step.kind in ("wave", "batch") and step is not self:
                 break
             step.stopped = step.stopped or error
             if not step.key:

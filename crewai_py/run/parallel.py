@@ -7,15 +7,12 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, Generic, TypeVar
 
 from crewai_py.errors import RunCancelled, RunPaused
+from crewai_py.run.guests import SiblingFailed
 from crewai_py.run.step import Step
 
 T = TypeVar("T")
 
 _CLEANUP_SECONDS = 0.25  # For an abandoned async tool to run its `finally` blocks.
-
-
-class SiblingFailed(RunCancelled):
-    """Why the rest of a wave stopped. Unlike any other stop, it waits for tools that started."""
 
 
 def wave_step(parent: Step, size: int, workers: int = 0) -> Step:

@@ -10,6 +10,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import json
+import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -23,7 +24,7 @@ Body = dict[str, Any]
 # Retuning an agent must not strand its paused runs, but a test should notice.
 _TESTS_ONLY = ("agent", "tools", "context")
 _FAILED_TASK = ("task", "failed")
-_WHOLE = ("tool", "llm_call", "publish", "delegation")
+_WHOLE = ("tool", "llm_call", "publish", "delegation", "kickoff", "flow", "batch")
 _EFFECTS = ("llm_call", "tool", "decision", "recall", "task", "step")
 
 
@@ -53,6 +54,8 @@ class Record:
         self.finished: dict[str, Body] = {}
         self.intents: set[str] = set()
         """Tools that were about to start."""
+        self.tasks_under: dict[str, set[str]] = {}
+        """By the key of a kickoff, its tasks that have completed or have started a tool."""
         self.wasted: dict[str, list[Any]] = {}
         """By step, the usage of replies that were paid for and not kept."""
         self.pending: dict[str, Pending] = {}
@@ -63,6 +66,8 @@ class Record:
         self.status_before: Body = {"status": "interrupted"}
         self._given: dict[str, Body] = {}
         self._texts: dict[str, Body] = {}
+        self._places: dict[tuple[str, str], list[int]] = {}
+        self._placed: set[str] = set()
         self._setbacks: set[str] = set()
         self._spent: list[tuple[str, Body]] = []
         self._reached: set[str] = set()
@@ -98,14 +103,25 @@ class Record:
             case {"type": "given"}:
                 self._given.setdefault(key, {}).update(entry["digests"])
                 self._texts.setdefault(key, {}).update(entry.get("texts", {}))
+            case {"type": "joined", "identity": identity}:
+                stem, _, number = key.rpartition("#")
+                self._places.setdefault((stem, identity), []).append(int(number))
+                self._placed.add(key)
             case {"type": "intent"}:
                 self.intents.add(key)
+                self._note_work(key)
             case {"type": "withdrawn"}:
                 self.intents.discard(key)
             case {"type": "finished"}:
                 self.finished[key] = entry
+                if entry["kind"] == "task" and entry.get("ending", "completed") == "completed":
+                    self._note_work(key)
             case {"type": "pending"}:
                 self.pending[entry["pending"]["id"]] = Pending(**entry["pending"])
+
+    def _note_work(self, key: str) -> None:
+        for task in re.finditer("/task:[^/]*", key):
+            self.tasks_under.setdefault(key[: task.start()], set()).add(key[: task.end()])
 
     def _forgive(self) -> None:
         for key in self._setbacks:
@@ -142,6 +158,14 @@ class Record:
         if key not in self._setbacks:
             self.add({"type": "setback", "step": key})
 
+    def add_place(self, key: str, identity: str) -> None:
+        if key not in self._placed:
+            self.add({"type": "joined", "step": key, "identity": identity})
+
+    def places(self, stem: str, identity: str) -> Sequence[int]:
+        """The occurrences of the key `stem` that guests with this identity have had."""
+        return self._places.get((stem, identity), ())
+
     # Comparing
 
     def compare(self, key: str, given: Mapping[str, Any]) -> None:
@@ -174,8 +198,12 @@ class Record:
         whole = tuple(f"{key}/" for key in self._reached if self._replays_whole(key))
         for key, entry in self.finished.items():
             if entry["kind"] in _EFFECTS and key not in self._reached and not key.startswith(whole):
-                message = f"The recorded step {key} no longer happens. {self.advice}"
-                raise RunDiverged(message, step=key, field="step")
+                raise self.gone(key)
+
+    def gone(self, key: str) -> RunDiverged:
+        """Under a new name, a step that has done its work would do it again."""
+        message = f"The recorded step {key} no longer happens. {self.advice}"
+        return RunDiverged(message, step=key, field="step")
 
     def _replays_whole(self, key: str) -> bool:
         return self.finished.get(key, {}).get("kind") in _WHOLE

@@ -21,9 +21,10 @@ from crewai_py.errors import (
 from crewai_py.journal.base import Journal
 from crewai_py.journal.claims import arrival
 from crewai_py.journal.decisions import Pending
+from crewai_py.journal.reading import not_found
 from crewai_py.run.asking import paused
 from crewai_py.run.blocking import waiting_caller
-from crewai_py.run.context import enclosing_step
+from crewai_py.run.context import running_step
 from crewai_py.run.events import Event, StepKind
 from crewai_py.run.launch import Launch, as_listeners, loaded_inputs, stored_inputs
 from crewai_py.run.limits import Budget, Limits
@@ -47,12 +48,20 @@ async def as_recorded(launch: Launch) -> Launch:
     stored = stored_inputs(launch.inputs)
     if not stored and run_id and isinstance(journal, Journal) and not launch.batch:
         with contextlib.suppress(RunNotFound):
-            stored = dict((await journal.run_async(run_id)).inputs)
+            run = await journal.run_async(run_id)
+            stored = dict(run.inputs)
+        if stored and run.owner != launch.owner:
+            raise not_found(run_id)
     return dataclasses.replace(launch, inputs=loaded_inputs(stored))
 
 
-def open_run(launch: Launch, name: str, kind: StepKind = "kickoff") -> Step:
-    """The step of a kickoff: a new run's root, or a child of the step that it was called in."""
+def open_run(
+    launch: Launch, name: str, kind: StepKind = "kickoff", identity: Callable[[], Any] = str
+) -> Step:
+    """The step of a kickoff: a new run's root, or a child of the step that it was called in.
+
+    There, `identity` tells apart crews that have the same name and inputs.
+    """
     options = launch.options
     parent = launch.batch or _joinable(launch)
     outer = parent.scope if parent else Scope(run_id="")
@@ -60,7 +69,7 @@ def open_run(launch: Launch, name: str, kind: StepKind = "kickoff") -> Step:
     interruptible = options.get("cancel") or launch.sink
     scope = dataclasses.replace(
         outer,
-        owner=options.get("owner", outer.owner),
+        owner=launch.owner,
         deps=options.get("deps", outer.deps),
         reviewer=options.get("reviewer") or outer.reviewer,
         decision_timeout=options.get("decision_timeout") or outer.decision_timeout,
@@ -73,7 +82,8 @@ def open_run(launch: Launch, name: str, kind: StepKind = "kickoff") -> Step:
     )
     # The rows of a batch are runs of their own, unless the batch itself is inside a run.
     if parent and (parent.kind != "batch" or parent.parent):
-        step = parent.child(kind, digest([name, sorted(map(str, launch.inputs.items()))]))
+        asked = digest([name, sorted(map(str, launch.inputs.items()))])
+        step = parent.guest(kind, asked, digest([identity(), scope.owner]))
         step.scope, step.name = scope, name
     else:
         scope.nonce, scope.record = os.urandom(12).hex(), None
@@ -85,11 +95,10 @@ def open_run(launch: Launch, name: str, kind: StepKind = "kickoff") -> Step:
 
 
 def _joinable(launch: Launch) -> Step | None:
-    step = enclosing_step.get()
-    # Work that a tool left running in the background is on its own once the tool has returned.
-    if step is None or (step.duration is not None and not step.stopped):
-        return None
-    # So is a crew that has a name for its run, or a journal that the enclosing run lacks.
+    step = running_step()
+    if step is None or (step.scope.record and step.scope.record.for_tests):
+        return step  # Nothing may slip out of a recording.
+    # A crew is on its own if it has a name for its run, or a journal that the enclosing run lacks.
     alone = launch.options.get("run_id") or (launch.journal and not step.scope.record)
     return None if alone else step
 
@@ -186,7 +195,8 @@ async def _claim(step: Step, launch: Launch) -> Record:
         "batch": launch.part_of,
         "inputs": stored_inputs(launch.inputs),
         "nonce": scope.nonce,
-    } | ({"forked_from": launch.forked_from} if launch.forked_from else {})
+        **launch.header,
+    }
     if isinstance(journal, Journal):
         first = [header, *launch.inherited]
         claim = journal._claim(scope.run_id, owner=scope.owner, first=first, reopen=kind == "batch")
@@ -203,7 +213,12 @@ async def _claim(step: Step, launch: Launch) -> Record:
 def _take_up(step: Step, own: Record | None) -> None:
     """Go on from where the record ends: the same run, with what it has already spent."""
     header = step.content.pop("header", {})
-    for field in ("kind", "inputs", "forked_from"):
+    # Crews are told apart by their tasks' texts, but two flows may have steps of the same names.
+    renamed = own and step.kind == "flow" and step.name != own.header["name"] and not own.for_tests
+    if own and renamed and not step.is_only_read():
+        step.warn(f"This run was started by the flow {own.header['name']!r}, not {step.name!r}.")
+    named = ["name"] if renamed and step.is_only_read() else []
+    for field in ("kind", *named, "inputs", "forked_from", "forked_at"):
         if own and field in header and digest(header[field]) != digest(own.header.get(field)):
             raise step.end_run(diverged("", field, own.header.get(field), header[field]))
     record = step.scope.record

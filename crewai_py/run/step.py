@@ -10,7 +10,16 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
-from crewai_py.errors import CrewError, JournalError, LimitExceeded, RunDiverged, RunPaused
+from crewai_py.errors import (
+    CrewError,
+    JournalError,
+    LimitExceeded,
+    RunCancelled,
+    RunDiverged,
+    RunPaused,
+    as_stored,
+    rebuilt,
+)
 from crewai_py.run.node import Node
 from crewai_py.run.record import Body, Record, reading
 from crewai_py.run.trail import Spend, fields_of, load_findings, store_findings
@@ -36,6 +45,7 @@ class Keep(Generic[T]):
 
 
 PLAIN = Keep[Any](lambda value: value, lambda stored: stored)
+_KEEP_ERROR = Keep[CrewError](as_stored, lambda stored: rebuilt(*stored))
 
 
 class Step(Node):
@@ -52,10 +62,19 @@ class Step(Node):
         The work is counted against the limits and reported. Without `keep`, the step is only a
         scope: on a resume it runs again, and its children replay.
         """
+        if self.parent and self.parent.guests:
+            with self.parent.guests.visit(self):
+                return await self._pass(work, keep)
+        return await self._pass(work, keep)
+
+    async def _pass(self, work: Callable[[Step], Awaitable[T]], keep: Keep[T] | None) -> T:
         if self.scope.sink:
             await self.scope.sink.room()
         self.check()
         record = self.scope.record
+        if record and (entry := record.finished.get(self.key)) and "raised" in entry:
+            record.recall(self.key)
+            raise self._noted(self._restore(entry, _KEEP_ERROR))
         if record and keep and (entry := self._recall(record, keep)):
             return self._restore(entry, keep)
         if self.kind in _COUNTERS:
@@ -71,6 +90,8 @@ class Step(Node):
                 result = await self.commit(keep, result)
         except BaseException as error:
             self._report_failure(error)
+            if isinstance(error, CrewError) and not isinstance(error, RunPaused | RunCancelled):
+                self._noted(error)
             raise
         self.duration, self._succeeded = self.elapsed(), True
         self.emit(f"{self.kind}_{self.ending}", error=self.error)
@@ -94,6 +115,19 @@ class Step(Node):
             paid = {"found": store_findings(self.findings())} if self.usage else {}
             self.scope.record.add(failure | paid)
         self.emit(f"{self.kind}_failed", error=type(cause).__name__)
+
+    def _noted(self, error: CrewError) -> CrewError:
+        """A guest's failure, which is recorded if the function that started it goes on."""
+        host, record = self.parent, self.scope.record
+
+        def record_it() -> None:
+            if record and not self.replayed:
+                self.ending, self.error = "failed", type(error).__name__
+                record.add(self._finished(_KEEP_ERROR.store(error)) | {"raised": True})
+
+        if host and host.guests and record and not host.stop_reason():
+            host.guests.note_failure(self, error, record_it)
+        return error
 
     async def _interruptibly(self, work: Callable[[Step], Awaitable[T]]) -> T:
         loop = asyncio.get_running_loop()
@@ -162,12 +196,15 @@ class Step(Node):
         if self.scope.record is None or self.is_only_read():
             return result
         stored = keep.store(result)
+        self._committed = True
+        await self.write(self._finished(stored))
+        return keep.load(stored)
+
+    def _finished(self, stored: Any) -> Body:
         ending = {} if self.ending == "completed" else {"ending": self.ending, "error": self.error}
         details = {"attrs": self.attrs, "found": store_findings(self.findings())}
         entry = self._entry("finished", value=stored, duration=round(self.elapsed(), 6), **ending)
-        self._committed = True
-        await self.write(entry | {name: held for name, held in details.items() if held})
-        return keep.load(stored)
+        return entry | {name: held for name, held in details.items() if held}
 
     async def keep(self, keep: Keep[T], value: T) -> T:
         """Record `value`, with no work and no event; or give what was recorded in its place."""

@@ -24,6 +24,7 @@ def ask_on_terminal(pending: Pending) -> Decision:
         "approval": f"{pending.agent} wants to run {call}\nAllow it? [y, or say why not] ",
         "review": f"{pending.agent} answers:\n{pending.text}\nAccept it? [y, or what to change] ",
     }.get(pending.kind, f"{pending.text} ")
+    prompt = f"{pending.problem}\n{prompt}".lstrip()
     with _terminal:
         while True:
             # The text is a model's: it must not be able to redraw what is being approved.

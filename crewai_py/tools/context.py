@@ -40,6 +40,11 @@ class ToolContext(RunContext[Deps]):
         expect(isinstance(fact, Fact), "add_fact()", "a Fact(claim, ...)", fact)
         self.added_facts.append(fact)
 
+    def progress(self, done: float, total: float | None = None, message: str = "") -> None:
+        """Tell listeners, and an MCP caller, how far this call has come."""
+        attrs = {"progress": done, "total": total}
+        self._step.emit("tool_progress", attrs=attrs, content={"message": message})
+
     def warn(self, text: str) -> None:
         self.warnings.append(text)
         super().warn(text)

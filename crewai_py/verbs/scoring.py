@@ -19,6 +19,7 @@ from crewai_py.prompts import DEFAULT_PROMPTS, Prompts, render
 from crewai_py.run.context import name_of
 from crewai_py.run.launch import Launch
 from crewai_py.run.outputs import CrewOutput, TaskOutput
+from crewai_py.run.record import digest
 from crewai_py.verbs.scorecard import Scorecard, ScoredRun
 from crewai_py.verbs.trials import trials
 
@@ -50,7 +51,7 @@ async def score_crew(
     for each in trials(launch, count, "test"):
         runs.append(run := await _run(casting, each))
         if judge:
-            await _judge_tasks(run, casting, judge, prompts)
+            await _judge_tasks(run, casting, judge, prompts, each)
         for name, check in named.items():
             verdict = (0, "") if run.error else await _verdict(name, check, run.output)
             run.scores[name], run.feedback[name] = verdict
@@ -67,7 +68,10 @@ async def _run(casting: Casting, launch: Launch) -> ScoredRun:
         return ScoredRun(output=error.partial or CrewOutput(), error=error)
 
 
-async def _judge_tasks(run: ScoredRun, casting: Casting, judge: Agent, prompts: Prompts) -> None:
+async def _judge_tasks(
+    run: ScoredRun, casting: Casting, judge: Agent, prompts: Prompts, launch: Launch
+) -> None:
+    shared: Any = {name: launch.options.get(name) for name in ("owner", "cancel", "journal")}
     outputs = {output.name: output for output in run.output.tasks_output}
     for name in casting.schedule.names:
         output = outputs.get(name, TaskOutput(status="failed"))
@@ -76,7 +80,8 @@ async def _judge_tasks(run: ScoredRun, casting: Casting, judge: Agent, prompts: 
         elif output.status == "completed":
             task = {"description": output.description, "expected_output": output.expected_output}
             question = render(prompts.score, answer=output.raw, **task)
-            judged = await judge.kickoff_async(question, output_type=Score)
+            run_id = f"{run.output.run_id}/score/{digest([question, judge.llm.model])}"
+            judged = await judge.kickoff_async(question, output_type=Score, run_id=run_id, **shared)
             run.scores[name], run.feedback[name] = judged.value.score, judged.value.feedback
             run.judge_usage += judged.token_usage
 

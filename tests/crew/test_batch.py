@@ -175,3 +175,13 @@ def test_a_batch_in_a_tool_counts_toward_the_enclosing_run():
 def test_a_mistake_in_the_batch_raises_instead_of_failing_every_row(call, message):
     with pytest.raises(ConfigError, match=message):
         call()
+
+
+def test_a_row_keeps_its_inputs_when_the_iterable_reuses_one_dict():
+    def rows():
+        shared = {}
+        for shared["n"] in range(3):
+            yield shared
+
+    crew = Crew([Agent("A", llm=MockLLM(lambda request: "Done."))], [Task("Do {n}.")])
+    assert [row.inputs for row in crew.kickoff_for_each(rows())] == [{"n": n} for n in range(3)]

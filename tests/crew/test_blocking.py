@@ -173,9 +173,33 @@ sys.addaudithook(forbid)
 import crewai_py
 assert "asyncio" not in set(sys.modules) - before
 for module in pkgutil.walk_packages(crewai_py.__path__, "crewai_py."):
-    importlib.import_module(module.name)
+    if not module.name.startswith("crewai_py.compat."):  # It uses a project's pydantic, if any.
+        importlib.import_module(module.name)
 assert threading.active_count() == 1
 loaded = {name.split(".")[0] for name in set(sys.modules) - before if name[0] != "_"}
 print(loaded - sys.stdlib_module_names)
 """
     assert run_python(code, PYTHONDONTWRITEBYTECODE="1").stdout.strip() == b"{'crewai_py'}"
+
+
+@pytest.mark.skipif(os.name == "nt", reason="it needs POSIX signals")
+def test_ctrl_c_stops_a_blocking_kickoff_inside_asyncio_run():
+    code = """
+import asyncio, os, signal
+from crewai_py import Agent
+from crewai_py.testing import MockLLM
+
+async def hang(request):
+    os.kill(os.getpid(), signal.SIGINT)
+    await asyncio.sleep(600)
+
+async def main():
+    Agent("A", llm=MockLLM(hang)).kickoff("Go.")
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    asyncio.run(main())
+except KeyboardInterrupt:
+    print("stopped")
+"""
+    assert run_python(code).stdout.strip() == b"stopped"

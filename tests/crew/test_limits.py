@@ -262,3 +262,19 @@ def test_ctrl_c_returns_at_once_and_the_process_can_exit(step, tasks):
             _, errors = child.communicate(timeout=20)
     assert (child.returncode, len(server.requests)) == (0, tasks)
     assert b"Traceback" not in errors
+
+
+def test_a_token_limit_holds_on_a_model_that_reports_no_usage():
+    class Wordy:
+        def call(self, messages):
+            return "word " * 500
+
+    crew = Crew([Agent("A", llm=Wordy())], [Task("One."), Task("Two.")], limits=Limits(tokens=99))
+    with pytest.raises(LimitExceeded) as stop:
+        crew.kickoff()
+    assert "estimated" in stop.value.partial.warnings[0]
+
+
+def test_a_task_that_cannot_fit_the_window_is_a_warning():
+    result = Agent("A", llm=MockLLM(["Done."], context_window=100)).kickoff("word " * 200)
+    assert "too long for the model's context window" in result.warnings[0]

@@ -317,3 +317,11 @@ def test_a_manager_agent_only_checks_a_task_that_has_its_agent():
     )
     assert crew.kickoff().raw == "done"
     assert (llm.requests[1].purpose, "Strict." in llm.requests[1].text) == ("review", True)
+
+
+def test_a_manager_may_name_its_choice_in_a_sentence():
+    llm = MockLLM({"assign": "I think the poet should do it.", "Poet": "A rhyme."})
+    agents = [Agent("Poet"), Agent("Poetry Critic")]
+    crew = Crew(agents, [Task("Rhyme.")], llm=llm, process="hierarchical", manager_llm=llm)
+    crew.max_reviews = 0
+    assert crew.kickoff().tasks_output[0].agent == "Poet"

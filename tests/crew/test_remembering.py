@@ -302,3 +302,15 @@ def test_resetting_empties_one_users_scope_or_the_indexes():
 def test_a_knowledge_can_stand_among_the_tools():
     llm = acting(ToolCall("search_knowledge", {"query": "bikes"}))
     assert "in the yard" in crew_of(llm, [Knowledge(texts=HANDBOOK)]).kickoff().raw
+
+
+def test_a_memory_that_ended_with_its_process_gets_the_runs_saves_again(journal):
+    llm = MockLLM(["Lamps cost 12.", ModelError("Down."), "Fine."])
+
+    def crew():
+        return pipeline(llm, "Price lamps.", "Order lamps.", task={"context": []}, memory=True)
+
+    with pytest.raises(ModelError):
+        crew().kickoff(run_id="r", journal=journal)
+    crew().kickoff(run_id="r", journal=journal)
+    assert "Lamps cost 12." in last_told(llm)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from crewai_py import OutputError, tool
+from crewai_py import ModelError, OutputError, tool
 from crewai_py.engine.reading import loose_json
 from crewai_py.testing import MockLLM, Reply, ToolCall
 from tests.support.crews import both_modes, crew_of, last_told, spied_tools
@@ -363,3 +363,34 @@ def test_a_fenced_null_is_an_answer_where_the_type_allows_it():
 def test_a_model_that_runs_on_in_blanks_does_not_stall_the_reader(start):
     text = "a" + " " * 300_000 + "b"
     assert read(f"Action: search\nAction Input: {start}{text[1:]}")[0][0][1] == text
+
+
+@pytest.mark.parametrize(
+    "said", ['[search(query="x")]', 'search(query="x")', '```tool_code\nsearch(query="x")\n```']
+)
+def test_a_reply_that_is_only_a_python_call_runs_the_tool(said):
+    tools, calls = spied_tools()
+    assert crew_of([said, "Done."], tools).kickoff().raw == "Done."
+    assert calls == [("search", "x", 5)]
+
+
+def test_a_bare_call_that_was_cut_off_is_no_answer():
+    tools, calls = spied_tools()
+    crew = crew_of(['{"name": "search", "arguments": {"query": "x', "Done."], tools)
+    assert (crew.kickoff().raw, calls) == ("Done.", [])
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        'Qwen writes:\n```\n<tool_call>{"name": "f", "arguments": {}}</tool_call>\n```',
+        'search(query="x") is how you would call it.',
+    ],
+)
+def test_an_answer_may_show_a_call(said):
+    assert crew_of([said], spied_tools()[0]).kickoff().raw == said
+
+
+def test_a_direct_call_that_is_refused_raises():
+    with pytest.raises(ModelError, match="Not that"):
+        MockLLM([Reply(reasoning="Not that.", finish_reason="refusal")]).call("Go.")

@@ -27,7 +27,9 @@ def writers(llm, **options):
 
 def test_feedback_becomes_advice_for_later_runs_whatever_their_inputs(tmp_path):
     llm, path = MockLLM(["Long.", "Short.", "Short again.", "New."]), tmp_path / "advice.json"
-    reviewer = saying(Decision(False, feedback="Be brief."), True, Decision(feedback="Add a date."))
+    reviewer = saying(
+        Decision(False, feedback="Be brief."), True, Decision(True, feedback="Add a date.")
+    )
     crew = writers(llm, memory=True)
     advice = crew.train(2, path, {"topic": "Bee"}, reviewer=reviewer)
     assert advice == {"{topic} Writer": ["Be brief.", "Add a date."]}
@@ -162,3 +164,15 @@ def test_a_chat_waits_for_an_approval_in_the_crews_journal(journal):
     [asked] = pending_of(crew.chat(MockLLM([ToolCall("run_crew", {})]), id="c").send, "Go.")
     journal.decide(asked.run_id, asked)
     assert (crew.chat(MockLLM(), id="c").resume().raw, paid) == ("Refunded 5.", [5])
+
+
+def test_feedback_that_comes_through_the_journal_is_kept_too(journal, tmp_path):
+    crew, path = crew_of(["Draft."], journal=journal), tmp_path / "advice.json"
+    [asked] = pending_of(crew.train, 1, path, run_id="t")
+    journal.decide(asked.run_id, asked, approve=True, feedback="Be brief.")
+    assert crew.train(1, path, run_id="t") == {"Clerk": ["Be brief."]}
+
+
+def test_a_test_with_a_run_id_pays_no_judge_twice(journal):
+    crew, judge = crew_of(["A"], journal=journal), MockLLM([{"feedback": "Good.", "score": 9}])
+    assert [crew.test(1, judge, run_id="t").means for _ in range(2)] == [{"Task 1": 9}] * 2

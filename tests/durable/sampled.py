@@ -106,7 +106,7 @@ def write_samples(version):
         for run_id, (crew, options) in runs.items():
             with contextlib.suppress(CrewError):
                 crew.kickoff(ann, run_id=run_id, journal=journal, **options)
-        shop([]).fork("completed", at="sum", run_id="fork", journal=journal)
+        shop([]).fork("completed", at="sum", run_id="fork", owner="ann", journal=journal)
         with contextlib.suppress(CrewError):
             Closing(journal=journal).kickoff(run_id="flow")
         Conversation(greeter(), id="chat", journal=journal).send("Hello.")

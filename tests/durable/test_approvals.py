@@ -3,6 +3,7 @@ import io
 import json
 import threading
 import time
+from dataclasses import dataclass
 
 import pytest
 
@@ -285,3 +286,48 @@ def test_a_tools_intent_is_in_the_journal_before_it_starts(journal):
     crew = crew_of(acting(ToolCall("look", {"word": "x"})), [look], journal=journal)
     entry = json.loads(crew.kickoff(run_id="r").raw)
     assert (entry["type"], entry["name"], entry["arguments"]) == ("intent", "look", {"word": "x"})
+
+
+def test_a_misspelt_argument_does_not_disarm_an_approval_rule():
+    @tool(requires_approval=lambda environment: environment == "prod")
+    def deploy(env: str) -> str:
+        """Deploy."""
+        raise AssertionError("It ran.")
+
+    crew = crew_of([ToolCall("deploy", {"env": "prod"})], [deploy])
+    with pytest.raises(ConfigError, match=r"'environment'.* env"):
+        crew.kickoff(reviewer=lambda request: False)
+
+
+def test_a_finished_task_under_a_new_name_does_not_run_again(journal):
+    crew = pipeline(MockLLM(["Sent.", "Draft."]), "Mail.", "Write.", journal=journal)
+    crew.tasks[1].human_input = True
+    pending_of(crew.kickoff, run_id="r")
+    crew.tasks[0].name = "mail"
+    with pytest.raises(RunDiverged, match="task:t1#1 no longer happens"):
+        crew.kickoff(run_id="r")
+
+
+@dataclass
+class Round:
+    euros: int
+
+    def __post_init__(self):
+        if self.euros % 5:
+            raise ValueError("multiples of 5 only")
+
+
+def test_an_edit_that_a_validator_refuses_is_asked_for_again(journal):
+    crew = crew_of([Round(5)], task={"output_type": Round, "human_input": True}, journal=journal)
+    journal.decide("r", *pending_of(crew.kickoff, run_id="r"), result={"euros": 3})
+    [again] = pending_of(crew.kickoff, run_id="r")
+    assert "multiples of 5" in again.problem
+    journal.decide("r", again, result={"euros": 10})
+    assert crew.kickoff(run_id="r").value == Round(10)
+
+
+def test_feedback_alone_is_a_denial(journal):
+    crew, paid = refunding(250)
+    [asked] = pending_of(crew.kickoff, run_id="r", journal=journal)
+    journal.decide("r", asked, feedback="No! Do not refund.")
+    assert ("Do not refund" in crew.kickoff(run_id="r", journal=journal).raw, paid) == (True, [])

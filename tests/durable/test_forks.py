@@ -1,6 +1,6 @@
 import pytest
 
-from crewai_py import ConfigError, RunNotFound
+from crewai_py import ConfigError, RunDiverged, RunNotFound
 from crewai_py.testing import MockLLM
 from tests.durable.helpers import pipeline, refund_call, refund_tool
 from tests.support.crews import last_told
@@ -16,7 +16,7 @@ def first_run(journal):
 def test_a_fork_takes_over_earlier_outputs_with_new_inputs_tasks_and_model(journal, first_run):
     llm, before = MockLLM(["Deux", "Trois"]), journal.export("r")
     crew = pipeline(llm, "Reworded {x}", "New B", "C {x} {y}", journal=journal)
-    fork = crew.fork("r", at=crew.tasks[1], inputs={"x": "new"})
+    fork = crew.fork("r", at=crew.tasks[1], inputs={"x": "new"}, owner="ann")
     assert [task.raw for task in fork.tasks_output] == ["One", "Deux", "Trois"]
     assert all(text in last_told(llm) for text in ("C new kept", "One", "Deux"))
     assert fork.token_usage.successful_requests == journal.run(fork.run_id).model_calls == 2
@@ -51,3 +51,28 @@ def test_a_wrong_fork_says_what_is_wrong(journal, first_run):
         crew.fork("r", at="t2", owner="bo")
     with pytest.raises(ConfigError, match="new run needs a new run_id"):
         crew.fork("r", at="t2", run_id="r")
+
+
+@pytest.mark.parametrize("owner", [None, "bob"])
+def test_nothing_of_a_run_reaches_another_owner(owner, journal, first_run):
+    crew = pipeline(MockLLM(), "A {x}", "B", journal=journal)
+    with pytest.raises(RunNotFound):
+        crew.fork("r", at="t2", owner=owner)
+    with pytest.raises(RunNotFound) as refusal:
+        crew.kickoff(run_id="r", owner=owner)
+    assert refusal.value.partial is None
+
+
+def test_one_id_cannot_name_forks_at_two_points(journal, first_run):
+    crew = pipeline(MockLLM(["Again"]), "A {x}", "B", "C {x} {y}", journal=journal)
+    crew.fork("r", at="t3", run_id="f", owner="ann")
+    with pytest.raises(RunDiverged, match="forked_at"):
+        crew.fork("r", at="t2", run_id="f", owner="ann")
+
+
+def test_replay_never_takes_the_run_of_another_unnamed_crew(journal):
+    bees = pipeline(MockLLM(["Bees", "Poem", "Song"]), "Research.", "Write.", journal=journal)
+    bees.kickoff()
+    pipeline(MockLLM(["Payroll", "Sum"]), "Fetch.", "Write.", journal=journal).kickoff()
+    bees.tasks[1].description = "Sing."
+    assert [task.raw for task in bees.replay("t2").tasks_output] == ["Bees", "Song"]

@@ -52,7 +52,7 @@ CHANGES = {
     '+ "goal": "Save money",': set_on(lambda crew: crew.agents[0], goal="Save money"),
     '+  "description": "Pay.",': set_on(lambda crew: crew.agents[0].tools[0], description="Pay."),
     "'context' is not as recorded": set_on(lambda crew: crew.tasks[1], context=[]),
-    "/task:t2#1/llm_call#1 no longer happens": lambda crew: crew.tasks.pop(),
+    "/task:t2#1 no longer happens": lambda crew: crew.tasks.pop(),
     "would now be told: Your answer was rejected": set_on(
         lambda crew: crew.tasks[1], guardrail=lambda output: False
     ),

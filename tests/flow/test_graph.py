@@ -206,7 +206,9 @@ def test_an_and_that_one_branch_can_never_complete_is_not_silent():
 
     flow = Stuck()
     flow.kickoff({"kind": "urgent"})
-    assert flow.output.warnings == ["The step 'archive' never ran: its and_() was only partly met."]
+    assert flow.output.warnings == [
+        "The step 'archive' was left waiting: its and_() was only partly met."
+    ]
 
 
 def test_a_subclass_replaces_a_step_by_overriding_it_and_need_not_call_init():

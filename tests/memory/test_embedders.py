@@ -55,7 +55,7 @@ def test_a_changed_function_is_detected_and_can_embed_again(store, change):
     before = filled(store, lambda texts: topics(texts))
     memory = Memory(store, embedder=lambda texts: [change(row) for row in topics(texts)])
     for call in (memory.recall, memory.remember):
-        with pytest.raises(ConfigError, match=r"memory\.reembed\(scope='crew:crew'\)"):
+        with pytest.raises(ConfigError, match=r"memory\.reembed\(scope='owner:'\)"):
             call("puppy")
     assert [memory.reembed(), memory.reembed()] == [3, 0]
     assert contents(memory.recall("puppy")) == ["Rex is a hound."]
@@ -81,14 +81,14 @@ def test_an_interrupted_reembedding_goes_on_and_revives_nothing():
     def flaky(texts):
         if len(texts) > 1:
             calls.append(len(texts))
-            store.delete("crew:crew", ids=["0"])
+            store.delete("owner:", ids=["0"])
             assert len(calls) != 2
         return [[0, 0, 1]] * len(texts)
 
     with pytest.raises(ModelError):
         Memory(store, embedder=flaky).reembed()
     assert Memory(store, embedder=flaky).reembed() == 44
-    assert [list(entry.vector) for entry in store.entries("crew:crew")] == [[0, 0, 1]] * 299
+    assert [list(entry.vector) for entry in store.entries("owner:")] == [[0, 0, 1]] * 299
 
 
 def test_only_the_start_of_new_text_is_embedded():

@@ -35,13 +35,13 @@ def test_fault_34_recall_in_one_scope_never_returns_anothers_entries(store, embe
         assert memory.forget("same", scope=scope) == 1
 
 
-def test_with_no_scope_given_owners_and_crews_are_apart():
+def test_with_no_scope_given_owners_are_apart():
     memory = Memory()
     memory.remember("Ann's dog", owner="ann")
     assert memory.recall("dog") == memory.recall("dog", owner="bob") == []
     assert contents(memory.recall("dog", owner="ann")) == ["Ann's dog"]
     names = [None, "a", "b", "a/owner:b", "a%2Fowner%3Ab", "/", ":"]
-    scopes = [memory.scope_for(crew=crew, owner=owner) for crew in names for owner in names]
+    scopes = [memory.scope_for(owner=owner) for owner in names]
     assert len(set(scopes)) == len(scopes)
     assert not {Memory(scope="{id}").scope_for({"id": scope}) for scope in scopes} & set(scopes)
 
@@ -111,14 +111,14 @@ def test_erasing_an_owner_leaves_no_trace_in_any_file(kind, tmp_path):
             Conversation(agent, id="chat", owner=owner, journal=journal).send(secret)
             memory.forget(memory.remember(f"{secret} forgotten", owner=owner), owner=owner)
             memory.remember(f"{secret} own", owner=owner)
-            memory.remember(f"{secret} by scope", scope=memory.scope_for(owner=owner, crew="a/b"))
+            memory.remember(f"{secret} by scope", scope=memory.scope_for(owner=owner))
             memory.remember(f"{secret} shared", scope="team", owner=owner)
         memory.recall("zqxbrk", owner="zqxann")
         assert memory.erase(owner="zqxann", journal=journal) == 3
         assert journal.runs(owner="zqxann") == []
         assert len(journal.runs(owner="bob")) == 3
         assert contents(memory.entries(scope="team")) == ["kvwbrk shared"]
-        assert contents(memory.entries(owner="bob")) == ["kvwbrk own"]
+        assert contents(memory.entries(owner="bob")) == ["kvwbrk by scope", "kvwbrk own"]
         assert b"kvwbrk" in all_bytes(tmp_path)
         assert b"zqx" not in all_bytes(tmp_path)
 

@@ -132,8 +132,8 @@ def test_a_locked_database_can_be_read_and_says_why_it_cannot_be_written(tmp_pat
                 memory.remember("desk")
             db.executescript("BEGIN; SELECT * FROM entries")  # It ends the write first.
             with pytest.raises(StoreError, match="cannot be wiped"):
-                memory.erase(scope="crew:crew")
-        assert memory.erase(scope="crew:crew") == 0
+                memory.erase(scope="owner:")
+        assert memory.erase(scope="owner:") == 0
 
 
 @posix

@@ -27,6 +27,9 @@ _END_OF_CALL = re.compile(r"</(?:function|invoke|tool_call)>")
 _BETWEEN_CALLS = re.compile(r"(?:\s*(?:```|</\w+>))*+(?:\s*(?=<tool_|<function|\[|<\|))?")
 _BETWEEN_VALUES = re.compile(r"[\s;]*")
 _FENCED = re.compile(r"```[\w-]*\s(.*?)(?:```)?", re.DOTALL)
+_UNTAGGED = re.compile(
+    r'\[?(?:(?P<function>[\w.-]+)(?=\((?:\w+=|\)))|\{\s*"name":\s*"(?P<json>[^"]+)",\s*"(?:argum|param))'
+)
 _NAMES = ("name", "tool", "tool_name", "function", "action")
 _ARGUMENTS = ("arguments", "parameters", "args", "input", "tool_input", "action_input")
 
@@ -88,6 +91,21 @@ def read_bare_calls(value: Any, is_tool: Callable[[str], bool]) -> list[ToolCall
     """With no tag, JSON is a call only if it names a real tool and gives arguments."""
     calls = _as_calls(value, bare=True)
     return calls if all(is_tool(call.name) for call in calls) else []
+
+
+def read_untagged_call(text: str, is_tool: Callable[[str], bool]) -> Decision | None:
+    """A reply that is no whole JSON, and nothing but `tool(a=1)` or the start of a JSON call."""
+    fenced = _FENCED.fullmatch(text)
+    body = (fenced[1] if fenced else text).strip()
+    found = _UNTAGGED.match(body)
+    if not (found and is_tool(name := found["function"] or found["json"])):
+        return None
+    try:
+        arguments, end = parse_call(body, found.end()) if found["function"] else parse_at(body, 0)
+    except NotJSON as error:
+        return AskAgain("cut_off", text) if isinstance(error, CutOff) else None
+    whole = found["function"] and body[end:] in ("", "]")
+    return UseTools([ToolCall(name, arguments)]) if whole else None
 
 
 def _as_calls(value: Any, *, bare: bool = False) -> list[ToolCall]:

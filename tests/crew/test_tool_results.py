@@ -1,5 +1,7 @@
-"""What the engine does for tools that live elsewhere: images, and calls with no answer."""
+"""Tools with unusual results: images, generators, and calls with no answer."""
 
+import asyncio
+import itertools
 from typing import Generic, TypeVar
 
 import pytest
@@ -75,3 +77,36 @@ def test_a_tool_class_can_be_generic():
             return 7
 
     assert Box[int]()() == 7
+
+
+def counting():
+    yield from range(3)
+
+
+async def counting_async():
+    for number in range(3):
+        yield number
+
+
+def endless():
+    return itertools.count()
+
+
+async def awaits_a_cancelled_task():
+    inner = asyncio.ensure_future(asyncio.sleep(9))
+    inner.cancel()
+    await inner
+
+
+@pytest.mark.parametrize(
+    ("function", "told"),
+    [
+        (counting, "[0, 1, 2]"),
+        (counting_async, "[0, 1, 2]"),
+        (endless, "more than 100,000 items"),
+        (awaits_a_cancelled_task, "Something that it awaited was cancelled."),
+    ],
+)
+def test_the_model_is_told_what_became_of_an_unusual_tool(function, told):
+    crew = crew_of([ToolCall(function.__name__, {}), "Done."], [function])
+    assert told in crew.kickoff().tool_traces[0].output

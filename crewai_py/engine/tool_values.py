@@ -1,0 +1,65 @@
+"""From whatever a tool returns to a result, and to text."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+from crewai_py.errors import ToolError
+from crewai_py.facts import Fact
+from crewai_py.run.context import is_async
+from crewai_py.run.outputs import Output
+from crewai_py.schema import InvalidValue, to_json
+from crewai_py.tools.context import ToolResult
+
+MAX_ITEMS = 100_000  # From a tool that is a generator.
+
+
+def draining(call: Callable[[], Any]) -> Callable[[], Any]:
+    """A generator has done nothing until it is read, so it is read as a part of the call."""
+
+    async def read_async(items: AsyncIterator[Any]) -> list[Any]:
+        read = []
+        async for item in items:
+            read.append(item)
+            if len(read) > MAX_ITEMS:
+                break
+        return _bounded(read)
+
+    def drained() -> Any:
+        value = call()
+        if isinstance(value, AsyncIterator):
+            return read_async(value)
+        lazy = isinstance(value, Iterator)
+        return _bounded(list(itertools.islice(value, MAX_ITEMS + 1))) if lazy else value
+
+    return call if is_async(call) else drained
+
+
+def _bounded(items: list[Any]) -> list[Any]:
+    if len(items) > MAX_ITEMS:
+        raise ToolError(f"The tool gave more than {MAX_ITEMS:,} items. Ask for fewer.")
+    return items
+
+
+def as_result(value: Any) -> ToolResult:
+    return value if isinstance(value, ToolResult) else ToolResult(value, _facts_in(value))
+
+
+def _facts_in(value: Any) -> list[Fact]:
+    items = value if isinstance(value, list | tuple) else [value]
+    return [item for item in items if isinstance(item, Fact)]
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str | Fact | Output):
+        return str(value)
+    if isinstance(value, list | tuple) and _facts_in(value):
+        return "\n".join(map(as_text, value))
+    try:
+        data = to_json(value)
+    except InvalidValue:
+        return str(value)
+    return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
