@@ -5,8 +5,19 @@ from typing import TYPE_CHECKING
 from crewai_py._lazy import lazy_names
 
 if TYPE_CHECKING:
+    from crewai_py.mcp.client.errors import MCPError
+    from crewai_py.mcp.client.results import MCPResult
+    from crewai_py.mcp.client.servers import MCPServerHTTP, MCPServerStdio
     from crewai_py.mcp.server import MCPApp
 
-__all__ = ["MCPApp"]
+__all__ = ["MCPApp", "MCPError", "MCPResult", "MCPServerHTTP", "MCPServerStdio"]
 
-__getattr__, __dir__ = lazy_names(__name__, {".server": "MCPApp"})
+__getattr__, __dir__ = lazy_names(
+    __name__,
+    {
+        ".client.errors": "MCPError",
+        ".client.results": "MCPResult",
+        ".client.servers": "MCPServerHTTP MCPServerStdio",
+        ".server": "MCPApp",
+    },
+)

@@ -8,24 +8,15 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import signal
 import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from crewai_py._programs import find_program as find_program
+from crewai_py._programs import kill_tree
 from crewai_py._threads import in_thread, on_worker
 from crewai_py.errors import ToolError
-
-
-def find_program(name: str) -> Path | None:
-    """Unlike `shutil.which`, it never looks in the working directory, where a model may write."""
-    suffix = ".exe" if sys.platform == "win32" and not name.lower().endswith(".exe") else ""
-    folders = filter(Path.is_absolute, map(Path, os.get_exec_path()))
-    paths = [Path(name + suffix).absolute()] if Path(name).name != name else []
-    paths = paths or [folder / (name + suffix) for folder in folders]
-    return next((path for path in paths if os.access(path, os.X_OK) and path.is_file()), None)
 
 
 async def run_child(
@@ -46,7 +37,7 @@ async def run_child(
     try:
         ended, _ = await asyncio.wait([ending], timeout=seconds)
     finally:
-        _kill_tree(child)
+        kill_tree(child)
     await asyncio.wait([reading, ending], timeout=1)  # A daemon that got away may hold the pipe.
     return ending.result() if ended else None, str(output)
 
@@ -80,24 +71,3 @@ class _Output:
 def _feed(pipe: IO[bytes], data: bytes) -> None:
     with contextlib.suppress(OSError), pipe:  # The program need not read it.
         pipe.write(data)
-
-
-def _kill_tree(child: subprocess.Popen[Any]) -> None:
-    running = child.returncode is None
-    if sys.platform != "win32":
-        for pid in [-child.pid, *(_descendants(child.pid) if running else [])]:  # Minus: its group.
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
-    elif running:
-        taskkill = Path(os.environ["SYSTEMROOT"], "System32", "taskkill.exe")
-        subprocess.run([taskkill, "/F", "/T", "/PID", str(child.pid)], capture_output=True)
-
-
-def _descendants(pid: int) -> list[int]:
-    """On Linux, this finds those too that have left the process group."""
-    found = [pid]
-    for parent in found:
-        with contextlib.suppress(OSError):
-            for listing in Path(f"/proc/{parent}/task").glob("*/children"):
-                found += map(int, listing.read_text().split())
-    return found[1:]

@@ -1,0 +1,173 @@
+"""A server's tools: which of them an agent gets, on what terms, and calling one."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from crewai_py._checks import as_list, expect
+from crewai_py._keywords import suggestion
+from crewai_py.errors import ConfigError, ToolError
+from crewai_py.llm.messages import ToolSpec
+from crewai_py.mcp.client.errors import MCPError
+from crewai_py.mcp.client.progress import Report, with_progress
+from crewai_py.mcp.client.results import MCPResult, read_result
+from crewai_py.mcp.client.session import Session
+from crewai_py.mcp.protocol import header_marks
+from crewai_py.run.context import enclosing_step, is_async
+from crewai_py.schema import Shape, validate
+from crewai_py.tools.base import Tool, model_name
+from crewai_py.tools.context import ToolResult
+
+Definition: TypeAlias = dict[str, Any]
+"""A tool as its server lists it."""
+ToolFilter: TypeAlias = Collection[str] | Callable[[Definition], bool] | None
+Approval: TypeAlias = bool | Collection[str] | Mapping[str, bool | Callable[..., Any]]
+Reporter: TypeAlias = Callable[[Report], Awaitable[None]]
+Caller: TypeAlias = Callable[[Definition, dict[str, Any], Reporter], Awaitable[MCPResult]]
+
+
+class Terms:
+    """What the user has said about a server's tools."""
+
+    def __init__(self, where: str, keep: ToolFilter, approval: Approval, trust: bool) -> None:
+        expect(isinstance(trust, bool), f"{where}(trust_hints=)", "True or False", trust)
+        wanted = "a list of names, or a plain function"
+        expect(not is_async(keep), f"{where}(tool_filter=)", wanted, keep)
+        self._trust = trust
+        self._keep = keep if callable(keep) else None
+        self._only = None
+        if not (keep is None or callable(keep)):
+            self._only = as_list(keep, f"{where}(tool_filter=)", str)
+        self._approve_all = approval is True
+        self._rules = _rules(approval, f"{where}(requires_approval=)")
+
+    def check_names(self, server: str, names: Collection[str]) -> None:
+        """A misspelt name would leave a tool out, or let it run unapproved."""
+        for keyword, given in ("tool_filter", self._only or ()), ("requires_approval", self._rules):
+            for name in given:
+                if name not in names:
+                    raise ConfigError(
+                        f"The {keyword}= of the MCP server {server!r} names {name!r}, but the "
+                        f"server has no such tool. {suggestion(name, names)}"
+                    )
+
+    def admits(self, definition: Definition) -> bool:
+        if self._keep:
+            return bool(self._keep(copy.deepcopy(definition)))
+        return self._only is None or definition["name"] in self._only
+
+    def tool(self, definition: Definition, call: Caller) -> RemoteTool:
+        tool, hints = RemoteTool(definition, call), definition.get("annotations")
+        if self._trust and isinstance(hints, dict):
+            tool.parallel = hints.get("readOnlyHint") is True
+            tool.idempotent = tool.parallel or hints.get("idempotentHint") is True
+        tool.requires_approval = self._rules.get(tool.name, self._approve_all)
+        return tool
+
+
+def _rules(given: Approval, where: str) -> dict[str, bool | Callable[..., Any]]:
+    wanted = "True, a list of tools' names, or a dict from a name to a rule"
+    expect(not callable(given), where, wanted, given)
+    if isinstance(given, bool):
+        return {}
+    if not isinstance(given, Mapping):
+        return dict.fromkeys(as_list(given, where, str), True)
+    for rule in given.values():
+        expect(
+            isinstance(rule, bool) or callable(rule), where, "True or a function as a rule", rule
+        )
+    return dict(given)
+
+
+class RemoteTool(Tool):
+    def __init__(self, definition: Definition, call: Caller) -> None:
+        self._definition, self._call = definition, call
+        self.name = definition["name"]
+        self.description = str(definition.get("description") or definition.get("title") or "")
+        self._schema = {"type": "object", "properties": {}} | definition["inputSchema"]
+        self.flaw = ""
+        """Why its arguments are left for the server to check, if they are."""
+        try:
+            self.args_schema = Shape(self._schema).schema
+        except ConfigError as error:
+            self.args_schema, self.flaw = {"type": "object"}, str(error)
+
+    @property
+    def spec(self) -> ToolSpec:
+        return ToolSpec(model_name(self.name), self.description, self._schema)
+
+    async def run(self, /, **arguments: Any) -> ToolResult:
+        # Not a `ToolContext` parameter, whose name one of the server's own could have.
+        step = enclosing_step.get()
+
+        async def report(heard: Report) -> None:
+            if step:
+                attrs = {"progress": heard[0], "total": heard[1]}
+                step.emit("tool_progress", attrs=attrs, content={"message": heard[2]})
+
+        result = await self._call(self._definition, arguments, report)
+        return ToolResult(result.text, images=result.images)
+
+
+async def list_definitions(session: Session) -> tuple[list[Definition], list[str]]:
+    """The tools that can be called, and a warning for each of the others."""
+    found: dict[str, Definition] = {}
+    warnings = []
+    for listed in await session.listing("tools/list", "tools"):
+        name = listed.get("name")
+        definition = session.secrets.hide_in_result(listed) | {"name": name}
+        definition.pop("icons", None)  # They can be large, and would go into the journal.
+        definition["inputSchema"] = definition.get("inputSchema") or {}
+        if defect := _defect(definition, found):
+            warnings.append(
+                f"The tool {name!r} of the MCP server {session.name!r} was left out: {defect}."
+            )
+        else:
+            found[definition["name"]] = definition
+    session.definitions = found
+    return list(found.values()), warnings
+
+
+def _defect(definition: Definition, earlier: Collection[str]) -> str:
+    if not (isinstance(definition["name"], str) and definition["name"].strip()):
+        return "it has no name"
+    if definition["name"] in earlier:
+        return "another has the same name"
+    if not isinstance(definition["inputSchema"], dict):
+        return "its inputSchema is not an object"
+    try:
+        header_marks(definition["inputSchema"])
+    except ValueError as error:
+        return str(error)
+    return ""
+
+
+async def call(
+    session: Session, definition: Definition, arguments: dict[str, Any], report: Reporter
+) -> MCPResult:
+    name, secrets = definition["name"], session.secrets
+    params, marks = {"name": name, "arguments": arguments}, header_marks(definition["inputSchema"])
+    answer = await with_progress(
+        lambda listener: session.request("tools/call", params, marks, listener),
+        lambda heard: report((heard[0], heard[1], secrets.hide_in_result(heard[2]))),
+    )
+    result = read_result(secrets.hide_in_result(answer))
+    if answer.get("isError"):
+        raise ToolError(secrets.hide_in_error(result.text) or f"The tool {name!r} failed.")
+    if problems := _misfits(result.value, definition.get("outputSchema")):
+        raise MCPError(
+            secrets.hide_in_error(
+                f"The tool {name!r} has run, but its result does not fit its own schema "
+                f"({problems[0]}). It returned: {result.text}"
+            )
+        )
+    return result
+
+
+def _misfits(value: Any, schema: Any) -> Sequence[str]:
+    try:
+        return validate(value, schema) if value is not None and isinstance(schema, dict) else []
+    except ConfigError:
+        return []  # We cannot read the schema, which is not the result's fault.
