@@ -14,6 +14,7 @@ from crewai_py.compat.langchain import LangChainModel, name_of_model
 from crewai_py.errors import ConfigError, CrewError, ModelError
 from crewai_py.llm.adapters import as_llm
 from crewai_py.llm.base import Prompt, as_messages
+from crewai_py.llm.direct import call_directly
 from crewai_py.run.blocking import run_blocking
 from crewai_py.schema import Shape
 
@@ -142,8 +143,9 @@ class LLM(BaseLLM):
         wanted = response_model or self.response_format
         schema = Shape(wanted).schema if isinstance(wanted, type) else None
         request = core.Request(as_messages(messages), output_schema=schema)
-        reply = await _Served(self._client(), self, 0).complete(request)
-        return response_model.model_validate_json(reply.text) if response_model else reply.text
+        model = _Served(self._client(), self, 0)
+        text = await call_directly(model.model, model.complete, request)
+        return response_model.model_validate_json(text) if response_model else text
 
     def _client(self) -> core.LLM:
         """Kept while the settings stay, since a client learns what its server refuses."""

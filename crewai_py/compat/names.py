@@ -82,7 +82,9 @@ _MODULES: dict[str, dict[str, str]] = {
     r"crewai\.memory\.storage(\.(rag|ltm_sqlite)_storage)?": {
         ".memory": "RAGStorage LTMSQLiteStorage"
     },
-    r"crewai\.mcp(\.config)?": {".mcp": "MCPServerStdio MCPServerHTTP MCPServerSSE"},
+    r"crewai\.mcp(\.(config|filters))?": {
+        ".mcp": "MCPServerStdio MCPServerHTTP MCPServerSSE create_static_tool_filter"
+    },
     r"crewai\.utilities(\.paths)?": {".storage": "db_storage_path"},
     r"crewai\.utilities\.exceptions(\.context_window_exceeding_exception)?": {
         ".models:LLMContextLengthExceededError": "LLMContextLengthExceededError "
@@ -114,6 +116,7 @@ _INSTEAD = {
     r"(?i)guardrail": "Pass a function or a sentence as guardrail=.",
     r"(?i)planning": "Pass Agent(reasoning=True) or Crew(planning=True).",
     r"\.hooks": "Use @before_tool_call and its kin, or pass hooks=crewai_py.Hooks(...).",
+    r"\.mcp": "Pass tool_filter= a list of names, or a function of the tool's definition.",
     r"\.llms": 'Use LLM(model="provider/name").',
     r"\.telemetry": "Nothing is sent anywhere, so remove the code that turns it off.",
     r"\.cli": "There is no command line. Call the crew's methods.",

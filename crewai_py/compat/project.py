@@ -8,7 +8,6 @@ from typing import Any
 
 from crewai_py import project as core
 from crewai_py.compat.hooks import hooks_of
-from crewai_py.compat.mcp import MCPServerAdapter
 
 
 def CrewBase(cls: Any) -> Any:
@@ -24,11 +23,20 @@ def crew(method: Callable[..., Any]) -> Any:
     def with_hooks(self: Any, /, *args: Any, **keywords: Any) -> Any:
         made = assemble(self, *args, **keywords)
         made._project_hooks = hooks_of(self)
+        adapter = vars(self).get("_mcp_adapter")
+        if adapter and adapter.stop not in made.after_kickoff_callbacks:
+            made.after_kickoff_callbacks = [*made.after_kickoff_callbacks, adapter.stop]
         return made
 
     return with_hooks
 
 
 def _get_mcp_tools(self: Any, *tool_names: str) -> list[Any]:
-    servers = getattr(self, "mcp_server_params", None)
-    return MCPServerAdapter(servers, *tool_names).tools if servers else []
+    if not (servers := getattr(self, "mcp_server_params", None)):
+        return []
+    from crewai_py.compat.mcp import MCPServerAdapter
+
+    if "_mcp_adapter" not in vars(self):
+        seconds = getattr(self, "mcp_connect_timeout", 30)
+        self._mcp_adapter = MCPServerAdapter(servers, connect_timeout=seconds)
+    return list(self._mcp_adapter.tools.filter_by_names(tool_names))

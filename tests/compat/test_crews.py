@@ -165,14 +165,6 @@ def test_an_agent_can_cache_its_tools():
     assert [trace.cached for trace in result.tool_traces] == [False, True]
 
 
-def test_mcps_say_what_to_pass_instead():
-    from crewai_tools import MCPServerAdapter
-
-    for use in (lambda: run(script(), mcps=["a server"]), lambda: MCPServerAdapter({})):
-        with pytest.raises(crewai_py.ConfigError, match=r"no MCP client.*tools="):
-            use()
-
-
 # Inputs and context
 
 

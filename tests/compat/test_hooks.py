@@ -80,8 +80,6 @@ def test_a_hook_can_be_registered_and_taken_back():
 
 @CrewBase
 class Project:
-    mcp_server_params = None
-
     @before_kickoff
     def greet(self, inputs):
         return {"word": "hello", "given": inputs}
@@ -110,9 +108,6 @@ def test_a_projects_methods_hook_its_own_crew_and_replace_inputs_and_result():
     assert project.crew() is project.crew()
     assert project.crew().kickoff() == {"told": ["hi Project"], "asked": "hello {}"}
     assert told(run(saying("hi"), tools=[say])) == ["hi"]
-    project.mcp_server_params = [{"command": "a server"}]
-    with pytest.raises(ConfigError, match="no MCP client"):
-        project.get_mcp_tools()
 
 
 class Everything(BaseEventListener):
