@@ -1,10 +1,10 @@
 // Preload it (`node -r`) to keep a server that would listen on every interface on 127.0.0.1.
+// Giving `listen` a host would make it asynchronous, and some callers read the port at once.
 const { Server } = require("node:net");
 
-const listen = Server.prototype.listen;
-Server.prototype.listen = function (...given) {
-  const [first] = given;
-  const options = first && typeof first === "object" ? first : { port: Number(first) || 0 };
-  const callbacks = given.filter((each) => typeof each === "function");
-  return listen.call(this, { ...options, host: "127.0.0.1" }, ...callbacks);
+const bind = Server.prototype._listen2;
+if (!bind) throw new Error("This Node.js binds in another way, so it cannot be kept on loopback.");
+Server.prototype._listen2 = function (address, port, family, ...rest) {
+  const isPipe = port === -1;
+  return bind.call(this, isPipe ? address : "127.0.0.1", port, isPipe ? family : 4, ...rest);
 };

@@ -97,6 +97,18 @@ def test_a_health_check_finds_a_frozen_server_and_the_next_use_replaces_it(child
         assert children.alive() == children.started()[1:]
 
 
+@slow
+def test_a_hung_server_is_replaced_though_other_calls_wait_on_it(children):
+    with children.server(timeout=1) as server, ThreadPoolExecutor(2) as pool:
+        first = pool.submit(server.call_tool, "misbehave", {"how": "hang"})
+        children.await_call()
+        time.sleep(0.5)
+        second = pool.submit(server.call_tool, "wait")
+        assert isinstance(first.exception(), OutcomeUnknown)
+        assert server.call_tool("pid").text == str(children.started()[1])
+        assert isinstance(second.exception(), OutcomeUnknown)
+
+
 def test_cancelling_a_call_tells_the_server_and_keeps_the_connection(children):
     async def main():
         async with children.server() as server:

@@ -46,8 +46,6 @@ class Endpoint:
         headers = {**await self._authorization(), **self.headers, **headers}
         if body:
             headers["content-type"] = "application/json"
-        if once:
-            headers["connection"] = "close"  # Nothing would use it again.
         try:
             for _ in range(_MAX_REDIRECTS + 1):
                 async with request(
@@ -92,7 +90,7 @@ class Endpoint:
                 raise Fault(f"has a token= function that raised {type(error).__name__}.") from None
             if not (isinstance(token, str) and is_header_text(token := token.strip()) and token):
                 raise Fault("has a token= function that did not return one line of text.")
-            self.secrets.add("token", token)
+            self.secrets.tokens.append(token)
         login = f"Bearer {token}" if token else parse_url(self.url).basic_auth
         return {"authorization": login} if login else {}
 

@@ -33,7 +33,8 @@ def read_result(result: dict[str, Any]) -> MCPResult:
     blocks, value = blocks_in(result.get("content")), result.get("structuredContent")
     parts = [read_block(block) for block in blocks]
     texts = [text for text, _ in parts]
-    if value is not None and not any(block.get("type") == "text" for block in blocks):
+    # Beside other content it is a repeat, which for an image would be a wall of base64.
+    if value is not None and all(block.get("type") == "resource_link" for block in blocks):
         texts.insert(0, json.dumps(value, ensure_ascii=False))
     return MCPResult("\n".join(texts), value, [image for _, image in parts if image], blocks)
 

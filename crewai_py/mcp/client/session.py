@@ -52,9 +52,11 @@ class Session:
         self._pid = os.getpid()
         self._connecting: asyncio.Task[Connection] | None = None
         self._connections: list[Connection] = []
-        """The last is current. The others are broken, but someone still waits on them."""
+        """The last is current. The others have expired, but someone still waits on them."""
         self._suspect = False
-        """It has left a request unanswered."""
+        """A request has timed out, so a health check comes before the next."""
+        self._abandoned = False
+        """The server may still be at work on the last request, though nobody waits for it."""
 
     async def connect(self) -> None:
         await at_home(self._use(lambda connection: asyncio.sleep(0), "the handshake"))
@@ -97,16 +99,19 @@ class Session:
         self, work: Callable[[Connection], Awaitable[T]], what: str, seconds: float | None
     ) -> T:
         connection = await self._connection()
+        self._abandoned = False
         try:
             async with asyncio.timeout(seconds):
                 return await work(connection)
         except TimeoutError:
-            self._suspect = True
-            advice = "" if seconds != self._timeout else " If it is only slow, raise its timeout=."
+            # A server that works on one call at a time misses a ping, and has done no wrong.
+            in_full = seconds == self._timeout
+            self._suspect |= in_full or not connection.transport.busy
+            advice = " If it is only slow, raise its timeout=." if in_full else ""
             late = f"did not answer {what} within {seconds:g} seconds.{advice}"
             raise _silence(late, connection.transport) from None
         except asyncio.CancelledError:
-            self._suspect = True
+            self._abandoned = True
             raise
         except Fault as fault:
             if fault.code == UNSUPPORTED_VERSION:  # Another release now runs at that address.
@@ -132,7 +137,8 @@ class Session:
         if self._connections and await self._is_healthy(self._connections[-1]):
             self._suspect = False
             return self._connections[-1]
-        await self._drop([each for each in self._connections if not each.transport.busy], True)
+        done = [c for c in self._connections if not (c.transport.fault and c.transport.busy)]
+        await self._drop(done, hurry=True)
         self._suspect = False
         self._connections.append(connection := Connection(self._new_transport(self.secrets)))
         try:
@@ -146,8 +152,6 @@ class Session:
     async def _is_healthy(self, connection: Connection) -> bool:
         if connection.transport.fault:
             return False
-        if connection.transport.busy:  # It may only be busy, and a restart would lose that work.
-            return True
         try:
             await asyncio.wait_for(connection.ping(), min(self._timeout or 60, _PING_SECONDS))
         except (Fault, TimeoutError):
@@ -171,7 +175,7 @@ class Session:
         interrupted = bool(self._connecting and self._connecting.cancel())
         if self._connecting:
             await asyncio.wait([self._connecting])
-        await self._drop(self._connections, hurry=interrupted or self._suspect)
+        await self._drop(self._connections, hurry=interrupted or self._suspect or self._abandoned)
 
     async def _drop(self, connections: list[Connection], hurry: bool) -> None:
         for connection in list(connections):

@@ -18,7 +18,7 @@ from crewai_py.mcp.protocol import header_marks
 from crewai_py.run.context import enclosing_step, is_async
 from crewai_py.schema import Shape, validate
 from crewai_py.tools.base import Tool, model_name
-from crewai_py.tools.context import ToolResult
+from crewai_py.tools.context import ToolContext, ToolResult
 
 Definition: TypeAlias = dict[str, Any]
 """A tool as its server lists it."""
@@ -104,8 +104,7 @@ class RemoteTool(Tool):
 
         async def report(heard: Report) -> None:
             if step:
-                attrs = {"progress": heard[0], "total": heard[1]}
-                step.emit("tool_progress", attrs=attrs, content={"message": heard[2]})
+                ToolContext(_step=step).progress(*heard)
 
         result = await self._call(self._definition, arguments, report)
         return ToolResult(result.text, images=result.images)
