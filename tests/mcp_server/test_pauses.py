@@ -1,5 +1,6 @@
 """An approval is never bypassed, and a paused run is never lost."""
 
+import time
 from dataclasses import dataclass
 
 import pytest
@@ -47,7 +48,8 @@ def test_by_default_a_caller_cannot_approve_and_resumes_after_a_restart(era, ref
         paused = client.call("refund", amount=250)
         run = run_id(paused)
         [request] = journal.run(run).pending
-        forged = {"requestState": run, "inputResponses": {request.id: accept(approve=True)}}
+        forged = {"requestState": f"{run}:{request.id}"}
+        forged |= {"inputResponses": {request.id: accept(approve=True)}}
         client.send("tools/call", name="resume_run", arguments={"run_id": run}, **forged)
         assert text(client.call("resume_run", run_id=run)) == text(paused)
     assert paused["isError"]
@@ -115,7 +117,7 @@ def test_a_modern_state_is_good_for_its_own_call_alone_and_runs_it_once(refund, 
             call | state | {"inputResponses": dict.fromkeys(asked["inputRequests"], approving(0))}
         )
         for change in (
-            {"requestState": asked["requestState"] + "0"},
+            {"requestState": asked["requestState"].replace(":", "0:")},
             {"requestState": 5},
             {"name": "other"},
             {"arguments": {"amount": 9000}},
@@ -182,3 +184,29 @@ def test_asking_after_a_run_that_still_waits_does_not_run_its_step_again(journal
     with client_of([Asking], journal=journal) as client:
         client.call("resume_run", run_id=run_id(client.call("asking")))
     assert started == ["step"]
+
+
+def test_a_crew_that_a_function_wraps_reports_pauses_and_resumes_through_it(refund, paid, journal):
+    llm = MockLLM([ToolCall("refund", {"amount": 300}), "Refunded."])
+    crew = Crew([Agent("Support", llm=llm, tools=[refund])], [Task("Settle {order}.")])
+
+    @tool(idempotent=True)
+    def settle(order: int) -> str:
+        return crew.kickoff({"order": order}).raw
+
+    with client_of([settle], user=approving, journal=journal, ask_caller=True) as client:
+        assert text(client.call("settle", order=7)) == "Refunded."
+    assert (paid, len(client.forms)) == ([300], 1)
+    assert "Using refund" in [notice["message"] for notice in client.notices]
+
+
+def test_a_legacy_form_that_nobody_fills_expires_as_a_denial(refund, paid, journal):
+    def dawdling(form):
+        time.sleep(0.3)
+        return accept(approve=True)
+
+    options = {"journal": journal, "ask_caller": True, "decision_timeout": 0.1}
+    with client_of([refund], "legacy", user=dawdling, **options) as client:
+        run = run_id(client.call("refund", amount=250))
+        assert "Nobody answered in time" in text(client.call("resume_run", run_id=run))
+    assert paid == []

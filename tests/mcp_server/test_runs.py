@@ -96,6 +96,7 @@ def test_a_flow_takes_the_public_fields_of_its_state():
     assert all(each["isError"] for each in refused)
 
 
+@pytest.mark.interop
 def test_a_pydantic_state_keeps_its_aliases_limits_and_validators():
     pydantic = pytest.importorskip("pydantic")
 
@@ -121,6 +122,9 @@ def test_a_pydantic_state_keeps_its_aliases_limits_and_validators():
         assert "no such city" in text(client.call("plan", cityName="Atlantis"))
         assert text(client.call("again", days=3)) == "3 days in Rome"
         assert client.call("again", days=0)["isError"]
+    with client_of([Plan], inputs={"city": "Bern"}) as client:
+        assert client.call("plan", cityName="Oslo")["isError"]
+        assert text(client.call("plan")) == "2 days in Bern"
 
 
 def test_one_flow_instance_serves_callers_side_by_side_each_with_its_own_state():
@@ -147,6 +151,7 @@ def test_a_flow_with_no_declared_state_takes_anything_but_what_is_fixed(journal)
 
     with client_of([Loose], inputs={"role": "guest"}, journal=journal) as client:
         result = client.call("loose", role="admin", a=1)
+        assert client.call("loose", _checked=True)["isError"]
         assert client.call("loose", **{"a": "x", "$paths": ["a"]})["isError"]
     assert result["structuredContent"] == {"role": "guest", "a": 1}
 

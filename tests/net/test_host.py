@@ -313,3 +313,11 @@ def test_a_failed_start_and_a_taken_port_are_errors_that_say_so():
         pass
     with hosting(echo) as url, pytest.raises(ConfigError, match="another host= or port="):
         hosting(echo, port=int(url.rpartition(":")[2])).__enter__()
+
+
+def test_a_handshake_that_never_comes_does_not_hold_up_a_shutdown(caplog):
+    with contextlib.ExitStack() as stack:
+        with hosting(echo, ssl_context=tls(), limits=HostLimits(shutdown_timeout=600)) as url:
+            silent = stack.enter_context(connect(url))
+            assert get(url, ssl_context=trusting_context()).status == 200
+        assert (rest(silent), caplog.records) == (b"", [])

@@ -4,9 +4,9 @@ Invariants:
 
 - A decision never comes from a tool's arguments, which a model writes. It comes from the server's
   reviewer or journal or, if the app allows it, from a form that the client shows its user.
-- A paused run is in the journal and nowhere else, so any worker can go on with it. Its id is the
-  whole of a modern `requestState`, and needs no signature: it is random, names the tool, and
-  is good only for its owner.
+- A paused run is in the journal and nowhere else, so any worker can go on with it. A modern
+  `requestState` needs no signature: all that is read from it is the run's id, which is random,
+  names the tool, and is good only for its owner.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,7 +33,7 @@ from crewai_py.net.host_exchange import log
 from crewai_py.net.jsonrpc import INVALID_PARAMS, RPCError
 from crewai_py.run.launch import Inputs, RunOptions, as_listeners, loaded_inputs
 
-RUN_ID = "crewai-py/runId"
+META_RUN = "crewai-py/runId"
 """A key of a result's `_meta`."""
 
 RESUME_LISTING = {
@@ -47,6 +48,8 @@ RESUME_LISTING = {
     "annotations": {"idempotentHint": True},
 }
 
+_RUN_ID = re.compile(r"mcp-(.+)-[0-9a-f]{32}")
+_STATE = re.compile(r"(.+):[0-9a-f]+")
 _FORM_SECONDS = 600  # Then a legacy call ends, and its run stays paused.
 
 
@@ -73,33 +76,32 @@ class ToolCall:
             if not isinstance(error, ToolError):
                 log.exception("The call to %s failed.", self.params["name"])
             result = failure(explanation(error, in_full=self.caller.is_local))
-        return result | ({"_meta": {RUN_ID: self._run_id}} if self._run_id else {})
+        return result | ({"_meta": {META_RUN: self._run_id}} if self._run_id else {})
 
     async def _begin(self) -> list[Pending]:
         """Find out which run this is. Returns what it is waiting for."""
         name, arguments = self.params["name"], self.params.get("arguments") or {}
-        state = self.params.get("requestState") if self.modern else None
-        if name != RESUME:
+        resumed = _run_in(self.params.get("requestState")) if self.modern else None
+        if name == RESUME:
+            if not (found := await self._find(arguments.get("run_id"))):
+                raise ToolError("You have no run with that run_id.")
+        else:
             self._offer = self.offers[name]
             self._inputs = self._offer.inputs_from(arguments)
-            if state is None:
+            if resumed is None:
                 self._run_id = f"mcp-{name}-{os.urandom(16).hex()}"
                 return []
-        wanted = arguments.get("run_id") if name == RESUME else state
-        found = await self._find(wanted)
-        if name == RESUME and not found:
-            raise ToolError("You have no run with that run_id.")
-        if not found or state not in (None, wanted) or not self._is_this_call(*found):
-            raise _BadState("The requestState is not that of this call.", code=INVALID_PARAMS)
+            if not ((found := await self._find(resumed)) and self._is_this_call(*found)):
+                raise _bad_state()
         self._offer, run = found
         self._run_id, self._inputs = run.run_id, loaded_inputs(run.inputs)
         return run.pending if run.status == "paused" else []
 
     async def _find(self, run_id: object) -> tuple[Offer, RunInfo] | None:
         """Only runs that were started here, though the journal may have others."""
-        if not (isinstance(run_id, str) and run_id.startswith("mcp-") and run_id.isascii()):
+        if not (isinstance(run_id, str) and (parts := _RUN_ID.fullmatch(run_id))):
             return None
-        offer = self.offers.get(run_id.removeprefix("mcp-").rpartition("-")[0])
+        offer = self.offers.get(parts[1])
         with contextlib.suppress(RunNotFound):
             if offer and offer.journal:
                 run = await offer.journal.run_async(run_id)
@@ -107,8 +109,6 @@ class ToolCall:
         return None
 
     def _is_this_call(self, offer: Offer, run: RunInfo) -> bool:
-        if self.params["name"] == RESUME:
-            return True
         given = self._inputs.keys() & (self.params.get("arguments") or {})
         stored = loaded_inputs(run.inputs)
         return offer is self._offer and all(stored.get(k) == self._inputs[k] for k in given)
@@ -153,11 +153,8 @@ class ToolCall:
 
     def _input_required(self, waiting: Sequence[Pending]) -> Json:
         requests = {p.id: {"method": forms.METHOD, "params": forms.form_for(p)} for p in waiting}
-        return {
-            "resultType": "input_required",
-            "inputRequests": requests,
-            "requestState": self._run_id,
-        }
+        state = f"{self._run_id}:{waiting[0].id}"  # The second part tells the rounds apart.
+        return {"resultType": "input_required", "inputRequests": requests, "requestState": state}
 
     async def _show(self, pending: Pending) -> Any:
         left = pending.expires_at - time.time() if pending.expires_at else _FORM_SECONDS
@@ -191,3 +188,15 @@ class ToolCall:
 
 class _BadState(RPCError):
     """Unlike an `RPCError` that a tool lets escape, this one is about the request."""
+
+
+def _bad_state() -> _BadState:
+    return _BadState("The requestState is not that of this call.", code=INVALID_PARAMS)
+
+
+def _run_in(state: object) -> str | None:
+    if state is None:
+        return None
+    if not (parts := _STATE.fullmatch(str(state))):
+        raise _bad_state()
+    return parts[1]

@@ -14,16 +14,8 @@ from crewai_py.net.jsonrpc import RPCError, parse_json
 METHOD = "elicitation/create"
 
 _FIELD_TYPES = ("string", "number", "integer", "boolean")
-_FIELD_KEYWORDS = [
-    "type",
-    "title",
-    "description",
-    "enum",
-    "minimum",
-    "maximum",
-    "minLength",
-    "maxLength",
-]
+_BOUNDS = ("minimum", "maximum", "minLength", "maxLength")
+_FIELD_KEYWORDS = ("type", "title", "description", "default", "enum", *_BOUNDS)
 # A box to tick, since some clients accept a form that has no fields without showing it.
 _VERDICT = {
     "type": "object",
@@ -100,4 +92,4 @@ def _is_flat(schema: Mapping[str, Any]) -> bool:
 
 
 def _field(schema: Mapping[str, Any]) -> Json:
-    return {key: schema[key] for key in _FIELD_KEYWORDS if key in schema}
+    return {key: schema[key] for key in _FIELD_KEYWORDS if schema.get(key) is not None}

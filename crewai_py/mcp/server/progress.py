@@ -32,17 +32,18 @@ class ProgressReporter:
         self._caller, self._token, self._total = caller, token, total
         self._done = self._signs = 0
         self._last = -math.inf
+        self._has_own_scale = False
 
     async def __call__(self, event: Event) -> None:
         depth = event.step.count("/")
         if event.type in _ENDS and depth == 1:
             self._done, self._signs = self._done + 1, 0
             self._send(self._done, self._total, f"{event.name} {event.type.partition('_')[2]}")
-        elif event.step.startswith("/call#"):  # Of a lone tool, which has a scale of its own.
-            if event.type == "tool_progress" and depth == 2:
-                message = (event.content or {}).get("message")
+        elif event.step.startswith("/call#") and depth == 2:  # A tool that is served by itself.
+            if event.type == "tool_progress":
+                self._has_own_scale, message = True, (event.content or {}).get("message")
                 self._send(event.attrs.get("progress"), event.attrs.get("total"), message)
-        elif event.type in _SIGNS_OF_LIFE and not event.replayed:
+        elif event.type in _SIGNS_OF_LIFE and not (event.replayed or self._has_own_scale):
             message = _SIGNS_OF_LIFE[event.type].format(name=event.name, agent=event.agent)
             self._send(self._done + self._signs / (self._signs + 10), self._total, message)
             self._signs += 1

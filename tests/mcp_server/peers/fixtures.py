@@ -3,7 +3,7 @@
 import base64
 import time
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from crewai_py import Flow, ToolContext, ToolError, tool
 from crewai_py.flow import listen, start
@@ -75,10 +75,28 @@ class Taste:
     color: str
 
 
-class Confirm(Flow):
-    @start()
-    def confirm(self):
-        return f"state-ok: {self.ask('Confirm?', Confirmation)}"
+@dataclass
+class Account:
+    username: str
+    email: str
+
+
+@dataclass
+class Profile:
+    name: str = "John Doe"
+    age: int = 30
+    score: float = 95.5
+    status: Literal["active", "inactive", "pending"] = "active"
+    verified: bool = True
+
+
+def asking(kind):
+    class Asking(Flow):
+        @start()
+        def once(self):
+            return f"state-ok: {self.ask(self.state.get('message', 'Well?'), kind)}"
+
+    return Asking
 
 
 class Interview(Flow):
@@ -100,11 +118,15 @@ def app_on(journal):
         "test_multiple_content_types": blocks({"type": "text", "text": "A"}, IMAGE, RESOURCE),
         "test_error_handling": failing,
         "test_tool_with_progress": progressing,
+        "test_logging_tool": plain,
+        "test_elicitation": asking(Account),
+        "test_elicitation_sep1034_defaults": asking(Profile),
+        "test_streaming_elicitation": asking(Confirmation),
         "test_routed": routed,
         "json_schema_2020_12_tool": tool(lambda **given: "", name="schema", args_schema=SCHEMA),
-        "test_input_required_result_elicitation": Confirm,
-        "test_input_required_result_request_state": Confirm,
-        "test_input_required_result_tampered_state": Confirm,
+        "test_input_required_result_elicitation": asking(Confirmation),
+        "test_input_required_result_request_state": asking(Confirmation),
+        "test_input_required_result_tampered_state": asking(Confirmation),
         "test_input_required_result_multi_round": Interview,
     }
     descriptions = dict.fromkeys(things, "For a conformance scenario.")

@@ -55,7 +55,8 @@ def _offer(thing: Any, setting: Setting) -> Offer:
         return FlowOffer(thing, setting)
     is_function = callable(thing) and (not isinstance(thing, type) or issubclass(thing, Tool))
     ok = is_function or (hasattr(thing, "as_tool") and not isinstance(thing, type))
-    expect(ok, "MCPApp()", "tools, functions, agents, crews and flows", thing)
+    wanted = "tools, functions, agents, crews and flows (wrap anything else in a function)"
+    expect(ok, "MCPApp()", wanted, thing)
     return ToolOffer(as_tools([thing], "MCPApp()")[0], setting)
 
 

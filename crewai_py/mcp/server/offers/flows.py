@@ -32,7 +32,8 @@ class FlowOffer(Offer):
         with flow._holder.one_run() as self._template:
             fields = list(_fields_of(self._template))
         takes_any, names = not fields and _is_dict(self._template), {f.name for f in fields}
-        self._fixed = {k: v for k, v in setting.inputs.items() if takes_any or k in names}
+        known = _as_offered(setting.inputs, self._template)
+        self._fixed = {k: v for k, v in known.items() if takes_any or k in names}
         offered = [each for each in fields if each.name not in self._fixed and _is_public(each)]
         # By its schema alone, so that inputs stay JSON, which the state then reads.
         self.takes = Shape(Shape.of_fields(offered, extra=takes_any).schema)
@@ -54,6 +55,8 @@ class FlowOffer(Offer):
 
     def _read(self, arguments: Json) -> Inputs:
         inputs = {**self.takes.load(arguments), **self._fixed}
+        if private := [name for name in arguments if name.startswith("_")]:  # In a bare dict.
+            raise self._wrong([f"{name}: this name is private" for name in private])
         try:
             made_from(self._template, inputs)  # The state's own validators may still refuse.
         except ConfigError as error:
@@ -72,6 +75,18 @@ def _instance_of(given: Flow[Any] | type[Flow[Any]]) -> Flow[Any]:
         return given()
     except TypeError as error:
         raise ConfigError(f"Cannot make a {given.__name__}: {error}. Serve an instance.") from None
+
+
+def _as_offered(inputs: Inputs, template: Any) -> Inputs:
+    """A pydantic field is fixed by either of its names, or a caller could set it by the other."""
+    by_alias = isinstance(template, type)
+    kind = template if by_alias else type(template)
+    offered = {
+        each: (by_alias and info.alias) or name
+        for name, info in (kind.model_fields.items() if is_model(kind) else ())
+        for each in (name, info.alias)
+    }
+    return {offered.get(name, name): value for name, value in inputs.items()}
 
 
 def _is_dict(template: Any) -> bool:
