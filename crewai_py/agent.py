@@ -99,6 +99,11 @@ class Agent:
     verbose: bool = False
     logger: logging.Logger | None = None
 
+    @property
+    def _remote(self) -> Any:
+        """For an agent that works elsewhere, an `engine.remote.Remote`."""
+        return None
+
     def __post_init__(self) -> None:
         self._validate()
 

@@ -146,6 +146,8 @@ class Prompts:
         "Ask a coworker to do something or to answer a question. They know only what you tell "
         "them. Coworkers:\n{coworkers}"
     )
+    earlier_answer: str = "You answered: {answer}"
+    """For a remote agent, which is sent a whole exchange as one text."""
     coworker_unknown: str = "There is no coworker named {name}. Choose one of: {choices}."
 
     # Chatting with a crew

@@ -13,6 +13,7 @@ from crewai_py.engine.feed import Feed
 from crewai_py.engine.model_call import call_model
 from crewai_py.engine.reading.decisions import Answer, AskAgain, UseTools
 from crewai_py.engine.reading.structured import read_structured
+from crewai_py.engine.remote import hand_over
 from crewai_py.engine.tool_memory import ToolMemory
 from crewai_py.engine.toolbox import Toolbox, listed
 from crewai_py.engine.transcript import Brief, Transcript, cut
@@ -53,6 +54,7 @@ class AgentLoop:
         in_text = mode == "react" or (mode == "auto" and not worker.llm.native_tools)
         has_tools = bool(self._toolbox.everything())
         self._codec = ReactCodec(self._prompts) if in_text and has_tools else NativeCodec()
+        self._is_remote = worker.agent._remote and purpose in ("task", "delegation")
         self._call_ids: set[str] = set()
         self._room: int | None = None
         """The characters that the transcript may take, once the model has refused more."""
@@ -68,7 +70,9 @@ class AgentLoop:
 
     async def answer(self, schema: Schema | None = None, *, tools: bool = True) -> Answer:
         while True:
-            outcome = await self._take_turns(schema, tools)
+            outcome = await (
+                self._hand_over() if self._is_remote else self._take_turns(schema, tools)
+            )
             if isinstance(outcome, Answer):
                 return outcome
             if not self._step.is_forgiven():
@@ -108,6 +112,13 @@ class AgentLoop:
             # With tools off the server can enforce the schema. But a model that has not yet used
             # its tools gets one more chance to, or it could only make its values up.
             tools = tools and not self._toolbox.used and left > 0
+
+    async def _hand_over(self) -> Answer | CrewError:
+        worker, messages = self._worker, self._transcript.messages()
+        outcome = await hand_over(self._step, worker, worker.agent._remote, messages, self._feed)
+        if isinstance(outcome, Answer):
+            self._transcript.add(Message("assistant", outcome.text))
+        return outcome
 
     async def _take_turns(self, schema: Schema | None, tools: bool) -> Answer | CrewError:
         misses = 0

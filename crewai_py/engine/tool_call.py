@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from crewai_py.engine.cast import Worker
-from crewai_py.engine.tool_values import as_result, as_text, draining
+from crewai_py.engine.tool_values import Question, as_result, as_text, draining
 from crewai_py.errors import (
     ConfigError,
     CrewError,
@@ -44,6 +44,8 @@ class Outcome:
     """The tool, or its `on_error`, chose to end the work."""
     images: Sequence[str] = ()
     """As URLs."""
+    reply_to: str = ""
+    """`text` is a remote agent's question, and the reply must carry this."""
     cause: str = ""
     """Why it is in doubt, if that was not its timeout."""
 
@@ -117,7 +119,8 @@ class _ToolRun:
         context.added_facts += result.facts
         final = result.final or self._tool.result_as_answer
         images = tuple(Image.load(image).as_url for image in result.images)
-        return Outcome(as_text(result.output), final=final, images=images)
+        reply_to = result.reply_to if isinstance(result, Question) else ""
+        return Outcome(as_text(result.output), final=final, images=images, reply_to=reply_to)
 
     def _keeping_late_result(self, step: Step, call: Callable[[], Any]) -> Any:
         """A thread outlives its timeout. If it then succeeds, nobody need be asked."""

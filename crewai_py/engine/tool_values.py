@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import json
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -15,6 +16,13 @@ from crewai_py.schema import InvalidValue, to_json
 from crewai_py.tools.context import ToolResult
 
 MAX_ITEMS = 100_000  # From a tool that is a generator.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Question(ToolResult):
+    """A remote agent's, in place of its answer."""
+
+    reply_to: str
 
 
 def draining(call: Callable[[], Any]) -> Callable[[], Any]:

@@ -76,7 +76,7 @@ def _connect(path: Path, timeout: float) -> sqlite3.Connection:
     path.parent.mkdir(parents=True, exist_ok=True)
     with _creating, contextlib.suppress(FileExistsError):  # The side files get this mode too.
         path.touch(0o600, exist_ok=False)
-    db = _Connection(path, timeout, isolation_level=None, check_same_thread=False)
+    db = _Connection(path, timeout=timeout, isolation_level=None, check_same_thread=False)
     try:
         empty = _is_empty(db, path)
         db.execute("PRAGMA synchronous = FULL")

@@ -15,6 +15,7 @@ from crewai_py.guardrails import Guardrail, as_guardrails
 from crewai_py.journal.base import Journal
 from crewai_py.llm.adapters import as_llm
 from crewai_py.llm.base import BaseLLM
+from crewai_py.llm.messages import Reply, Request
 from crewai_py.process.advice import read_advice
 from crewai_py.process.declaration import CrewDeclaration
 from crewai_py.process.schedule import Schedule
@@ -82,7 +83,8 @@ class Casting:
             )
 
     def _all_models(self) -> Iterator[BaseLLM]:
-        yield from self.models.values()
+        # A remote agent needs a model here only to judge its answers.
+        yield from (model for agent, model in self.models.items() if not agent._remote)
         yield from (judge for rules in self.guardrails for _, judge in rules if judge)
 
     def mentions(self, name: str) -> bool:
@@ -200,8 +202,14 @@ class _NoModel(BaseLLM):
     def __init__(self, role: str) -> None:
         self._role = role
 
+    async def complete(self, request: Request) -> Reply:
+        raise self._error()
+
     def check(self) -> None:
-        raise ConfigError(
+        raise self._error()
+
+    def _error(self) -> ConfigError:
+        return ConfigError(
             f'The agent {self._role!r} has no model. Give it one, as in llm="ollama/qwen3", or '
             "set MODEL or a key such as OPENAI_API_KEY. In tests, use crewai_py.testing.MockLLM."
         )

@@ -56,7 +56,7 @@ def connect(path: Path, timeout: float) -> sqlite3.Connection:
     with _creating, contextlib.suppress(FileExistsError):
         path.touch(0o600, exist_ok=False)
     db = sqlite3.connect(
-        path, timeout, isolation_level=None, check_same_thread=False, factory=_Connection
+        path, timeout=timeout, isolation_level=None, check_same_thread=False, factory=_Connection
     )
     try:
         db.text_factory = lambda data: data.decode(errors="replace")  # The chain finds damage.

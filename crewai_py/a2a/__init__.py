@@ -1,0 +1,16 @@
+"""The Agent2Agent protocol, 1.0 and 0.3: use another's agent, or serve yours."""
+
+from typing import TYPE_CHECKING
+
+from crewai_py._lazy import lazy_names
+
+if TYPE_CHECKING:
+    from crewai_py.a2a.app import A2AApp
+    from crewai_py.a2a.client import A2AError
+    from crewai_py.a2a.remote import RemoteAgent
+
+__all__ = ["A2AApp", "A2AError", "RemoteAgent"]
+
+__getattr__, __dir__ = lazy_names(
+    __name__, {".app": "A2AApp", ".client": "A2AError", ".remote": "RemoteAgent"}
+)

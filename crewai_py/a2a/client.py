@@ -1,0 +1,153 @@
+"""Requests to an A2A server, in whichever version its card offers."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from typing import Any
+
+from crewai_py._text import excerpt
+from crewai_py.a2a import wire
+from crewai_py.a2a.wire import Json
+from crewai_py.errors import ToolError
+from crewai_py.llm.keys import Key, scrub
+from crewai_py.net import NetError, request
+from crewai_py.net.jsonrpc import Call, Failure, Result, RPCError, encode, messages_in, parse_json
+from crewai_py.net.url import Target, parse_url
+
+MAX_CARD_BYTES = 2**20
+MAX_REPLY_BYTES = 64 * 2**20
+
+_NOTHING_SENT = ("connect", "tls", "proxy")
+
+
+class A2AError(ToolError):
+    """A remote agent could not be reached, refused a request, or broke the protocol."""
+
+    def __init__(self, message: str, *, unanswered: bool = False) -> None:
+        super().__init__(message)
+        self.unanswered = unanswered
+        """The request may have been acted on."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Endpoint:
+    """What a card says of how to call its agent."""
+
+    url: str = dataclasses.field(repr=False)
+    version: str
+    streams: bool
+    tenant: str = ""
+
+
+class Client:
+    def __init__(self, url: str, token: Key, headers: Mapping[str, str]) -> None:
+        self._target, self._token, self._headers = parse_url(url), token, dict(headers)
+        self.name = f"The agent at {self._target.origin}"
+
+    async def card(self, timeout: float) -> Json:
+        """Looked for at the URL itself if that is a card's, or else below it, then at its root."""
+        headers = await self._all_headers()
+        with self._explaining():
+            for path in _card_paths(self._target):
+                url, limits = self._target.origin + path, {"max_bytes": MAX_CARD_BYTES}
+                async with request("GET", url, headers=headers, timeout=timeout, **limits) as reply:
+                    if reply.status not in (404, 405):
+                        self._check(reply.status)
+                        return dict(parse_json(await reply.read()))
+        raise A2AError(f"{self.name} has no card at {wire.CARD_PATH}. Check the URL.")
+
+    def endpoint_in(self, card: Json) -> Endpoint:
+        """Only the path is the card's to choose: a token goes to no host but the user's."""
+        with self._explaining():
+            for version in (wire.CURRENT, wire.LEGACY):
+                for url, tenant in _interfaces(card, version):
+                    path = url if url.startswith("/") else parse_url(url).path
+                    streams = bool((card.get("capabilities") or {}).get("streaming"))
+                    return Endpoint(self._target.origin + path, version, streams, tenant)
+        raise A2AError(f"{self.name} offers no JSON-RPC interface of A2A 1.0 or 0.3.")
+
+    async def events(
+        self, endpoint: Endpoint, method: str, params: Json
+    ) -> AsyncGenerator[Json, None]:
+        """Each is `{"task": ...}`, `{"message": ...}` or an update, as in 1.0."""
+        legacy = endpoint.version == wire.LEGACY
+        call = _call(endpoint, method, params)
+        headers = await self._all_headers() | {
+            "content-type": "application/json",
+            "accept": "text/event-stream" if "Stream" in method else "application/json",
+            "a2a-version": endpoint.version,
+        }
+        options: Any = {"timeout": None, "max_bytes": MAX_REPLY_BYTES, "once": "Send" in method}
+        exchange = request("POST", endpoint.url, headers=headers, body=encode(call), **options)
+        with self._explaining():
+            async with exchange as reply, contextlib.aclosing(messages_in(reply)) as messages:
+                self._check(reply.status)
+                async for message in messages:
+                    if isinstance(message, Failure):
+                        told = excerpt(scrub(str(message.error), _secrets(headers)))
+                        raise A2AError(f"{self.name} refused {method}: {told}")
+                    if not isinstance(message, Result):
+                        raise TypeError("a request in place of a result")
+                    bare = {"task": message.value} if method.endswith("Task") else message.value
+                    yield wire.from_legacy(message.value) if legacy else bare
+
+    async def _all_headers(self) -> dict[str, str]:
+        token = await self._token.get()
+        login = f"Bearer {token}" if token else self._target.basic_auth
+        return ({"authorization": login} if login else {}) | self._headers
+
+    def _check(self, status: int) -> None:
+        if status != 200:
+            hint = " Check token= or headers=." if status in (401, 403) else ""
+            raise A2AError(f"{self.name} answered HTTP {status}.{hint}", unanswered=status >= 500)
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except NetError as error:
+            raise A2AError(str(error), unanswered=error.reason not in _NOTHING_SENT) from error
+        except (RPCError, *wire.MALFORMED) as error:
+            raise self.malformed() from error
+
+    def malformed(self) -> A2AError:
+        return A2AError(f"{self.name} sent what is not valid A2A.", unanswered=True)
+
+
+def _card_paths(target: Target) -> list[str]:
+    path, mark, query = target.path.partition("?")
+    if path.endswith(".json"):
+        return [target.path]
+    below = path.rstrip("/")
+    paths = [below + wire.CARD_PATH, below + wire.OLD_CARD_PATH, wire.CARD_PATH]
+    return [each + mark + query for each in dict.fromkeys(paths)]
+
+
+def _interfaces(card: Json, version: str) -> Iterator[tuple[str, str]]:
+    for each in card.get("supportedInterfaces") or ():
+        same_major = each.get("protocolVersion", wire.CURRENT)[:2] == version[:2]
+        if each.get("protocolBinding") == "JSONRPC" and same_major:
+            yield each["url"], each.get("tenant") or ""
+    if version == wire.LEGACY and card.get("url"):
+        first = {"url": card["url"], "transport": card.get("preferredTransport") or "JSONRPC"}
+        others = card.get("additionalInterfaces") or ()
+        yield from ((e["url"], "") for e in (first, *others) if e.get("transport") == "JSONRPC")
+
+
+def _call(endpoint: Endpoint, method: str, params: Json) -> Call:
+    id = os.urandom(8).hex()
+    if endpoint.version == wire.CURRENT:
+        return Call(method, params | ({"tenant": endpoint.tenant} if endpoint.tenant else {}), id)
+    if "message" in params:
+        message = wire.to_legacy({"message": params["message"]})
+        waits = {"configuration": {"blocking": False}} if "configuration" in params else {}
+        params = {"message": message, **waits}
+    return Call(wire.LEGACY_METHODS[method], params, id)
+
+
+def _secrets(headers: Mapping[str, str]) -> list[str]:
+    own = ("content-type", "accept", "a2a-version")
+    return [value.rpartition(" ")[2] for name, value in headers.items() if name not in own]

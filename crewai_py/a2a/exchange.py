@@ -1,0 +1,142 @@
+"""One message to a remote agent, followed until its task ends or asks for something."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Awaitable, Callable
+
+from crewai_py._text import excerpt
+from crewai_py.a2a import wire
+from crewai_py.a2a.client import A2AError, Client, Endpoint
+from crewai_py.a2a.wire import Json
+from crewai_py.engine.remote import RemoteReply
+from crewai_py.errors import OutcomeUnknown
+from crewai_py.llm.messages import Delta
+
+_FIRST_POLL, _LONGEST_POLL = 0.05, 2.0
+_MAX_FAILED_POLLS = 5
+_CANCEL_SECONDS = 2.0
+
+
+class Exchange:
+    def __init__(
+        self, client: Client, endpoint: Endpoint, hear: Callable[[Delta], Awaitable[None]]
+    ) -> None:
+        self._client, self._endpoint, self._hear = client, endpoint, hear
+        self._ids: Json = {}
+        self._state = self._said = ""
+        self._artifacts: dict[str, list[Json]] = {}
+
+    async def run(self, message: Json, timeout: float | None) -> RemoteReply:
+        try:
+            async with asyncio.timeout(timeout):
+                await self._send(message)
+                await self._poll()
+        except TimeoutError:
+            await self._cancel()
+            told = f"{self._client.name} gave no answer in {timeout:g} seconds. Raise timeout=."
+            raise OutcomeUnknown(told) from None
+        except asyncio.CancelledError:
+            await self._cancel()
+            raise
+        except A2AError as error:
+            if error.unanswered or self._ids:
+                raise OutcomeUnknown(str(error)) from error
+            raise
+        return self._reply()
+
+    async def _send(self, message: Json) -> None:
+        # Never a blocking send: only a task whose id we have can be cancelled or found again.
+        soon = {"configuration": {"returnImmediately": True}}
+        try:
+            if self._endpoint.streams:
+                await self._ask("SendStreamingMessage", {"message": message})
+            else:
+                await self._ask("SendMessage", {"message": message, **soon})
+        except A2AError as error:
+            if not (error.unanswered and self._ids):  # A stream's end does not end its task.
+                raise
+        if not self._state:
+            raise self._client.malformed()
+
+    async def _poll(self) -> None:
+        pause, failures = _FIRST_POLL, 0
+        while self._state not in wire.AT_REST:
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.5, _LONGEST_POLL)
+            try:
+                await self._ask("GetTask", {"id": self._ids["taskId"], "historyLength": 1})
+                failures = 0
+            except A2AError:
+                if (failures := failures + 1) == _MAX_FAILED_POLLS:
+                    raise
+
+    async def _cancel(self) -> None:
+        with contextlib.suppress(A2AError, TimeoutError):
+            async with asyncio.timeout(_CANCEL_SECONDS):
+                if self._ids:
+                    await self._ask("CancelTask", {"id": self._ids["taskId"]})
+
+    async def _ask(self, method: str, params: Json) -> None:
+        # A server may open the stream of a reply with the task as it was: still asking.
+        stale = method == "SendStreamingMessage" and "taskId" in params["message"]
+        async with contextlib.aclosing(self._client.events(self._endpoint, method, params)) as news:
+            async for event in news:
+                try:
+                    deltas = self._take(event)
+                except wire.MALFORMED as error:
+                    raise self._client.malformed() from error
+                if stale and "task" in event and self._state == wire.INPUT_REQUIRED:
+                    self._state, deltas = wire.WORKING, []
+                stale = False
+                for delta in deltas:
+                    await self._hear(delta)
+                if self._state in wire.AT_REST:
+                    return
+
+    def _take(self, event: Json) -> list[Delta]:
+        match event:
+            case {"message": {"parts": parts}}:
+                self._said, self._state = wire.text_of(parts), wire.COMPLETED
+                return []
+            case {"artifactUpdate": {"artifact": artifact} as update}:
+                return self._take_artifact(artifact, bool(update.get("append")))
+            case {"task": {"id": id} as body} | {"statusUpdate": {"taskId": id} as body}:
+                context = {"contextId": body["contextId"]} if body.get("contextId") else {}
+                self._ids = {"taskId": id, **context}
+                for artifact in body.get("artifacts") or ():
+                    self._take_artifact(artifact, append=False)
+                return self._take_status(body)
+        raise ValueError("an event of no known kind")
+
+    def _take_artifact(self, artifact: Json, append: bool) -> list[Delta]:
+        id, parts = artifact.get("artifactId", ""), list(artifact["parts"])
+        text, replaces = wire.text_of(parts), not append and id in self._artifacts
+        if append:
+            self._artifacts.setdefault(id, []).extend(parts)
+        else:
+            self._artifacts[id] = parts
+        return [Delta("", "restart")] * replaces + [Delta(text)]
+
+    def _take_status(self, body: Json) -> list[Delta]:
+        status, before = body["status"], self._said
+        last = [each for each in body.get("history") or () if each.get("role") == "ROLE_AGENT"]
+        message = status.get("message") or (last[-1] if last else {})
+        self._state = str(status["state"])
+        if said := wire.text_of(message.get("parts") or ()):
+            self._said = said
+        is_news = said and said != before and self._state not in wire.AT_REST
+        return [Delta(f"{said}\n", "reasoning")] if is_news else []
+
+    def _reply(self) -> RemoteReply:
+        if self._state == wire.INPUT_REQUIRED:
+            return RemoteReply(self._said or "It needs more input.", json.dumps(self._ids))
+        if self._state != wire.COMPLETED:
+            state = self._state.removeprefix("TASK_STATE_").lower().replace("_", " ")
+            raise A2AError(f"{self._client.name} ended as {state!r}. {excerpt(self._said)}".strip())
+        texts = filter(None, map(wire.text_of, self._artifacts.values()))
+        if not (answer := "\n\n".join(texts) or self._said):
+            raise A2AError(f"{self._client.name} completed its task, but gave no answer.")
+        return RemoteReply(answer)

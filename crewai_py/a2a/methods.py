@@ -1,0 +1,198 @@
+"""What an A2A server does for each method, in the terms of 1.0."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import AsyncIterator
+from typing import Any
+
+from crewai_py.a2a import wire
+from crewai_py.a2a.tasks import Tasks, context_of, ids_of
+from crewai_py.a2a.wire import Json
+from crewai_py.errors import ConfigError, ToolError
+from crewai_py.journal.decisions import Decision
+from crewai_py.journal.records import RunInfo
+from crewai_py.mcp.server.offers.base import Offer
+from crewai_py.net.jsonrpc import INVALID_PARAMS, METHOD_NOT_FOUND, RPCError, parse_json
+from crewai_py.run.launch import Inputs
+from crewai_py.run.words import from_words
+from crewai_py.schema import validate
+
+STREAMING = ("SendStreamingMessage", "SubscribeToTask")
+
+_ID = {"type": "string", "minLength": 1, "maxLength": 2000}
+_SHORT = {"type": "string", "maxLength": 128}
+_PART = {"type": "object", "properties": {"text": {"type": "string"}}}
+_MESSAGE = {
+    "type": "object",
+    "properties": {
+        "messageId": _ID,
+        "taskId": {"type": "string"},
+        "contextId": _SHORT,
+        "parts": {"type": "array", "items": _PART, "minItems": 1},
+    },
+    "required": ["messageId", "parts"],
+}
+_SEND = {"properties": {"message": _MESSAGE, "configuration": {"type": "object"}}}
+_OF_TASK = {"properties": {"id": _ID}, "required": ["id"]}
+_PAGE = {"pageSize": {"type": "integer", "minimum": 0, "maximum": 100}}
+_PARAMS: dict[str, Json] = {
+    "SendMessage": _SEND | {"required": ["message"]},
+    "SendStreamingMessage": _SEND | {"required": ["message"]},
+    "GetTask": _OF_TASK,
+    "CancelTask": _OF_TASK,
+    "SubscribeToTask": _OF_TASK,
+    "ListTasks": {"properties": _PAGE | {"pageToken": {"type": "string"}}},
+}
+
+
+def check(method: str, params: Json) -> None:
+    if "pushnotification" in method.lower():
+        raise RPCError("This agent sends no push notifications.", code=wire.NO_PUSH)
+    if "extended" in method.lower():
+        raise RPCError("This agent has no extended card.", code=wire.NO_EXTENDED_CARD)
+    if method not in _PARAMS:
+        raise RPCError("There is no such method.", code=METHOD_NOT_FOUND)
+    if problems := validate(params, _PARAMS[method]):
+        raise RPCError("; ".join(problems[:5])[:1000], code=INVALID_PARAMS)
+
+
+class Methods:
+    def __init__(self, offer: Offer, tasks: Tasks) -> None:
+        self._offer, self._tasks = offer, tasks
+
+    async def result(self, owner: str | None, method: str, params: Json) -> Json:
+        """A task, as `{"task": ...}`, or a page of them."""
+        tasks = self._tasks
+        if method == "ListTasks":
+            return await self._page(owner, params)
+        if method == "CancelTask":
+            run = await tasks.cancel(await tasks.find(owner, params["id"]))
+        elif method == "GetTask":
+            run = await tasks.nudged(await tasks.find(owner, params["id"]))
+        else:
+            run = await self._accept(owner, params["message"])
+            if not params.get("configuration", {}).get("returnImmediately"):
+                run = [run, *[each async for each in tasks.follow(run)]][-1]
+        return {"task": await tasks.described(run)}
+
+    async def stream(self, owner: str | None, method: str, params: Json) -> AsyncIterator[Json]:
+        """Whatever can be refused is refused before the stream begins."""
+        if method == "SendStreamingMessage":
+            return self._updates(await self._accept(owner, params["message"]))
+        run = await self._tasks.find(owner, params["id"])
+        self._expect_open(run)
+        return self._updates(await self._tasks.nudged(run))
+
+    async def _updates(self, run: RunInfo) -> AsyncIterator[Json]:
+        tasks = self._tasks
+        shown = tasks.status_of(run)
+        # Clients wait for an update that says so, even of a task that was over before they looked.
+        first = shown if shown["state"] == wire.WORKING else {"state": wire.WORKING}
+        yield {"task": await tasks.described(run, with_result=False) | {"status": first}}
+        changes = tasks.follow(run)
+        async for run in changes:
+            status = tasks.status_of(run)
+            if status["state"] == wire.WORKING and _said(status) != _said(shown):
+                yield {"statusUpdate": ids_of(run) | {"status": (shown := status)}}
+        if run.status == "completed":
+            artifact = {"artifact": await tasks.artifact_of(run), "lastChunk": True}
+            yield {"artifactUpdate": ids_of(run) | artifact}
+        yield {"statusUpdate": ids_of(run) | {"status": tasks.status_of(run)}}
+
+    async def _accept(self, owner: str | None, message: Json) -> RunInfo:
+        if any("text" not in part and "data" not in part for part in message["parts"]):
+            raise RPCError("This agent takes text and data, not files.", code=wire.BAD_CONTENT_TYPE)
+        if not message.get("taskId"):
+            run = await self._tasks.begin(owner, message, self._inputs_in(message["parts"]))
+            return await self._tasks.nudged(run)
+        run = await self._tasks.find(owner, message["taskId"])
+        self._expect_open(run)
+        if message.get("contextId") not in (None, "", context_of(run)):
+            raise RPCError("The task is of another context.", code=INVALID_PARAMS)
+        if run.status == "running":
+            raise RPCError("The task is not waiting for input.", code=wire.UNSUPPORTED)
+        await self._decide(run, message)
+        return await self._tasks.nudged(await self._tasks.find(owner, run.run_id))
+
+    async def _decide(self, run: RunInfo, message: Json) -> None:
+        if not (pending := self._tasks.question_in(run)):
+            return
+        by = f"{run.owner or 'the caller'}, over A2A, in message {message['messageId']}"
+        # A reply that is delivered twice must not answer the next request as well.
+        for entry in await self._tasks.journal.entries_async(run.run_id):
+            if entry.type == "decision" and entry.data["decision"]["by"] == by:
+                return
+        data = wire.data_in(message["parts"])
+        try:
+            if data and pending.kind == "question":
+                decision = Decision(by=by, result=data[0])
+            else:
+                decision = from_words(pending, wire.text_of(message["parts"]), by)
+            await self._tasks.journal.decide_async(run.run_id, pending, decision)
+        except ConfigError as error:
+            raise RPCError(str(error), code=INVALID_PARAMS) from None
+
+    def _inputs_in(self, parts: list[Json]) -> Inputs:
+        """From data parts, and from text: as a JSON object, or as the one input that is left."""
+        objects = [each for each in wire.data_in(parts) if isinstance(each, dict)]
+        given = {name: value for each in objects for name, value in each.items()}
+        text = "\n".join(part["text"] for part in parts if "text" in part)
+        schema = self._offer.takes.schema
+        names = list(schema.get("properties", ()))
+        left = [name for name in schema.get("required") or names if name not in given]
+        if (sent := _object_in(text)) and sent.keys() <= set(names):
+            given |= sent
+        elif text.strip() and (name := _for_text(left, schema)):
+            given[name] = text
+        elif text.strip() and names and not given:
+            wanted = json.dumps(dict.fromkeys(names, "..."))
+            raise RPCError(f"Send a data part such as {wanted}.", code=INVALID_PARAMS)
+        try:
+            return self._offer.inputs_from(given)
+        except ToolError as error:
+            raise RPCError(str(error), code=INVALID_PARAMS) from None
+
+    def _expect_open(self, run: RunInfo) -> None:
+        if self._tasks.state_of(run) in wire.ENDED:
+            raise RPCError("The task has ended.", code=wire.UNSUPPORTED)
+
+    async def _page(self, owner: str | None, params: Json) -> Json:
+        tasks, size = self._tasks, int(params.get("pageSize") or 50)
+        page: list[RunInfo] = []
+        total, reached = 0, not params.get("pageToken")
+        async for run in tasks.all_of(owner):
+            in_context = params.get("contextId") in (None, "", context_of(run))
+            if in_context and params.get("status") in (None, "", tasks.state_of(run)):
+                total += 1
+                page += [run] if reached and len(page) <= size else []
+            reached = reached or run.run_id == params["pageToken"]
+        if not reached:
+            raise RPCError("The pageToken is not one of ours.", code=INVALID_PARAMS)
+        whole = bool(params.get("includeArtifacts"))
+        return {
+            "tasks": [await tasks.described(run, with_result=whole) for run in page[:size]],
+            "nextPageToken": page[size - 1].run_id if page[size:] else "",
+            "pageSize": size,
+            "totalSize": total,
+        }
+
+
+def _said(status: Json) -> Any:
+    return status.get("message", {}).get("parts")
+
+
+def _object_in(text: str) -> dict[str, Any]:
+    with contextlib.suppress(RPCError):
+        if isinstance(value := parse_json(text), dict):
+            return value
+    return {}
+
+
+def _for_text(left: list[str], schema: Json) -> str | None:
+    properties = schema.get("properties", {})
+    if "message" in left or (not properties and schema.get("additionalProperties", True)):
+        return "message"
+    texts = [name for name in left if properties[name].get("type") == "string"]
+    return texts[0] if len(texts) == 1 else None

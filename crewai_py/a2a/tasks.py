@@ -1,0 +1,222 @@
+"""A served crew's runs, seen as A2A tasks.
+
+A task is a run in the journal and nothing else, so it outlives the process and any worker can
+answer for it. Its id is the run's, and holds its context.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime
+from urllib.parse import quote, unquote
+
+from crewai_py.a2a import wire
+from crewai_py.a2a.wire import Json
+from crewai_py.errors import (
+    ConfigError,
+    CrewError,
+    RunBusy,
+    RunCancelled,
+    RunDiverged,
+    RunNotFound,
+    RunPaused,
+)
+from crewai_py.journal.base import Journal
+from crewai_py.journal.decisions import Pending
+from crewai_py.journal.records import RunInfo
+from crewai_py.mcp.server.offers.base import Offer
+from crewai_py.net.host_exchange import log
+from crewai_py.net.jsonrpc import INTERNAL_ERROR, RPCError
+from crewai_py.run.events import Event
+from crewai_py.run.launch import Inputs, RunOptions, as_listeners, loaded_inputs
+from crewai_py.run.record import digest
+from crewai_py.run.words import in_words
+
+_POLL_SECONDS = 0.5  # For a run that another worker has.
+_STATES = {
+    "paused": wire.INPUT_REQUIRED,
+    "completed": wire.COMPLETED,
+    "failed": wire.FAILED,
+    "cancelled": wire.CANCELED,
+}
+
+
+class _Work:
+    """A run that this process is working on."""
+
+    def __init__(self) -> None:
+        self.task: asyncio.Task[None]
+        self.doing = ""
+        self.started = False
+        self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
+
+    def __call__(self, event: Event) -> None:
+        if event.type in ("task_started", "step_started") and not event.replayed:
+            self.doing = f"Working on {event.name}."
+        elif self.started:
+            return
+        self.started = True
+        self._loop.call_soon_threadsafe(self.wake)  # A nested crew may be on another thread.
+
+    def wake(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def change(self) -> None:
+        if not self.task.done():
+            await self._changed.wait()
+
+
+class Tasks:
+    def __init__(self, offer: Offer, journal: Journal, ask_caller: bool, max_running: int) -> None:
+        self.journal = journal
+        self._offer, self._max_running = offer, max_running
+        self._callers_kinds = ("question", "approval", "review") if ask_caller else ("question",)
+        self._prefix = f"a2a-{digest(offer.name, length=8)}-"
+        self._working: dict[str, _Work] = {}
+        self._diverged: set[str] = set()
+        """They are as they were in the journal, but this process's code cannot go on with them."""
+
+    async def begin(self, owner: str | None, message: Json, inputs: Inputs) -> RunInfo:
+        """The id comes from the message, so one that is sent twice starts one task."""
+        context = message.get("contextId") or digest([owner, message["messageId"]], length=32)
+        own = digest([owner, message["messageId"], inputs], length=32)
+        id = f"{self._prefix}{own}.{quote(context, safe='', errors='replace')}"
+        with contextlib.suppress(RPCError):
+            return await self.find(owner, id)
+        await self._start(id, owner, inputs)
+        try:
+            return await self.find(owner, id)
+        except RPCError:
+            raise RPCError("The agent could not start. Its log says why.") from None
+
+    async def find(self, owner: str | None, id: str) -> RunInfo:
+        with contextlib.suppress(RunNotFound):
+            ours = id.startswith(self._prefix) and id.isascii()
+            if ours and (run := await self.journal.run_async(id)).owner == owner:
+                return run
+        raise RPCError("There is no such task.", code=wire.NO_SUCH_TASK)
+
+    async def all_of(self, owner: str | None) -> AsyncIterator[RunInfo]:
+        """Newest first."""
+        last = None
+        while page := await self.journal.runs_async(owner=owner, before=last, limit=500):
+            for last in page:
+                if last.owner == owner and last.run_id.startswith(self._prefix):
+                    yield last
+
+    async def nudged(self, run: RunInfo) -> RunInfo:
+        """Go on with a run whose worker died, or whose requests have all been decided."""
+        if self.state_of(run) == wire.WORKING and run.status != "running":
+            await self._start(run.run_id, run.owner, loaded_inputs(run.inputs))
+            return await self.find(run.owner, run.run_id)
+        return run
+
+    async def follow(self, run: RunInfo) -> AsyncIterator[RunInfo]:
+        """The run at each change, until it ends or waits for someone."""
+        while (work := self._working.get(run.run_id)) or run.status == "running":
+            await (work.change() if work else asyncio.sleep(_POLL_SECONDS))
+            yield (run := await self.find(run.owner, run.run_id))
+
+    async def cancel(self, run: RunInfo) -> RunInfo:
+        if self.state_of(run) not in wire.ENDED:
+            with contextlib.suppress(ConfigError):  # It has completed meanwhile.
+                await self.journal.cancel_async(run.run_id)
+        if (run := await self.find(run.owner, run.run_id)).status != "cancelled":
+            raise RPCError("The task has ended.", code=wire.NOT_CANCELABLE)
+        if work := self._working.get(run.run_id):
+            work.task.cancel()
+        return run
+
+    async def close(self) -> None:
+        """The runs are left interrupted, to go on when they are next asked for."""
+        if tasks := [work.task for work in self._working.values()]:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    def question_in(self, run: RunInfo) -> Pending | None:
+        """The first request that the caller may answer."""
+        return next((each for each in run.pending if each.kind in self._callers_kinds), None)
+
+    def state_of(self, run: RunInfo) -> str:
+        if run.run_id in self._diverged and run.status != "cancelled":
+            return wire.FAILED
+        if run.status == "paused" and not run.pending:
+            return wire.WORKING
+        return _STATES.get(run.status, wire.WORKING)
+
+    def status_of(self, run: RunInfo) -> Json:
+        time = datetime.fromtimestamp(run.updated_at, UTC).isoformat(timespec="milliseconds")
+        status: Json = {"state": self.state_of(run), "timestamp": time.replace("+00:00", "Z")}
+        if text := self._news_of(run):
+            id = digest([run.run_id, run.updated_at, text], length=32)
+            message = {"messageId": id, "role": "ROLE_AGENT", "parts": [{"text": text}]}
+            status["message"] = message | ids_of(run)
+        return status
+
+    async def described(self, run: RunInfo, *, with_result: bool = True) -> Json:
+        task = {"id": run.run_id, "contextId": context_of(run), "status": self.status_of(run)}
+        if with_result and run.status == "completed":
+            return task | {"artifacts": [await self.artifact_of(run)]}
+        return task
+
+    async def artifact_of(self, run: RunInfo) -> Json:
+        part: Json = {"text": run.raw}  # The listing's, if the code has changed since.
+        failed: list[str] = []
+        with contextlib.suppress(CrewError):
+            options = self._options(run.run_id, run.owner) | {"on_event": None}
+            answer = await self._offer.run(loaded_inputs(run.inputs), options)
+            part = (
+                {"data": answer.value} if isinstance(answer.value, dict) else {"text": answer.text}
+            )
+            failed = list(answer.failed_parts)
+        notes = {"metadata": {"failedParts": failed}} if failed else {}
+        return {"artifactId": "answer", "parts": [part], **notes}
+
+    def _news_of(self, run: RunInfo) -> str:
+        if self.state_of(run) == wire.INPUT_REQUIRED:
+            question = self.question_in(run)
+            return in_words(question) if question else _WAITING
+        if self.state_of(run) == wire.FAILED:  # Only its kind: the text may quote a prompt.
+            return f"The run failed with {run.error.partition(':')[0] or 'RunDiverged'}."
+        work = self._working.get(run.run_id)
+        return work.doing if work and run.status == "running" else ""
+
+    async def _start(self, id: str, owner: str | None, inputs: Inputs) -> None:
+        """Returns once the run is in the journal, or has failed to get there."""
+        if not (work := self._working.get(id)):
+            if len(self._working) >= self._max_running:
+                raise RPCError("The agent is busy. Try again later.", code=INTERNAL_ERROR)
+            work = self._working[id] = _Work()
+            work.task = asyncio.create_task(self._work(id, owner, inputs, work))
+            work.task.add_done_callback(lambda _: self._working.pop(id).wake())
+        while not (work.started or work.task.done()):
+            await work.change()
+
+    async def _work(self, id: str, owner: str | None, inputs: Inputs, work: _Work) -> None:
+        options = self._options(id, owner)
+        options["on_event"] = [*as_listeners(options.get("on_event"), "A2AApp"), work]
+        try:
+            await self._offer.run(inputs, options)
+        except (RunPaused, RunBusy, RunCancelled):
+            pass
+        except Exception as error:
+            log.exception("The task %s failed.", id)
+            self._diverged |= {id} if isinstance(error, RunDiverged) else set()
+
+    def _options(self, id: str, owner: str | None) -> RunOptions:
+        return {**self._offer.options, "run_id": id, "owner": owner}
+
+
+_WAITING = "The task waits for a person on the server's side. Reply, or ask for it, to check again."
+
+
+def context_of(run: RunInfo) -> str:
+    return unquote(run.run_id.partition(".")[2])
+
+
+def ids_of(run: RunInfo) -> Json:
+    return {"taskId": run.run_id, "contextId": context_of(run)}

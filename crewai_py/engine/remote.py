@@ -1,0 +1,102 @@
+"""Hands a task to an agent elsewhere.
+
+Such an agent may act on the world, so a message to it is a tool call and not a model call: its
+intent is recorded first, and one with no answer is in doubt. Its questions go to a person.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from crewai_py.engine.cast import Worker
+from crewai_py.engine.consent import run_with_consent
+from crewai_py.engine.feed import Feed
+from crewai_py.engine.reading.decisions import Answer
+from crewai_py.engine.tool_values import Question
+from crewai_py.errors import CrewError, ModelError
+from crewai_py.llm.images import Image
+from crewai_py.llm.messages import Delta, Message
+from crewai_py.prompts import render
+from crewai_py.run.asking import ask, can_wait
+from crewai_py.run.outputs import ToolTrace
+from crewai_py.run.step import Step
+from crewai_py.run.terminal import has_terminal
+from crewai_py.tools.base import FunctionTool, Tool
+from crewai_py.tools.context import ToolContext
+
+
+class RemoteRequest(NamedTuple):
+    text: str
+    images: Sequence[Image]
+    reply_to: str
+    key: str
+    """The same for every attempt at this message."""
+    hear: Callable[[Delta], Awaitable[None]]
+
+
+class RemoteReply(NamedTuple):
+    text: str
+    reply_to: str = ""
+    """Set if `text` is a question: what the reply to it must carry."""
+
+
+class Remote(Protocol):
+    idempotent: bool
+
+    async def _send(self, request: RemoteRequest) -> RemoteReply:
+        """Raises `ToolError`, or `OutcomeUnknown`."""
+
+
+async def hand_over(
+    step: Step, worker: Worker, remote: Remote, messages: Sequence[Message], feed: Feed | None
+) -> Answer | CrewError:
+    """A remote agent need not remember anything, so a retry tells it all again."""
+    said = [each for each in messages if each.role != "system"]
+    arguments = {"message": "\n\n".join(_as_text(each, worker) for each in said)}
+    hooked = any(hooks.after_tool for hooks in worker.hooks)  # It must see the answer first.
+    tool = _sender(remote, [i for each in said for i in each.images], None if hooked else feed)
+    for _ in range(worker.agent.max_iter):
+        call = step.child("call")
+        outcome, _, ran = await run_with_consent(
+            call, worker, tool, tool._signature.read(arguments)
+        )
+        trace = ToolTrace(tool.name, arguments, outcome.text, outcome.failed, agent=worker.role)
+        call.trail.append(dataclasses.replace(trace, delegated=True, step=ran.key if ran else ""))
+        if outcome.failed:
+            cause = "Its outcome is unknown. " * outcome.in_doubt + (outcome.cause or outcome.text)
+            return ModelError(f"The agent {worker.role!r} gave no answer. {cause}")
+        if not outcome.reply_to:
+            return Answer(outcome.text)
+        if not (can_wait(step) or has_terminal()):
+            return ModelError(
+                f"The agent {worker.role!r} asks: {outcome.text}\nThere is nobody to answer. "
+                "Put that in its task, or give the run a reviewer= or a journal=."
+            )
+        decision = await ask(step, "question", text=outcome.text, schema={"type": "string"})
+        reply = decision.result if decision.approve else f"No. {decision.feedback}".strip()
+        arguments = {"message": reply, "reply_to": outcome.reply_to}
+    return ModelError(f"The agent {worker.role!r} kept asking, for {worker.agent.max_iter} turns.")
+
+
+def _as_text(message: Message, worker: Worker) -> str:
+    if message.role == "assistant":
+        return render(worker.prompts.earlier_answer, answer=message.content)
+    return message.content
+
+
+def _sender(remote: Remote, images: Sequence[Image], feed: Feed | None) -> Tool:
+    async def hear(delta: Delta) -> None:
+        if feed and feed.live:
+            await feed.hear(delta)
+
+    async def remote_agent(context: ToolContext[Any], message: str, reply_to: str = "") -> Any:
+        if feed:
+            feed.begin_reply(react=False)
+        shown = () if reply_to else images
+        request = RemoteRequest(message, shown, reply_to, context.idempotency_key, hear)
+        reply = await remote._send(request)
+        return Question(reply.text, reply_to=reply.reply_to) if reply.reply_to else reply.text
+
+    return FunctionTool(remote_agent, idempotent=remote.idempotent)

@@ -1,0 +1,3 @@
+from tests.support.journals import journal
+
+__all__ = ["journal"]

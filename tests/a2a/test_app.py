@@ -1,0 +1,186 @@
+import json
+
+import pytest
+
+from crewai_py import Agent, ConfigError
+from crewai_py.a2a import A2AApp, RemoteAgent
+from crewai_py.testing import MockLLM
+from tests.a2a.helpers import Order, poets, post, rpc, saying
+from tests.durable.helpers import acting, pipeline, refund_call, refund_tool
+
+SOON = {"configuration": {"returnImmediately": True}}
+
+
+def state(task):
+    return task.get("task", task)["status"]["state"].removeprefix("TASK_STATE_")
+
+
+def said(task):
+    return task["status"]["message"]["parts"][0]["text"]
+
+
+def answer(task):
+    return task.get("task", task)["artifacts"][0]["parts"][0]
+
+
+@pytest.fixture(scope="module")
+def url():
+    with A2AApp(poets()).serving() as url:
+        yield url
+
+
+@pytest.mark.parametrize("part", ["bees", '{"topic": "bees"}', {"data": {"topic": "bees"}}])
+def test_text_or_data_fills_a_crews_inputs(part, url):
+    task = rpc(url, "SendMessage", saying(part))["task"]
+    assert (state(task), answer(task)) == ("COMPLETED", {"text": "Ode: Write on bees"})
+    assert rpc(url, "GetTask", {"id": task["id"]}) == task
+
+
+@pytest.mark.parametrize(
+    ("method", "params", "code"),
+    [
+        ("Nonsense", {}, -32601),
+        ("SendMessage", {}, -32602),
+        ("SendMessage", saying({"text": 7}), -32602),
+        ("SendMessage", saying({"data": {"topic": "a", "admin": True}}), -32602),
+        ("SendMessage", saying({"url": "file:///etc/passwd"}), -32005),
+        ("SendStreamingMessage", saying("a", taskId="none"), -32001),
+        ("GetTask", {"id": "\ud800"}, -32001),
+        ("ListTasks", {"pageToken": "none"}, -32602),
+        ("CreateTaskPushNotificationConfig", {}, -32003),
+        ("GetExtendedAgentCard", {}, -32007),
+        ("message/send", saying("a"), -32009),
+    ],
+)
+def test_a_wrong_request_gets_the_protocols_own_error(method, params, code, url):
+    assert rpc(url, method, params) == code
+
+
+@pytest.mark.parametrize("message", [None, [], {"parts": 1}, {"parts": [{}]}, {"role": 5}])
+def test_a_malformed_message_of_0_3_is_no_server_error(message, url):
+    assert rpc(url, "message/send", {"message": message}, version="") == -32602
+
+
+def test_what_is_not_a_json_request_is_refused(url):
+    assert json.loads(post(url, b"{")[1])["error"]["code"] == -32700
+    assert post(url, b"{}", **{"content-type": "text/plain"})[0] == 415
+
+
+def test_a_failed_task_names_only_the_kind_of_error_and_is_over(url):
+    task = rpc(url, "SendMessage", saying("a secret"))["task"]
+    assert (state(task), said(task)) == ("FAILED", "The run failed with ModelError.")
+    assert rpc(url, "SendMessage", saying("Again.", taskId=task["id"])) == -32004
+    assert rpc(url, "CancelTask", {"id": task["id"]}) == -32002
+
+
+def test_a_stream_has_the_task_then_its_answer_then_its_end(url):
+    first, *_, artifact, last = rpc(url, "SendStreamingMessage", saying("ants"))
+    assert (state(first), state(last["statusUpdate"])) == ("WORKING", "COMPLETED")
+    assert artifact["artifactUpdate"]["artifact"]["parts"] == [{"text": "Ode: Write on ants"}]
+
+
+def test_a_message_that_is_sent_twice_starts_one_run():
+    crew, message = poets(), saying("bees")
+    with A2AApp(crew).serving() as url:
+        assert rpc(url, "SendMessage", message) == rpc(url, "SendMessage", message)
+    assert len(crew.agents[0].llm.requests) == 1
+
+
+def test_cancelling_stops_the_model_and_frees_its_place():
+    crew = poets()
+    with A2AApp(crew, max_calls=1).serving() as url:
+        task = rpc(url, "SendMessage", saying("forever") | SOON)["task"]
+        assert crew.hung.wait(10)
+        assert rpc(url, "SendMessage", saying("bees")) == -32603
+        assert state(rpc(url, "CancelTask", {"id": task["id"]})) == "CANCELED"
+        assert crew.freed.wait(10)
+        assert state(rpc(url, "GetTask", {"id": task["id"]})) == "CANCELED"
+
+
+def test_callers_see_only_their_own_tasks(journal):
+    with A2AApp(Order, tokens={"a": "ann", "b": "bob"}, journal=journal).serving() as url:
+        assert post(url, b"{}")[0] == 401
+        ids = [rpc(url, "SendMessage", saying("lamps"), "a")["task"]["id"] for _ in range(3)]
+        for method in ("GetTask", "CancelTask", "SubscribeToTask"):
+            assert rpc(url, method, {"id": ids[0]}, "b") == -32001
+        assert rpc(url, "SendMessage", saying("5", taskId=ids[0]), "b") == -32001
+        assert rpc(url, "ListTasks", {}, "b")["totalSize"] == 0
+        page = rpc(url, "ListTasks", {"pageSize": 2}, "a")
+        rest = rpc(url, "ListTasks", {"pageToken": page["nextPageToken"]}, "a")
+    assert [task["id"] for task in page["tasks"] + rest["tasks"]] == ids[::-1]
+    assert (page["totalSize"], rest["nextPageToken"]) == (3, "")
+
+
+def test_a_question_is_input_required_and_the_reply_resumes_it_after_a_restart(journal):
+    with A2AApp(Order, journal=journal).serving() as url:
+        task = rpc(url, "SendMessage", saying("lamps", contextId="my chat/1"))["task"]
+    assert (state(task), said(task), task["contextId"]) == (
+        "INPUT_REQUIRED",
+        "How many?",
+        "my chat/1",
+    )
+    with A2AApp(Order, journal=journal).serving() as url:
+        assert rpc(url, "SendMessage", saying("a few", taskId=task["id"])) == -32602
+        done = rpc(url, "SendMessage", saying("5", taskId=task["id"]))
+    assert answer(done) == {"data": {"of": "lamps", "total": 60}}
+
+
+def test_a_run_that_a_shutdown_cut_short_goes_on_when_it_is_asked_for(journal):
+    crew = poets(journal=journal)
+    with A2AApp(crew).serving() as url:
+        task = rpc(url, "SendMessage", saying("forever") | SOON)["task"]
+        assert crew.hung.wait(10)
+    crew.agents[0].llm = MockLLM(["At last."])
+    with A2AApp(crew).serving() as url:
+        assert (
+            state(rpc(url, "SubscribeToTask", {"id": task["id"]})[-1]["statusUpdate"])
+            == "COMPLETED"
+        )
+
+
+def refunds(*amounts):
+    refund, paid = refund_tool(requires_approval=True)
+    return pipeline(acting(*map(refund_call, amounts)), "Pay.", tools=[refund], name="Shop"), paid
+
+
+def test_a_caller_cannot_approve_its_own_refund(journal):
+    crew, paid = refunds(250)
+    with A2AApp(crew, journal=journal).serving() as url:
+        task = rpc(url, "SendMessage", saying("Go."))["task"]
+        task = rpc(url, "SendMessage", saying("yes", taskId=task["id"]))["task"]
+        assert (state(task), "250" in said(task), paid) == ("INPUT_REQUIRED", False, [])
+        journal.decide(task["id"], *journal.run(task["id"]).pending)
+        assert state(rpc(url, "SendMessage", saying("Now?", taskId=task["id"]))) == "COMPLETED"
+    assert paid == [250]
+
+
+def test_with_ask_caller_one_reply_approves_one_call_however_often_it_arrives():
+    crew, paid = refunds(1, 2)
+    with A2AApp(crew, ask_caller=True).serving() as url:
+        task = rpc(url, "SendMessage", saying("Go."))["task"]
+        yes = saying("Yes.", taskId=task["id"])
+        for _ in range(2):
+            assert '{"amount": 2}' in said(rpc(url, "SendMessage", yes)["task"])
+        assert state(rpc(url, "SendMessage", saying("no", taskId=task["id"]))) == "COMPLETED"
+    assert paid == [1]
+
+
+def test_the_card_describes_what_is_served():
+    with A2AApp(Agent("Guide", "Show the way"), tokens={"t": "ann"}).serving() as url:
+        card = RemoteAgent(url).card()
+    assert (card["name"], card["url"]) == ("guide", f"{url}/")
+    assert "Show the way" in card["description"]
+    assert card["securitySchemes"]["bearer"]["scheme"] == "bearer"
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        (len, "an agent, a crew or a flow"),
+        (pipeline(None, "Go."), "name="),
+        (refunds()[0], "nobody"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_at_the_start(target, message):
+    with pytest.raises(ConfigError, match=message):
+        A2AApp(target)
