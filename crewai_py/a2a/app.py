@@ -18,10 +18,6 @@ from crewai_py.a2a.wire import Json
 from crewai_py.errors import ConfigError
 from crewai_py.journal.base import Journal
 from crewai_py.journal.sqlite import SQLiteJournal
-from crewai_py.mcp.server.offers import _offer
-from crewai_py.mcp.server.offers.base import Offer, Setting
-from crewai_py.mcp.server.offers.flows import FlowOffer
-from crewai_py.mcp.server.offers.tools import ToolOffer
 from crewai_py.net.asgi import MAX_BODY_BYTES, App, EventStream, HttpError, Reply, Request
 from crewai_py.net.jsonrpc import (
     INVALID_PARAMS,
@@ -33,7 +29,10 @@ from crewai_py.net.jsonrpc import (
     decode,
     encode,
 )
-from crewai_py.run.launch import OnEvent, RunOptions
+from crewai_py.offers import offer_of
+from crewai_py.offers.base import Offer, setting_of
+from crewai_py.offers.flows import FlowOffer
+from crewai_py.run.launch import OnEvent
 
 _CURRENT_METHODS = {old: new for new, old in wire.LEGACY_METHODS.items()}
 _MODES = ["text/plain", "application/json"]
@@ -77,18 +76,20 @@ class A2AApp(App):
         expect_text(name, "A2AApp(name=)")
         expect_text(description, "A2AApp(description=)")
         expect_text(version, "A2AApp(version=)", required=True)
-        expect(isinstance(inputs, Mapping | None), "A2AApp(inputs=)", "a dict", inputs)
-        expect(isinstance(ask_caller, bool), "A2AApp(ask_caller=)", "True or False", ask_caller)
         expect_count(max_calls, "A2AApp(max_calls=)", least=1)
-        options: RunOptions = {
-            "deps": deps,
-            "journal": journal,
-            "reviewer": reviewer,
-            "decision_timeout": decision_timeout,
-            "on_event": on_event,
-        }
-        offer = _offer(target, Setting(dict(inputs or {}), options, tokens is not None, ask_caller))
-        expect(not isinstance(offer, ToolOffer), "A2AApp()", "an agent, a crew or a flow", target)
+        setting = setting_of(
+            inputs,
+            tokens is not None,
+            ask_caller,
+            deps=deps,
+            journal=journal,
+            reviewer=reviewer,
+            decision_timeout=decision_timeout,
+            on_event=on_event,
+        )
+        offer = offer_of(target, setting)
+        expect(offer is not None, "A2AApp()", "an agent, a crew or a flow", target)
+        assert offer
         offer.name, offer.description = name or offer.name, description or offer.description
         expect_text(offer.name, "For a crew with no name, A2AApp(name=)", required=True)
         kept_in = offer.options["journal"] = offer.journal or self._own_journal(offer, ask_caller)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from typing import Any
@@ -49,11 +50,10 @@ class Client:
 
     async def card(self, timeout: float) -> Json:
         """Looked for at the URL itself if that is a card's, or else below it, then at its root."""
-        headers = await self._all_headers()
+        get = functools.partial(request, "GET", headers=await self._all_headers(), timeout=timeout)
         with self._explaining():
             for path in _card_paths(self._target):
-                url, limits = self._target.origin + path, {"max_bytes": MAX_CARD_BYTES}
-                async with request("GET", url, headers=headers, timeout=timeout, **limits) as reply:
+                async with get(self._target.origin + path, max_bytes=MAX_CARD_BYTES) as reply:
                     if reply.status not in (404, 405):
                         self._check(reply.status)
                         return dict(parse_json(await reply.read()))

@@ -13,8 +13,8 @@ from crewai_py.a2a.wire import Json
 from crewai_py.errors import ConfigError, ToolError
 from crewai_py.journal.decisions import Decision
 from crewai_py.journal.records import RunInfo
-from crewai_py.mcp.server.offers.base import Offer
 from crewai_py.net.jsonrpc import INVALID_PARAMS, METHOD_NOT_FOUND, RPCError, parse_json
+from crewai_py.offers.base import Offer
 from crewai_py.run.launch import Inputs
 from crewai_py.run.words import from_words
 from crewai_py.schema import validate

@@ -26,9 +26,9 @@ from crewai_py.errors import (
 from crewai_py.journal.base import Journal
 from crewai_py.journal.decisions import Pending
 from crewai_py.journal.records import RunInfo
-from crewai_py.mcp.server.offers.base import Offer
 from crewai_py.net.host_exchange import log
 from crewai_py.net.jsonrpc import INTERNAL_ERROR, RPCError
+from crewai_py.offers.base import Offer
 from crewai_py.run.events import Event
 from crewai_py.run.launch import Inputs, RunOptions, as_listeners, loaded_inputs
 from crewai_py.run.record import digest

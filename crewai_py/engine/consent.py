@@ -9,8 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from crewai_py._keywords import suggestion
-from crewai_py.engine.cast import Worker
-from crewai_py.engine.tool_call import Outcome, run_tool
+from crewai_py.engine.tool_call import Caller, Outcome, run_tool
 from crewai_py.engine.tool_values import as_text
 from crewai_py.errors import ConfigError, CrewError
 from crewai_py.journal.decisions import Decision
@@ -23,7 +22,7 @@ from crewai_py.tools.signature import Arguments
 
 
 async def run_with_consent(
-    call: Step, worker: Worker, tool: Tool, arguments: Arguments
+    call: Step, worker: Caller, tool: Tool, arguments: Arguments
 ) -> tuple[Outcome, Arguments, Step | None]:
     """The outcome, the arguments as a person may have edited them, and the tool's last step."""
     if await _needs_approval(call, tool, arguments):

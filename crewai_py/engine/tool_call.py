@@ -6,9 +6,8 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from crewai_py.engine.cast import Worker
 from crewai_py.engine.tool_values import Question, as_result, as_text, draining
 from crewai_py.errors import (
     ConfigError,
@@ -19,8 +18,9 @@ from crewai_py.errors import (
     ToolError,
 )
 from crewai_py.facts import Fact
+from crewai_py.hooks import Hooks
 from crewai_py.llm.images import Image
-from crewai_py.prompts import render
+from crewai_py.prompts import Prompts, render
 from crewai_py.run.asking import settle_doubt
 from crewai_py.run.context import call_back, call_function, is_async, name_of
 from crewai_py.run.outputs import ToolTrace
@@ -50,10 +50,21 @@ class Outcome:
     """Why it is in doubt, if that was not its timeout."""
 
 
+class Caller(Protocol):
+    """All that running a tool asks of an agent, so that a server can run one with none."""
+
+    @property
+    def role(self) -> str: ...
+    @property
+    def prompts(self) -> Prompts: ...
+    @property
+    def hooks(self) -> Sequence[Hooks]: ...
+
+
 KEEP_OUTCOME = Keep[Outcome](fields_of, lambda stored: Outcome(**stored), effect=True)
 
 
-async def run_tool(step: Step, worker: Worker, tool: Tool, arguments: Arguments) -> Outcome:
+async def run_tool(step: Step, worker: Caller, tool: Tool, arguments: Arguments) -> Outcome:
     """Take the tool's `step` through its gate."""
     run = _ToolRun(worker, tool, arguments)
     step.content["arguments"] = arguments.json
@@ -83,7 +94,7 @@ async def run_tool(step: Step, worker: Worker, tool: Tool, arguments: Arguments)
 
 
 class _ToolRun:
-    def __init__(self, worker: Worker, tool: Tool, arguments: Arguments) -> None:
+    def __init__(self, worker: Caller, tool: Tool, arguments: Arguments) -> None:
         self._worker, self._tool, self._arguments = worker, tool, arguments
         self.abandoned = False
         self.fatal: CrewError | None = None
@@ -159,7 +170,7 @@ class _ToolRun:
 
 
 async def after_hooks(
-    step: Step, worker: Worker, tool: Tool, arguments: Any, outcome: Outcome
+    step: Step, worker: Caller, tool: Tool, arguments: Any, outcome: Outcome
 ) -> Outcome:
     for hook in filter(None, (hooks.after_tool for hooks in worker.hooks)):
         trace = ToolTrace(tool.name, arguments, outcome.text, outcome.failed, agent=worker.role)

@@ -180,7 +180,7 @@ class Exchange:
             route, connection, parser, timer = self._lease
             self._lease = None
             timer.cancel()
-            if parser.reusable and connection.settled:
+            if parser.reusable and connection.settled and not self.once:
                 self._pool.keep(route, connection)
             else:
                 connection.close()

@@ -4,7 +4,7 @@ import re
 
 from tests.support.shared import ROOT
 
-FAULTS = {*range(1, 35), 36, 37}
+FAULTS = set(range(1, 38))
 
 
 def test_every_known_fault_has_a_test():

@@ -17,7 +17,7 @@ LAYERS = [  # From the bottom. A module imports from its own row and those befor
     "agent task guardrails prompts hooks agentic grounding remembering",
     "engine",
     "crew conversation verbs process flow",
-    "compat project server mcp a2a observe integrations testing",
+    "offers compat project server mcp a2a observe integrations testing",
     "crewai_py",  # The package's own `__init__`, which names everything.
 ]
 ROWS = {name: row for row, names in enumerate(LAYERS) for name in names.split()}

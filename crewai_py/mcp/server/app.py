@@ -3,16 +3,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from crewai_py._checks import expect, expect_count, expect_text
+from crewai_py._checks import expect_count, expect_text
 from crewai_py._keywords import strict_keywords
 from crewai_py.journal.base import Journal
 from crewai_py.mcp.server import http, stdio
 from crewai_py.mcp.server.methods import Methods
 from crewai_py.mcp.server.offers import offers_of
-from crewai_py.mcp.server.offers.base import Setting
 from crewai_py.net.asgi import MAX_BODY_BYTES, App, EventStream, HttpError, Reply, Request
 from crewai_py.net.jsonrpc import INTERNAL_ERROR, INVALID_REQUEST, Failure, RPCError, encode
-from crewai_py.run.launch import OnEvent, RunOptions
+from crewai_py.offers.base import setting_of
+from crewai_py.run.launch import OnEvent
 
 
 @strict_keywords
@@ -57,17 +57,17 @@ class MCPApp(App):
         expect_text(name, "MCPApp(name=)", required=True)
         expect_text(version, "MCPApp(version=)", required=True)
         expect_text(instructions, "MCPApp(instructions=)")
-        expect(isinstance(inputs, Mapping | None), "MCPApp(inputs=)", "a dict", inputs)
-        expect(isinstance(ask_caller, bool), "MCPApp(ask_caller=)", "True or False", ask_caller)
         expect_count(max_calls, "MCPApp(max_calls=)", least=1)
-        options: RunOptions = {
-            "deps": deps,
-            "journal": journal,
-            "reviewer": reviewer,
-            "decision_timeout": decision_timeout,
-            "on_event": on_event,
-        }
-        setting = Setting(dict(inputs or {}), options, tokens is not None, ask_caller)
+        setting = setting_of(
+            inputs,
+            tokens is not None,
+            ask_caller,
+            deps=deps,
+            journal=journal,
+            reviewer=reviewer,
+            decision_timeout=decision_timeout,
+            on_event=on_event,
+        )
         self._methods = Methods(
             offers_of(things, descriptions or {}, setting),
             identity={"name": name, "version": version},

@@ -101,7 +101,8 @@ def _check_headers(methods: Methods, call: Call, headers: Mapping[str, str]) -> 
     if not isinstance(version, str):
         return  # That is the fault to report.
     offer = methods.offers.get(str(call.params.get("name")))
-    marks = offer.marks if offer and call.method == "tools/call" else {}
+    is_call = call.method == "tools/call"
+    marks = protocol.header_marks(offer.takes.schema) if offer and is_call else {}
     wanted = {protocol.VERSION_HEADER: protocol.encode_header(version)}
     if version in protocol.MODERN_VERSIONS:
         wanted |= dict.fromkeys(marks, "")  # For an argument that is left out, no header.

@@ -10,7 +10,7 @@ from crewai_py.mcp import protocol
 from crewai_py.mcp.server.callers import Caller, Switchboard
 from crewai_py.mcp.server.calls import RESUME_LISTING, ToolCall
 from crewai_py.mcp.server.forms import shows_forms
-from crewai_py.mcp.server.offers.base import Offer
+from crewai_py.mcp.server.offers import listing_of
 from crewai_py.mcp.server.results import Json, failure
 from crewai_py.net.host_exchange import FAILED, log
 from crewai_py.net.jsonrpc import (
@@ -22,6 +22,7 @@ from crewai_py.net.jsonrpc import (
     Result,
     RPCError,
 )
+from crewai_py.offers.base import Offer
 
 _LEGACY_METHODS = ("initialize", "ping", "tools/list", "tools/call")
 _MODERN_METHODS = ("server/discover", "tools/list", "tools/call")
@@ -52,7 +53,7 @@ class Methods:
         self._max_calls, self._calls = max_calls, 0
         self._about: Json = {"capabilities": {"tools": {}}}
         self._about |= {"instructions": instructions} if instructions else {}
-        listings = [offer.listing() for offer in offers.values()]
+        listings = list(map(listing_of, offers.values()))
         listings += [RESUME_LISTING] * any(offer.journal for offer in offers.values())
         self._tools = {each["name"]: each for each in listings}
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from crewai_py import errors
 from crewai_py.engine.toolbox import listed
 from crewai_py.llm.images import Image
+from crewai_py.offers.base import Answer
 from crewai_py.schema import Shape
 
 Json = dict[str, Any]
@@ -23,19 +22,6 @@ _FOR_THE_CALLER = (
     errors.RunCancelled,
     errors.RunNotFound,
 )
-
-
-@dataclass(frozen=True)
-class Answer:
-    text: str
-    value: Any = None
-    """As JSON."""
-    images: Sequence[str] = ()
-    """As URLs."""
-    blocks: Sequence[Json] = ()
-    """Content that is ready to send, in place of `text` and `images`."""
-    failed_parts: Sequence[str] = ()
-    """The tasks or steps that a run without `fail_fast` went on without."""
 
 
 def output_schema(shape: Shape) -> Json:

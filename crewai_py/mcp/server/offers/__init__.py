@@ -8,14 +8,12 @@ from typing import Any
 
 from crewai_py._checks import as_list, expect, expect_text
 from crewai_py._keywords import suggestion
-from crewai_py.agent import Agent
-from crewai_py.crew import Crew
 from crewai_py.errors import ConfigError
-from crewai_py.flow.base import Flow
-from crewai_py.mcp.server.offers.base import Offer, Setting
-from crewai_py.mcp.server.offers.crews import AgentOffer, CrewOffer
-from crewai_py.mcp.server.offers.flows import FlowOffer
+from crewai_py.mcp.protocol import header_marks
 from crewai_py.mcp.server.offers.tools import ToolOffer
+from crewai_py.mcp.server.results import Json, output_schema
+from crewai_py.offers import offer_of
+from crewai_py.offers.base import Offer, Setting
 from crewai_py.tools.base import Tool, as_tools
 
 RESUME = "resume_run"
@@ -32,7 +30,7 @@ def offers_of(things: Any, descriptions: Mapping[str, str], setting: Setting) ->
     for name, thing in pairs:
         offer = _offer(thing, setting)
         offer.name = _checked_name(name if named else offer.name, offers, thing)
-        offer.check()
+        _check(offer, setting)
         offers[offer.name] = offer
     if not offers:
         raise ConfigError("MCPApp() has nothing to serve. Give it tools, agents, crews or flows.")
@@ -47,17 +45,42 @@ def offers_of(things: Any, descriptions: Mapping[str, str], setting: Setting) ->
 
 
 def _offer(thing: Any, setting: Setting) -> Offer:
-    if isinstance(thing, Crew):
-        return CrewOffer(thing, setting)
-    if isinstance(thing, Agent):
-        return AgentOffer(thing, setting)
-    if isinstance(thing, Flow) or (isinstance(thing, type) and issubclass(thing, Flow)):
-        return FlowOffer(thing, setting)
+    if offer := offer_of(thing, setting):
+        return offer
     is_function = callable(thing) and (not isinstance(thing, type) or issubclass(thing, Tool))
     ok = is_function or (hasattr(thing, "as_tool") and not isinstance(thing, type))
     wanted = "tools, functions, agents, crews and flows (wrap anything else in a function)"
     expect(ok, "MCPApp()", wanted, thing)
     return ToolOffer(as_tools([thing], "MCPApp()")[0], setting)
+
+
+def listing_of(offer: Offer) -> Json:
+    schema = {"type": "object", "properties": {}} | offer.takes.schema
+    tool: Json = {"name": offer.name, "description": offer.description, "inputSchema": schema}
+    if offer.gives:
+        tool["outputSchema"] = output_schema(offer.gives)
+    if offer.idempotent:
+        tool["annotations"] = {"idempotentHint": True}
+    return tool
+
+
+def _check(offer: Offer, setting: Setting) -> None:
+    """Find at the start what would otherwise fail the first caller."""
+    try:
+        header_marks(offer.takes.schema)
+    except ValueError as error:
+        raise ConfigError(f"The tool {offer.name!r} cannot be served: {error}.") from None
+    for need in () if offer.journal else offer._needs_for_a_person():
+        if setting.ask_caller:
+            raise ConfigError(
+                f"{need}, and ask_caller=True needs a place where the run can wait for the "
+                'answer. Give the MCPApp journal=SQLiteJournal("runs.db").'
+            )
+        if not offer.options.get("reviewer"):
+            raise ConfigError(
+                f"{need}, but a server has nobody to ask. Give the MCPApp a reviewer= "
+                "function, or a journal= so that the run can pause."
+            )
 
 
 def _checked_name(name: object, taken: Mapping[str, Offer], thing: object) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 from crewai_py._checks import expect
 from crewai_py._threads import in_thread
 from crewai_py.mcp.client.results import MCPResult
-from crewai_py.mcp.server.results import Answer
+from crewai_py.offers.base import Answer
 from crewai_py.run.context import is_async
 from crewai_py.schema import to_json
 from crewai_py.tools.base import Tool

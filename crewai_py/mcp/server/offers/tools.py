@@ -2,19 +2,17 @@ from __future__ import annotations
 
 import typing
 from collections.abc import Iterable
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
-from crewai_py.engine.cast import Worker
 from crewai_py.engine.consent import run_with_consent
 from crewai_py.engine.tool_call import Outcome
 from crewai_py.errors import ConfigError, ToolError
 from crewai_py.facts import Fact
 from crewai_py.mcp.client.results import MCPResult
-from crewai_py.mcp.server.offers.base import Offer, Setting
 from crewai_py.mcp.server.offers.relay import relayed, relaying
-from crewai_py.mcp.server.results import Answer, Json
+from crewai_py.mcp.server.results import Json
 from crewai_py.net.jsonrpc import RPCError, parse_json
+from crewai_py.offers.base import Answer, Offer, Setting
 from crewai_py.prompts import Prompts
 from crewai_py.run.launch import Inputs, RunOptions, launch_of
 from crewai_py.run.outputs import Output
@@ -28,8 +26,12 @@ _PROMPTS = Prompts(
     tool_in_doubt="The tool {name} gave no result, so its outcome is unknown: it may have done "
     "its work. Do not call it again before that has been checked."
 )
-# The calling model is not ours. This is all that running a tool asks of an agent.
-_CALLER = cast(Worker, SimpleNamespace(prompts=_PROMPTS, hooks=(), role=""))
+
+
+class _Stranger:
+    """The calling model, which is not ours."""
+
+    role, prompts, hooks = "", _PROMPTS, ()
 
 
 class ToolOffer(Offer):
@@ -52,7 +54,7 @@ class ToolOffer(Offer):
         async def work(step: Step) -> Outcome:
             call = step.child("call")
             call.name, arguments = self._tool.name, self._tool._signature.read(dict(inputs))
-            outcome, *_ = await run_with_consent(call, _CALLER, self._tool, arguments)
+            outcome, *_ = await run_with_consent(call, _Stranger(), self._tool, arguments)
             step.check()
             step.content["answer"] = outcome.text
             return outcome

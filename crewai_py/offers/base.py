@@ -1,19 +1,35 @@
+"""Something that a stranger may call: what it takes, and how it is run."""
+
 from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
+from crewai_py._checks import expect
 from crewai_py.engine.toolbox import listed
-from crewai_py.errors import ConfigError, ToolError
+from crewai_py.errors import ToolError
 from crewai_py.journal.base import Journal
-from crewai_py.mcp.protocol import Marks, header_marks
-from crewai_py.mcp.server.results import Answer, Json, output_schema
 from crewai_py.run.launch import Inputs, RunOptions, launch_of
 from crewai_py.schema import InvalidValue, Shape
 from crewai_py.tools.base import model_name
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    value: Any = None
+    """As JSON."""
+    images: Sequence[str] = ()
+    """As URLs."""
+    blocks: Sequence[Json] = ()
+    """Content that is ready to send, in place of `text` and `images`."""
+    failed_parts: Sequence[str] = ()
+    """The tasks or steps that a run without `fail_fast` went on without."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +42,14 @@ class Setting:
     ask_caller: bool
 
 
+def setting_of(
+    inputs: Inputs | None, has_owners: bool, ask_caller: bool, **options: Unpack[RunOptions]
+) -> Setting:
+    expect(isinstance(inputs, Mapping | None), "inputs=", "a dict", inputs)
+    expect(isinstance(ask_caller, bool), "ask_caller=", "True or False", ask_caller)
+    return Setting(dict(inputs or {}), options, has_owners, ask_caller)
+
+
 class Offer(ABC):
     name: str
     description: str
@@ -34,7 +58,6 @@ class Offer(ABC):
     idempotent = False
     steps: int | None = None
     """How many tasks a run has, if that is known."""
-    marks: Marks
 
     def __init__(self, setting: Setting, defaults: object = None) -> None:
         """`defaults` is whatever has a journal and a reviewer of its own."""
@@ -51,33 +74,6 @@ class Offer(ABC):
 
     @abstractmethod
     def _needs_for_a_person(self) -> Iterable[str]: ...
-
-    def check(self) -> None:
-        """Find at the start what would otherwise fail the first caller."""
-        try:
-            self.marks = header_marks(self.takes.schema)
-        except ValueError as error:
-            raise ConfigError(f"The tool {self.name!r} cannot be served: {error}.") from None
-        for need in () if self.journal else self._needs_for_a_person():
-            if self._setting.ask_caller:
-                raise ConfigError(
-                    f"{need}, and ask_caller=True needs a place where the run can wait for the "
-                    'answer. Give the MCPApp journal=SQLiteJournal("runs.db").'
-                )
-            if not self.options.get("reviewer"):
-                raise ConfigError(
-                    f"{need}, but a server has nobody to ask. Give the MCPApp a reviewer= "
-                    "function, or a journal= so that the run can pause."
-                )
-
-    def listing(self) -> Json:
-        schema = {"type": "object", "properties": {}} | self.takes.schema
-        tool: Json = {"name": self.name, "description": self.description, "inputSchema": schema}
-        if self.gives:
-            tool["outputSchema"] = output_schema(self.gives)
-        if self.idempotent:
-            tool["annotations"] = {"idempotentHint": True}
-        return tool
 
     def inputs_from(self, arguments: Json) -> Inputs:
         """Raises a `ToolError` that tells the calling model what to correct."""

@@ -1,3 +1,5 @@
+"""A flow, offered. A caller sets the public fields of a new state."""
+
 from __future__ import annotations
 
 import contextlib
@@ -13,8 +15,7 @@ from crewai_py.flow.graph import graph_of
 from crewai_py.flow.holder import Holder
 from crewai_py.flow.parts import is_model
 from crewai_py.flow.state import made_from
-from crewai_py.mcp.server.offers.base import Offer, Setting, tool_name
-from crewai_py.mcp.server.results import Answer, Json
+from crewai_py.offers.base import Answer, Json, Offer, Setting, tool_name
 from crewai_py.run.launch import Inputs, RunOptions
 from crewai_py.run.outputs import Output
 from crewai_py.schema import Field, InvalidValue, Shape, to_json

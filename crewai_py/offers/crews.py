@@ -1,3 +1,5 @@
+"""An agent or a crew, offered. A caller chooses only its open inputs."""
+
 from __future__ import annotations
 
 from collections.abc import Iterable
@@ -5,8 +7,7 @@ from collections.abc import Iterable
 from crewai_py._text import excerpt
 from crewai_py.agent import Agent
 from crewai_py.crew import Crew
-from crewai_py.mcp.server.offers.base import Offer, Setting, object_of, tool_name
-from crewai_py.mcp.server.results import Answer
+from crewai_py.offers.base import Answer, Offer, Setting, object_of, tool_name
 from crewai_py.process.casting import Casting
 from crewai_py.process.message import message_run
 from crewai_py.run.launch import Inputs, RunOptions
