@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import sqlite3
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from crewai_py.journal.sqlite.file import _ADVICE, _code, _Connection, _creating, _use_wal
+from crewai_py._sqlite import ADVICE, FileKind, code_of, open_file
 from crewai_py.memory.guard import Guard
 from crewai_py.memory.store import StoreError
 
-_APPLICATION_ID = int.from_bytes(b"CRWM")
-_FORMAT = 1
-_SCHEMA = f"""
+_SCHEMA = """
 CREATE TABLE scopes (
     number INTEGER PRIMARY KEY, name TEXT UNIQUE, entries INTEGER, length INTEGER, added INTEGER);
 CREATE TABLE entries (
@@ -31,10 +28,9 @@ CREATE INDEX by_owner ON entries (owner, scope) WHERE owner IS NOT NULL;
 CREATE INDEX by_expiry ON entries (scope, expires_at) WHERE expires_at IS NOT NULL;
 CREATE INDEX with_vector ON entries (scope) WHERE vector IS NOT NULL;
 CREATE INDEX without_vector ON entries (scope) WHERE vector IS NULL;
-PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {_FORMAT}
 """
-_MEMORY_ADVICE = _ADVICE | {
+_KIND = FileKind("memory", StoreError, int.from_bytes(b"CRWM"), 1, _SCHEMA)
+_MEMORY_ADVICE = ADVICE | {
     sqlite3.SQLITE_FULL: "The disk is full: free some space.",
     sqlite3.SQLITE_IOERR: "The disk may be full, or failing: check it.",
     sqlite3.SQLITE_NOTADB: "The file is corrupt or is not a SQLite database: check the path.",
@@ -66,7 +62,7 @@ class Lane(Guard):
                 self.let_go()
                 if not isinstance(error, sqlite3.Error | OSError):
                     raise
-                advice = _MEMORY_ADVICE.get(_code(error), "")
+                advice = _MEMORY_ADVICE.get(code_of(error), "")
                 message = f"Cannot use the memory file {self._path}: {error}. {advice}"
                 raise StoreError(message.strip()) from error
 
@@ -74,37 +70,6 @@ class Lane(Guard):
 def _connect(path: Path, timeout: float) -> sqlite3.Connection:
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _creating, contextlib.suppress(FileExistsError):  # The side files get this mode too.
-        path.touch(0o600, exist_ok=False)
-    db = _Connection(path, timeout=timeout, isolation_level=None, check_same_thread=False)
-    try:
-        empty = _is_empty(db, path)
-        db.execute("PRAGMA synchronous = FULL")
-        db.execute("PRAGMA secure_delete = ON")
-        db.execute("PRAGMA cache_size = -32000")  # In KiB. One save touches pages all over.
-        _use_wal(db, time.monotonic() + timeout)
-        if empty:
-            db.execute("BEGIN IMMEDIATE")
-            for statement in _SCHEMA.split(";") if _is_empty(db, path) else ():
-                db.execute(statement)
-            db.commit()
-    except BaseException:
-        db.close()
-        raise
+    db = open_file(path, _KIND, timeout)
+    db.execute("PRAGMA cache_size = -32000")  # In KiB. One save touches pages all over.
     return db
-
-
-def _is_empty(db: sqlite3.Connection, path: Path) -> bool:
-    """Raises for a file that is neither empty nor a store that this release can use."""
-    application, version, used = db.execute(
-        "SELECT *, EXISTS (SELECT 1 FROM sqlite_master) "
-        "FROM pragma_application_id, pragma_user_version"
-    ).fetchone()
-    if application != _APPLICATION_ID and (application or version or used):
-        raise StoreError(f"{path} is a database of another kind. Give the memory its own file.")
-    if version > _FORMAT:
-        raise StoreError(
-            f"The memory file {path} has format {version}, and this release reads up to "
-            f"{_FORMAT}. Upgrade crewai_py."
-        )
-    return not application

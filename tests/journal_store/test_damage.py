@@ -94,7 +94,7 @@ def replace_by_database(path):
         (overwrite(4096, None), "corrupt: restore"),
         (lambda path: os.truncate(path, 9000), "corrupt: restore"),
         (lambda path: path.write_text("name,amount\n" * 50), "not a journal"),
-        (replace_by_database, "another program's database"),
+        (replace_by_database, "a database of another kind"),
         (lambda path: edit(path, "PRAGMA user_version = 2"), "format 2.*Upgrade"),
     ],
     ids=["header", "pages", "cut", "text", "foreign", "newer"],

@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from crewai_py._programs import find_program as find_program
 from crewai_py._programs import kill_tree
 from crewai_py._threads import in_thread, on_worker
 from crewai_py.errors import ToolError

@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from typing import Unpack
 
 from crewai_py._checks import as_list, expect, expect_count, expect_positive, expect_text
+from crewai_py._programs import find_program
 from crewai_py._threads import in_thread
 from crewai_py.errors import ToolError
 from crewai_py.tools.base import ToolOptions
 from crewai_py.tools.builtin.base import AsyncTool
-from crewai_py.tools.builtin.child import find_program, report, run_child
+from crewai_py.tools.builtin.child import report, run_child
 
 _RESTRICTIONS = (
     "--network none --cap-drop ALL --security-opt no-new-privileges:true --read-only "

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Unpack
 
 from crewai_py._checks import as_list, expect, expect_count
+from crewai_py._programs import find_program
 from crewai_py.errors import ConfigError, ToolError
 from crewai_py.tools.base import ToolOptions
 from crewai_py.tools.builtin.base import AsyncTool
-from crewai_py.tools.builtin.child import find_program, report, run_child
+from crewai_py.tools.builtin.child import report, run_child
 
 _INHERITED = re.compile("PATH|HOME|LANG|LC_.*|TZ|TMPDIR|TE?MP|SYSTEMROOT|USERPROFILE")
 _ESCAPE = "" if os.name == "nt" else "\\"  # On Windows, a backslash belongs to a path.

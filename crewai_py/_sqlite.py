@@ -1,0 +1,100 @@
+"""Opening one of our SQLite files: private, durable, and of the expected kind and format."""
+
+from __future__ import annotations
+
+import contextlib
+import sqlite3
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from crewai_py.errors import CrewError
+
+ADVICE = {
+    sqlite3.SQLITE_BUSY: "Someone else kept it locked for too long: stop them, or raise timeout=.",
+    sqlite3.SQLITE_FULL: "The disk is full: free some space, then resume.",
+    sqlite3.SQLITE_IOERR: "The disk may be full, or failing: check it, then resume.",
+    sqlite3.SQLITE_CORRUPT: "The file is corrupt: restore it from a backup.",
+    sqlite3.SQLITE_NOTADB: "The file is corrupt or is not a journal: check the path.",
+    sqlite3.SQLITE_CANTOPEN: "Check that the path is a file's, and that you may write there.",
+    sqlite3.SQLITE_READONLY: "Check that you may write to the file and its folder.",
+}
+_creating = threading.Lock()
+
+
+@dataclass(frozen=True)
+class FileKind:
+    noun: str
+    error: type[CrewError]
+    application_id: int
+    format: int
+    schema: str
+
+
+class _Connection(sqlite3.Connection):
+    def __del__(self) -> None:  # A file need not be closed, so this gives no ResourceWarning.
+        with contextlib.suppress(sqlite3.Error):
+            self.close()
+
+
+def open_file(path: Path, kind: FileKind, timeout: float) -> sqlite3.Connection:
+    # SQLite gives its side files this one's mode. An existing file must not be touched: closing a
+    # descriptor of it would drop the locks of this process's other connections.
+    with _creating, contextlib.suppress(FileExistsError):
+        path.touch(0o600, exist_ok=False)
+    db = _Connection(path, timeout=timeout, isolation_level=None, check_same_thread=False)
+    try:
+        empty = _is_empty(db, path, kind)
+        db.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
+        _use_wal(db, time.monotonic() + timeout)
+        if empty:
+            db.execute("BEGIN IMMEDIATE")
+            if _is_empty(db, path, kind):  # Another process may have been first.
+                _create(db, kind)
+            db.commit()
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def code_of(error: BaseException) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _create(db: sqlite3.Connection, kind: FileKind) -> None:
+    for statement in kind.schema.split(";"):
+        db.execute(statement)
+    db.execute(f"PRAGMA application_id = {kind.application_id}")
+    db.execute(f"PRAGMA user_version = {kind.format}")
+
+
+def _is_empty(db: sqlite3.Connection, path: Path, kind: FileKind) -> bool:
+    """Raises for a file that is neither empty nor one that this release can use."""
+    application, version, used = db.execute(
+        "SELECT *, EXISTS (SELECT 1 FROM sqlite_master) "
+        "FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if application != kind.application_id and (application or version or used):
+        raise kind.error(
+            f"{path} is a database of another kind. Give the {kind.noun} its own file."
+        )
+    if version > kind.format:
+        raise kind.error(
+            f"The {kind.noun} {path} has format {version}, and this release reads up to "
+            f"{kind.format}. Upgrade crewai_py."
+        )
+    return not application
+
+
+def _use_wal(db: sqlite3.Connection, deadline: float) -> None:
+    """Of several that switch a new file at once, SQLite refuses some without waiting."""
+    while True:
+        try:
+            db.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if code_of(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
