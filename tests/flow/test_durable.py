@@ -278,3 +278,26 @@ def test_a_recorded_flow_replays_todays_steps_with_no_model(tmp_path):
     assert (flow.ran, flow.state.id) == (recorded.ran, recorded.state.id)
     with pytest.raises(RunDiverged, match="/step:write#2 no longer happens"):
         testing.replay(Hasty(MockLLM([])), path)
+
+
+@pytest.mark.interop
+def test_a_model_still_knows_which_of_its_fields_were_set(journal):
+    pydantic = pytest.importorskip("pydantic")
+
+    class Patch(pydantic.BaseModel):
+        name: str = ""
+        city: str = ""
+        age: int = 0
+
+    class Editing(Flow):
+        @start()
+        def begin(self):
+            self.state["patch"] = Patch(name="Ann")
+
+        @listen(begin)
+        def move(self):
+            self.state["patch"].city = "Oslo"
+
+    for _ in range(2):
+        (flow := Editing(journal=journal)).kickoff(run_id="r")
+        assert flow.state["patch"].model_dump(exclude_unset=True) == {"name": "Ann", "city": "Oslo"}

@@ -132,3 +132,20 @@ def test_streamed_tokens_spell_the_answer_and_no_markup(mode):
     assert len(tokens) > 1
     assert "412" in stream.result.raw
     assert "Action" not in stream.result.raw
+
+
+def test_the_documents_example_answers_and_names_its_sources(tmp_path):
+    env = {"MODEL": f"ollama/{MODEL}", "OLLAMA_HOST": URL}
+    done = python("-m", "examples.ask_documents", cwd=tmp_path, timeout=900, **env)
+    answers = [line for line in done.stdout.splitlines() if line.startswith("A: ")]
+    assert [
+        figure in answer for figure, answer in zip(("28", "22", "14"), answers, strict=True)
+    ] == [True] * 3
+    assert "from handbook/offices.csv, row 3" in done.stdout
+
+
+def test_an_agent_remembers_for_one_owner_alone():
+    agent = clerk(tools=(), memory=True)
+    agent.kickoff("My dog is called Biscuit.", owner="ann")
+    answers = [agent.kickoff("What is my dog called?", owner=who).raw for who in ("ann", "bob")]
+    assert ["Biscuit" in answer for answer in answers] == [True, False]
