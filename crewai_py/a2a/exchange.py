@@ -16,7 +16,7 @@ from crewai_py.errors import OutcomeUnknown
 from crewai_py.llm.messages import Delta
 
 _FIRST_POLL, _LONGEST_POLL = 0.05, 2.0
-_MAX_FAILED_POLLS = 5
+_MAX_FAILED_POLLS = 10  # At least five seconds, for a server to restart in.
 _CANCEL_SECONDS = 2.0
 
 
@@ -27,6 +27,8 @@ class Exchange:
         self._client, self._endpoint, self._hear = client, endpoint, hear
         self._ids: Json = {}
         self._state = self._said = ""
+        self._progress: set[str] = set()
+        """What it said while it worked, which is neither an answer nor a question."""
         self._artifacts: dict[str, list[Json]] = {}
 
     async def run(self, message: Json, timeout: float | None) -> RemoteReply:
@@ -80,8 +82,8 @@ class Exchange:
                     await self._ask("CancelTask", {"id": self._ids["taskId"]})
 
     async def _ask(self, method: str, params: Json) -> None:
-        # A server may open the stream of a reply with the task as it was: still asking.
-        stale = method == "SendStreamingMessage" and "taskId" in params["message"]
+        # A server may first meet a reply with the task as it was: still asking.
+        stale = "taskId" in params.get("message", ())
         async with contextlib.aclosing(self._client.events(self._endpoint, method, params)) as news:
             async for event in news:
                 try:
@@ -122,13 +124,16 @@ class Exchange:
 
     def _take_status(self, body: Json) -> list[Delta]:
         status, before = body["status"], self._said
-        last = [each for each in body.get("history") or () if each.get("role") == "ROLE_AGENT"]
-        message = status.get("message") or (last[-1] if last else {})
-        self._state = str(status["state"])
-        if said := wire.text_of(message.get("parts") or ()):
-            self._said = said
-        is_news = said and said != before and self._state not in wire.AT_REST
-        return [Delta(f"{said}\n", "reasoning")] if is_news else []
+        if not status["state"].startswith("TASK_STATE_"):
+            raise ValueError("a state of no known kind")
+        self._state, self._said = status["state"], _text_in(status.get("message"))
+        if self._state not in wire.AT_REST:
+            self._progress.add(self._said)
+            return [Delta(f"{self._said}\n", "reasoning")] * (self._said not in ("", before))
+        last = (body.get("history") or [{}])[-1]
+        if last.get("role") == "ROLE_AGENT" and _text_in(last) not in self._progress:
+            self._said = self._said or _text_in(last)
+        return []
 
     def _reply(self) -> RemoteReply:
         if self._state == wire.INPUT_REQUIRED:
@@ -140,3 +145,7 @@ class Exchange:
         if not (answer := "\n\n".join(texts) or self._said):
             raise A2AError(f"{self._client.name} completed its task, but gave no answer.")
         return RemoteReply(answer)
+
+
+def _text_in(message: Json | None) -> str:
+    return wire.text_of((message or {}).get("parts") or ())

@@ -13,6 +13,7 @@ from crewai_py import (
     grounded,
 )
 from crewai_py.a2a import A2AApp, A2AError, RemoteAgent
+from crewai_py.journal import Decision
 from crewai_py.testing import MockLLM, ToolCall, record, replay
 from tests.a2a.helpers import Order, poets
 from tests.support.journals import pending_of
@@ -24,6 +25,11 @@ WORKING = {"task": {"id": "t", "status": {"state": "TASK_STATE_WORKING"}}}
 def done(*parts, state="COMPLETED"):
     artifacts = [{"artifactId": "a", "parts": list(parts)}]
     return {"id": "t", "status": {"state": f"TASK_STATE_{state}"}, "artifacts": artifacts}
+
+
+def status(state, *parts):
+    body = {"state": f"TASK_STATE_{state}", "message": {"parts": list(parts)}}
+    return {"statusUpdate": {"taskId": "t", "status": body}}
 
 
 def frame(result):
@@ -97,10 +103,6 @@ def test_chunks_stream_as_tokens_and_status_as_reasoning():
         artifact = {"artifactId": "a", "parts": [{"text": text}]}
         return {"artifactUpdate": {"taskId": "t", "artifact": artifact, "append": append}}
 
-    def status(state, *parts):
-        body = {"state": f"TASK_STATE_{state}", "message": {"parts": list(parts)}}
-        return {"statusUpdate": {"taskId": "t", "status": body}}
-
     thinking = status("WORKING", {"text": "Thinking."})
     events = stream(
         WORKING, thinking, chunk("Bees", False), chunk(" hum.", True), status("COMPLETED")
@@ -134,13 +136,15 @@ def test_a_rejected_answer_is_sent_back_with_the_whole_exchange_and_is_no_eviden
         (stream(*[WORKING] * 2000, STALL), "no answer in 0.3 seconds", True),
         (Response(body="<html>"), "not valid A2A", True),
         ({"task": {"id": "t", "status": 7}}, "not valid A2A", True),
+        ({"task": {"id": "t", "status": {"state": "done"}}}, "not valid A2A", True),
         (stream(), "not valid A2A", True),
         (Response(raw=b"HTTP/1.1 200 OK\r\nContent-Length: 999999999\r\n\r\n"), "limit", True),
         (Response(401), "Check token=", False),
         ({"task": done(state="REJECTED")}, "ended as 'rejected'", False),
         ({"task": done()}, "gave no answer", False),
+        (stream(status("WORKING", {"text": "Wait."}), status("COMPLETED")), "but gave no", False),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_broken_peer_gives_a_clear_error_and_is_sent_the_message_once(reply, message, in_doubt):
     broken = peer(reply, done(state="CANCELED"), timeout=0.3)
@@ -194,3 +198,21 @@ def test_a_server_that_is_no_agent_is_named_as_such_and_leaves_no_doubt(reply, m
             RemoteAgent(server.url).card()
         with pytest.raises(ModelError, match=f"gave no answer. The agent at .*{message}"):
             RemoteAgent(server.url).kickoff("Go.")
+
+
+def test_only_a_last_word_that_was_not_progress_is_an_answer():
+    def ending(text):
+        return done() | {"history": [{"role": "ROLE_AGENT", "parts": [{"text": text}]}]}
+
+    working = stream(status("WORKING", {"text": "Wait."}))
+    with peer(working, ending("Blue."), working, ending("Wait.")) as (_, far):
+        assert far.kickoff("Go.").raw == "Blue."
+        with pytest.raises(ModelError, match="but gave no answer"):
+            far.kickoff("Go.")
+
+
+def test_a_question_that_was_just_answered_is_not_asked_again():
+    asking = {"task": done(state="INPUT_REQUIRED")}
+    with peer(asking, asking, done({"text": "Red."}), streams=False) as (server, far):
+        assert far.kickoff("Go.", reviewer=lambda _: Decision(result="red")).raw == "Red."
+    assert [call["method"] for call in server.calls()] == ["SendMessage"] * 2 + ["GetTask"]
