@@ -6,13 +6,14 @@ import contextlib
 import dataclasses
 import functools
 import os
+from collections import deque
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from typing import Any
 
 from crewai_py._text import excerpt
 from crewai_py.a2a import wire
 from crewai_py.a2a.wire import Json
-from crewai_py.errors import ToolError
+from crewai_py.errors import CrewError, ToolError
 from crewai_py.llm.keys import Key, scrub
 from crewai_py.net import NetError, request
 from crewai_py.net.jsonrpc import Call, Failure, Result, RPCError, encode, messages_in, parse_json
@@ -21,6 +22,7 @@ from crewai_py.net.url import Target, parse_url
 MAX_CARD_BYTES = 2**20
 MAX_REPLY_BYTES = 64 * 2**20
 
+_SHORTEST_HIDDEN = 16
 _NOTHING_SENT = ("connect", "tls", "proxy")
 
 
@@ -47,6 +49,8 @@ class Client:
     def __init__(self, url: str, token: Key, headers: Mapping[str, str]) -> None:
         self._target, self._token, self._headers = parse_url(url), token, dict(headers)
         self.name = f"The agent at {self._target.origin}"
+        self._logins: deque[str] = deque(maxlen=100)
+        """The latest tokens that were sent, since a function may give another each time."""
 
     async def card(self, timeout: float) -> Json:
         """Looked for at the URL itself if that is a card's, or else below it, then at its root."""
@@ -87,17 +91,32 @@ class Client:
                 self._check(reply.status)
                 async for message in messages:
                     if isinstance(message, Failure):
-                        told = excerpt(scrub(str(message.error), _secrets(headers)))
+                        told = self.quoted(str(message.error))
                         raise A2AError(f"{self.name} refused {method}: {told}")
                     if not isinstance(message, Result):
                         raise TypeError("a request in place of a result")
                     bare = {"task": message.value} if method.endswith("Task") else message.value
                     yield wire.from_legacy(message.value) if legacy else bare
 
+    def quoted(self, text: str) -> str:
+        """The peer's words, for an error."""
+        return excerpt(scrub(text, [*self._logins, *map(_credential, self._headers.values())]))
+
+    def without_token(self, text: str) -> str:
+        """An answer must stay usable, and a short token may be one of its words."""
+        return scrub(text, [each for each in self._logins if len(each) >= _SHORTEST_HIDDEN])
+
     async def _all_headers(self) -> dict[str, str]:
-        token = await self._token.get()
+        try:
+            token = await self._token.get()
+        except CrewError as error:  # Which speaks of a model's key.
+            told = str(error).replace("api_key=", "token=").replace("API key", "token")
+            raise A2AError(told) from error
         login = f"Bearer {token}" if token else self._target.basic_auth
-        return ({"authorization": login} if login else {}) | self._headers
+        headers = ({"authorization": login} if login else {}) | self._headers
+        if (sent := _credential(headers.get("authorization", ""))) not in self._logins:
+            self._logins.append(sent)
+        return headers
 
     def _check(self, status: int) -> None:
         if status != 200:
@@ -148,6 +167,5 @@ def _call(endpoint: Endpoint, method: str, params: Json) -> Call:
     return Call(wire.LEGACY_METHODS[method], params, id)
 
 
-def _secrets(headers: Mapping[str, str]) -> list[str]:
-    own = ("content-type", "accept", "a2a-version")
-    return [value.rpartition(" ")[2] for name, value in headers.items() if name not in own]
+def _credential(header: str) -> str:
+    return header.rpartition(" ")[2]

@@ -7,7 +7,6 @@ import contextlib
 import json
 from collections.abc import Awaitable, Callable
 
-from crewai_py._text import excerpt
 from crewai_py.a2a import wire
 from crewai_py.a2a.client import A2AError, Client, Endpoint
 from crewai_py.a2a.wire import Json
@@ -94,7 +93,7 @@ class Exchange:
                     self._state, deltas = wire.WORKING, []
                 stale = False
                 for delta in deltas:
-                    await self._hear(delta)
+                    await self._hear(Delta(self._client.without_token(delta.text), delta.kind))
                 if self._state in wire.AT_REST:
                     return
 
@@ -137,14 +136,16 @@ class Exchange:
 
     def _reply(self) -> RemoteReply:
         if self._state == wire.INPUT_REQUIRED:
-            return RemoteReply(self._said or "It needs more input.", json.dumps(self._ids))
+            question = self._client.without_token(self._said) or "It needs more input."
+            return RemoteReply(question, json.dumps(self._ids))
         if self._state != wire.COMPLETED:
             state = self._state.removeprefix("TASK_STATE_").lower().replace("_", " ")
-            raise A2AError(f"{self._client.name} ended as {state!r}. {excerpt(self._said)}".strip())
+            told = self._client.quoted(self._said)
+            raise A2AError(f"{self._client.name} ended as {state!r}. {told}".strip())
         texts = filter(None, map(wire.text_of, self._artifacts.values()))
         if not (answer := "\n\n".join(texts) or self._said):
             raise A2AError(f"{self._client.name} completed its task, but gave no answer.")
-        return RemoteReply(answer)
+        return RemoteReply(self._client.without_token(answer))
 
 
 def _text_in(message: Json | None) -> str:

@@ -14,6 +14,7 @@ from crewai_py.a2a.client import A2AError, Client
 from crewai_py.a2a.exchange import Exchange
 from crewai_py.agent import Agent
 from crewai_py.engine.remote import RemoteReply, RemoteRequest
+from crewai_py.errors import ConfigError
 from crewai_py.llm.keys import Key, KeySource
 from crewai_py.run.blocking import run_blocking
 
@@ -40,7 +41,10 @@ class RemoteAgent(Agent):
         verbose: bool = False,
     ) -> None:
         super().__init__(role, goal, memory=False, verbose=verbose)
-        expect(isinstance(headers, Mapping | None), "RemoteAgent(headers=)", "a dict", headers)
+        texts = isinstance(headers, Mapping) and all(isinstance(v, str) for v in headers.values())
+        if not (headers is None or texts):  # Not quoted: it may hold a key.
+            raise ConfigError("RemoteAgent(headers=) takes a dict of texts. Is a variable unset?")
+        expect(isinstance(idempotent, bool), "RemoteAgent(idempotent=)", "a bool", idempotent)
         expect_positive(timeout, "RemoteAgent(timeout=)")
         lower = {str(name).lower(): value for name, value in (headers or {}).items()}
         self._client = Client(url, Key(token, ()), lower)

@@ -6,6 +6,7 @@ import pytest
 
 from crewai_py import (
     Agent,
+    ConfigError,
     Crew,
     GuardrailError,
     ModelError,
@@ -216,3 +217,23 @@ def test_a_question_that_was_just_answered_is_not_asked_again():
     with peer(asking, asking, done({"text": "Red."}), streams=False) as (server, far):
         assert far.kickoff("Go.", reviewer=lambda _: Decision(result="red")).raw == "Red."
     assert [call["method"] for call in server.calls()] == ["SendMessage"] * 2 + ["GetTask"]
+
+
+def test_a_token_that_a_task_quotes_reaches_no_error_event_or_answer():
+    token = "hush-hush-hush-hush"
+    quote = {"text": f"Got {token}."}
+    fine = stream(status("WORKING", quote), status("COMPLETED", quote))
+    with peer(fine, stream(status("FAILED", quote)), token=lambda: token) as (_, far):
+        heard = [event.text for event in far.kickoff_stream("Go.") if event.text]
+        with pytest.raises(ModelError, match=r"'failed'. Got \[hidden\]"):
+            far.kickoff("Go.")
+    assert heard == ["Got [hidden].\n", "Got [hidden]."]
+
+
+def test_a_wrong_setting_is_named():
+    with peer(token=lambda: 1 / 0) as (server, far):
+        with pytest.raises(A2AError, match="The token= function raised ZeroDivisionError"):
+            far.card()
+        for name, value in (("headers", {"x-key": None}), ("idempotent", "no")):
+            with pytest.raises(ConfigError, match=name):
+                RemoteAgent(server.url, **{name: value})
