@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import os
 from collections import deque
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from typing import Any
 
 from crewai_py._text import excerpt
@@ -16,13 +15,27 @@ from crewai_py.a2a.wire import Json
 from crewai_py.errors import CrewError, ToolError
 from crewai_py.llm.keys import Key, scrub
 from crewai_py.net import NetError, request
-from crewai_py.net.jsonrpc import Call, Failure, Result, RPCError, encode, messages_in, parse_json
-from crewai_py.net.url import Target, parse_url
+from crewai_py.net.jsonrpc import (
+    Call,
+    Failure,
+    Result,
+    RPCError,
+    decode,
+    encode,
+    messages_in,
+    parse_json,
+)
+from crewai_py.net.response import Response
+from crewai_py.net.url import Target, join_url, parse_url
 
 MAX_CARD_BYTES = 2**20
 MAX_REPLY_BYTES = 64 * 2**20
 
+_MAX_REDIRECTS = 3
 _SHORTEST_HIDDEN = 16
+_ADVICE = dict.fromkeys((401, 403), " Check token= or headers=.") | dict.fromkeys(
+    (301, 302, 307, 308, 404, 405), " Give the URL that its card names: we go to no other host."
+)
 _NOTHING_SENT = ("connect", "tls", "proxy")
 
 
@@ -54,14 +67,24 @@ class Client:
 
     async def card(self, timeout: float) -> Json:
         """Looked for at the URL itself if that is a card's, or else below it, then at its root."""
-        get = functools.partial(request, "GET", headers=await self._all_headers(), timeout=timeout)
+        options = {"headers": await self._all_headers(), "timeout": timeout}
+        below = self._target.path.partition("?")[0].rstrip("/")
         with self._explaining():
             for path in _card_paths(self._target):
-                async with get(self._target.origin + path, max_bytes=MAX_CARD_BYTES) as reply:
-                    if reply.status not in (404, 405):
-                        self._check(reply.status)
-                        return dict(parse_json(await reply.read()))
-        raise A2AError(f"{self.name} has no card at {wire.CARD_PATH}. Check the URL.")
+                url = self._target.origin + path
+                async with self._request("GET", url, max_bytes=MAX_CARD_BYTES, **options) as reply:
+                    if reply.status in (404, 405):
+                        continue
+                    await self._check(reply)
+                    card = dict(parse_json(await reply.read()))
+                # The card at the root may be that of another agent on the same host.
+                if path.startswith(below) or self._is_within(card, below):
+                    return card
+        raise A2AError(f"{self.name} has no card at {below}{wire.CARD_PATH}. Check the URL.")
+
+    def _is_within(self, card: Json, path: str) -> bool:
+        url = self.endpoint_in(card).url.partition("?")[0]
+        return f"{url}/".startswith(f"{self._target.origin}{path}/")
 
     def endpoint_in(self, card: Json) -> Endpoint:
         """Only the path is the card's to choose: a token goes to no host but the user's."""
@@ -85,10 +108,12 @@ class Client:
             "a2a-version": endpoint.version,
         }
         options: Any = {"timeout": None, "max_bytes": MAX_REPLY_BYTES, "once": "Send" in method}
-        exchange = request("POST", endpoint.url, headers=headers, body=encode(call), **options)
+        exchange = self._request(
+            "POST", endpoint.url, headers=headers, body=encode(call), **options
+        )
         with self._explaining():
             async with exchange as reply, contextlib.aclosing(messages_in(reply)) as messages:
-                self._check(reply.status)
+                await self._check(reply)
                 async for message in messages:
                     if isinstance(message, Failure):
                         told = self.quoted(str(message.error))
@@ -118,10 +143,26 @@ class Client:
             self._logins.append(sent)
         return headers
 
-    def _check(self, status: int) -> None:
-        if status != 200:
-            hint = " Check token= or headers=." if status in (401, 403) else ""
-            raise A2AError(f"{self.name} answered HTTP {status}.{hint}", unanswered=status >= 500)
+    @contextlib.asynccontextmanager
+    async def _request(self, method: str, url: str, **options: Any) -> AsyncIterator[Response]:
+        """Follows a redirect within the origin, as when a mounted app wants its last slash."""
+        for left in reversed(range(_MAX_REDIRECTS + 1)):
+            async with request(method, url, **options) as reply:
+                moved = reply.status in ((301, 302, 307, 308) if method == "GET" else (307, 308))
+                url = join_url(parse_url(url), reply.headers.get("location", "")) if moved else ""
+                if not (left and url.startswith(f"{self._target.origin}/")):
+                    yield reply
+                    return
+
+    async def _check(self, reply: Response) -> None:
+        if (status := reply.status) == 200:
+            return
+        hint = _ADVICE.get(status, "")
+        with contextlib.suppress(NetError, RPCError):
+            is_json = reply.media_type == "application/json"
+            if is_json and isinstance(message := decode(await reply.read()), Failure):
+                hint = f" {self.quoted(str(message.error))}{hint}"
+        raise A2AError(f"{self.name} answered HTTP {status}.{hint}", unanswered=status >= 500)
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -20,6 +20,7 @@ from tests.a2a.helpers import Order, poets
 from tests.support.journals import pending_of
 from tests.support.server import CLOSE, STALL, Response, serve
 
+REFUSAL = {"code": -32602, "message": "Name a city."}
 WORKING = {"task": {"id": "t", "status": {"state": "TASK_STATE_WORKING"}}}
 
 
@@ -141,11 +142,13 @@ def test_a_rejected_answer_is_sent_back_with_the_whole_exchange_and_is_no_eviden
         (stream(), "not valid A2A", True),
         (Response(raw=b"HTTP/1.1 200 OK\r\nContent-Length: 999999999\r\n\r\n"), "limit", True),
         (Response(401), "Check token=", False),
+        (Response(400, json={"jsonrpc": "2.0", "error": REFUSAL}), "400. Name a city", False),
+        (Response(307, headers={"location": "//elsewhere.invalid/"}), "no other host", False),
         ({"task": done(state="REJECTED")}, "ended as 'rejected'", False),
         ({"task": done()}, "gave no answer", False),
         (stream(status("WORKING", {"text": "Wait."}), status("COMPLETED")), "but gave no", False),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_broken_peer_gives_a_clear_error_and_is_sent_the_message_once(reply, message, in_doubt):
     broken = peer(reply, done(state="CANCELED"), timeout=0.3)
@@ -237,3 +240,19 @@ def test_a_wrong_setting_is_named():
         for name, value in (("headers", {"x-key": None}), ("idempotent", "no")):
             with pytest.raises(ConfigError, match=name):
                 RemoteAgent(server.url, **{name: value})
+
+
+def test_a_redirect_is_followed_within_the_origin():
+    moved = Response(307, headers={"location": "/rpc/"})
+    with peer(moved, {"task": done({"text": "Here."})}) as (server, far):
+        assert (far.kickoff("Go.").raw, server.requests[-1].path) == ("Here.", "/rpc/")
+
+
+def test_the_card_at_the_root_stands_only_for_the_path_that_it_names():
+    def handle(request):
+        at_root = request.path == "/.well-known/agent-card.json"
+        return Response(json={"url": "/sales/rpc"}) if at_root else Response(404)
+
+    with serve(handle) as server:
+        found = [RemoteAgent(server.url + path).ping() for path in ("/sales/", "/sale", "/billing")]
+    assert found == [True, False, False]
