@@ -14,10 +14,12 @@ from crewai_py.engine.cast import Worker
 from crewai_py.engine.consent import run_with_consent
 from crewai_py.engine.feed import Feed
 from crewai_py.engine.reading.decisions import Answer
+from crewai_py.engine.tool_memory import ToolMemory
 from crewai_py.engine.tool_values import Question
-from crewai_py.errors import CrewError, ModelError
+from crewai_py.engine.toolbox import Toolbox
+from crewai_py.errors import CrewError, GuardrailError, ModelError, ToolError
 from crewai_py.llm.images import Image
-from crewai_py.llm.messages import Delta, Message
+from crewai_py.llm.messages import Delta, Message, ToolCall
 from crewai_py.prompts import render
 from crewai_py.run.asking import ask, can_wait
 from crewai_py.run.outputs import ToolTrace
@@ -56,13 +58,16 @@ async def hand_over(
     said = [each for each in messages if each.role != "system"]
     arguments = {"message": "\n\n".join(_as_text(each, worker) for each in said)}
     hooked = any(hooks.after_tool for hooks in worker.hooks)  # It must see the answer first.
-    tool = _sender(remote, [i for each in said for i in each.images], None if hooked else feed)
+    images, reply_to = [image for each in said for image in each.images], ""
     for _ in range(worker.agent.max_iter):
-        call = step.child("call")
-        outcome, _, ran = await run_with_consent(
-            call, worker, tool, tool._signature.read(arguments)
-        )
-        trace = ToolTrace(tool.name, arguments, outcome.text, outcome.failed, agent=worker.role)
+        call, tool = step.child("call"), _sender(remote, images, reply_to, None if hooked else feed)
+        try:
+            box = Toolbox(worker, [tool], ToolMemory())
+            vetted = await box._vet(call, tool, ToolCall(tool.name, arguments))
+        except ToolError as refusal:
+            return GuardrailError(f"A hook kept the message from {worker.role!r}. {refusal}")
+        outcome, _, ran = await run_with_consent(call, worker, tool, vetted)
+        trace = ToolTrace(tool.name, vetted.json, outcome.text, outcome.failed, agent=worker.role)
         call.trail.append(dataclasses.replace(trace, delegated=True, step=ran.key if ran else ""))
         if outcome.failed:
             cause = "Its outcome is unknown. " * outcome.in_doubt + (outcome.cause or outcome.text)
@@ -76,7 +81,7 @@ async def hand_over(
             )
         decision = await ask(step, "question", text=outcome.text, schema={"type": "string"})
         reply = decision.result if decision.approve else f"No. {decision.feedback}".strip()
-        arguments = {"message": reply, "reply_to": outcome.reply_to}
+        arguments, images, reply_to = {"message": reply}, [], outcome.reply_to
     return ModelError(f"The agent {worker.role!r} kept asking, for {worker.agent.max_iter} turns.")
 
 
@@ -86,16 +91,15 @@ def _as_text(message: Message, worker: Worker) -> str:
     return message.content
 
 
-def _sender(remote: Remote, images: Sequence[Image], feed: Feed | None) -> Tool:
+def _sender(remote: Remote, images: Sequence[Image], reply_to: str, feed: Feed | None) -> Tool:
     async def hear(delta: Delta) -> None:
         if feed and feed.live:
             await feed.hear(delta)
 
-    async def remote_agent(context: ToolContext[Any], message: str, reply_to: str = "") -> Any:
+    async def remote_agent(context: ToolContext[Any], message: str) -> Any:
         if feed:
             feed.begin_reply(react=False)
-        shown = () if reply_to else images
-        request = RemoteRequest(message, shown, reply_to, context.idempotency_key, hear)
+        request = RemoteRequest(message, images, reply_to, context.idempotency_key, hear)
         reply = await remote._send(request)
         return Question(reply.text, reply_to=reply.reply_to) if reply.reply_to else reply.text
 

@@ -9,6 +9,7 @@ from crewai_py import (
     ConfigError,
     Crew,
     GuardrailError,
+    Hooks,
     ModelError,
     Task,
     grounded,
@@ -256,3 +257,17 @@ def test_the_card_at_the_root_stands_only_for_the_path_that_it_names():
     with serve(handle) as server:
         found = [RemoteAgent(server.url + path).ping() for path in ("/sales/", "/sale", "/billing")]
     assert found == [True, False, False]
+
+
+def test_a_before_tool_hook_can_edit_or_block_a_message():
+    def redact(call):
+        text = call.arguments["message"]
+        return "secret" not in text and {"message": text.replace("4242", "****")}
+
+    with peer({"task": done({"text": "Done."})}) as (server, far):
+        crew = Crew([far], [Task("Card {card}.")], hooks=Hooks(before_tool=redact))
+        crew.kickoff({"card": "4242"})
+        with pytest.raises(GuardrailError, match="A hook kept"):
+            crew.kickoff({"card": "secret"})
+    [call] = server.calls()
+    assert call["params"]["message"]["parts"] == [{"text": "Card ****."}]
