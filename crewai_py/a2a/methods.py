@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 from collections.abc import AsyncIterator
 from typing import Any
 
 from crewai_py.a2a import wire
+from crewai_py.a2a.inputs import inputs_in
 from crewai_py.a2a.tasks import Tasks, context_of, ids_of
 from crewai_py.a2a.wire import Json
-from crewai_py.errors import ConfigError, ToolError
+from crewai_py.errors import ConfigError
 from crewai_py.journal.decisions import Decision
 from crewai_py.journal.records import RunInfo
-from crewai_py.net.jsonrpc import INVALID_PARAMS, METHOD_NOT_FOUND, RPCError, parse_json
+from crewai_py.net.jsonrpc import INVALID_PARAMS, METHOD_NOT_FOUND, RPCError
 from crewai_py.offers.base import Offer
-from crewai_py.run.launch import Inputs
 from crewai_py.run.words import from_words
 from crewai_py.schema import validate
 
@@ -105,7 +103,7 @@ class Methods:
         if any("text" not in part and "data" not in part for part in message["parts"]):
             raise RPCError("This agent takes text and data, not files.", code=wire.BAD_CONTENT_TYPE)
         if not message.get("taskId"):
-            run = await self._tasks.begin(owner, message, self._inputs_in(message["parts"]))
+            run = await self._tasks.begin(owner, message, inputs_in(message["parts"], self._offer))
             return await self._tasks.nudged(run)
         run = await self._tasks.find(owner, message["taskId"])
         self._expect_open(run)
@@ -132,26 +130,6 @@ class Methods:
                 decision = from_words(pending, wire.text_of(message["parts"]), by)
             await self._tasks.journal.decide_async(run.run_id, pending, decision)
         except ConfigError as error:
-            raise RPCError(str(error), code=INVALID_PARAMS) from None
-
-    def _inputs_in(self, parts: list[Json]) -> Inputs:
-        """From data parts, and from text: as a JSON object, or as the one input that is left."""
-        objects = [each for each in wire.data_in(parts) if isinstance(each, dict)]
-        given = {name: value for each in objects for name, value in each.items()}
-        text = "\n".join(part["text"] for part in parts if "text" in part)
-        schema = self._offer.takes.schema
-        names = list(schema.get("properties", ()))
-        left = [name for name in schema.get("required") or names if name not in given]
-        if (sent := _object_in(text)) and sent.keys() <= set(names):
-            given |= sent
-        elif text.strip() and (name := _for_text(left, schema)):
-            given[name] = text
-        elif text.strip() and names and not given:
-            wanted = json.dumps(dict.fromkeys(names, "..."))
-            raise RPCError(f"Send a data part such as {wanted}.", code=INVALID_PARAMS)
-        try:
-            return self._offer.inputs_from(given)
-        except ToolError as error:
             raise RPCError(str(error), code=INVALID_PARAMS) from None
 
     def _expect_open(self, run: RunInfo) -> None:
@@ -181,18 +159,3 @@ class Methods:
 
 def _said(status: Json) -> Any:
     return status.get("message", {}).get("parts")
-
-
-def _object_in(text: str) -> dict[str, Any]:
-    with contextlib.suppress(RPCError):
-        if isinstance(value := parse_json(text), dict):
-            return value
-    return {}
-
-
-def _for_text(left: list[str], schema: Json) -> str | None:
-    properties = schema.get("properties", {})
-    if "message" in left or (not properties and schema.get("additionalProperties", True)):
-        return "message"
-    texts = [name for name in left if properties[name].get("type") == "string"]
-    return texts[0] if len(texts) == 1 else None

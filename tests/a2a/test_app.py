@@ -1,9 +1,11 @@
 import json
+from dataclasses import dataclass
 
 import pytest
 
-from crewai_py import Agent, ConfigError
+from crewai_py import Agent, ConfigError, Flow
 from crewai_py.a2a import A2AApp, RemoteAgent
+from crewai_py.flow import start
 from crewai_py.testing import MockLLM
 from tests.a2a.helpers import Order, poets, post, rpc, saying
 from tests.durable.helpers import acting, pipeline, refund_call, refund_tool
@@ -184,3 +186,38 @@ def test_the_card_describes_what_is_served():
 def test_what_cannot_be_served_is_refused_at_the_start(target, message):
     with pytest.raises(ConfigError, match=message):
         A2AApp(target)
+
+
+@dataclass
+class Brief:
+    topic: str | None = None
+    lines: int = 4
+
+
+class Briefed(Flow[Brief]):
+    @start()
+    def begin(self):
+        return self.state.topic
+
+
+class Bare(Flow):
+    @start()
+    def begin(self):
+        return self.state
+
+
+ECHO = Agent("Echo", llm=MockLLM(lambda request: request.messages[-1].content))
+
+
+@pytest.mark.parametrize(
+    ("target", "parts", "expected"),
+    [
+        (ECHO, ["Add:", {"data": [1, 2]}], {"text": "Add:\n[1, 2]"}),
+        (ECHO, ["Check:", {"data": {"order": 5}}], {"text": 'Check:\n{"order": 5}'}),
+        (Briefed, ["bees"], {"text": "bees"}),
+        (Bare, ['{"a": 1}', "Go."], {"data": {"a": 1, "message": "Go."}}),
+    ],
+)
+def test_every_part_reaches_a_target_that_has_a_place_for_it(target, parts, expected):
+    with A2AApp(target).serving() as url:
+        assert answer(rpc(url, "SendMessage", saying(*parts))) == expected

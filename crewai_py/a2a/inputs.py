@@ -1,0 +1,73 @@
+"""From the parts of a caller's message to the inputs of a run. No I/O."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from typing import Any
+
+from crewai_py.a2a import wire
+from crewai_py.a2a.wire import Json
+from crewai_py.errors import ToolError
+from crewai_py.net.jsonrpc import INVALID_PARAMS, RPCError, parse_json
+from crewai_py.offers.base import Offer
+from crewai_py.run.launch import Inputs
+
+
+def inputs_in(parts: list[Json], offer: Offer) -> Inputs:
+    """From objects, as data or as JSON text. All else is the one text input that is left."""
+    schema = offer.takes.schema
+    names = list(schema.get("properties", ()))
+    given: Json = {}
+    texts = []
+    for part in parts:
+        value = wire.data_in([part])[0] if "data" in part else _json_in(part["text"])
+        # With no message to go in, an object's wrong names are a mistake to report.
+        if _fits(value, schema) or (_is_object(part) and "message" not in names):
+            given |= value
+        else:
+            texts.append(wire.text_of([part]))
+    left = [name for name in schema.get("required") or names if name not in given]
+    if (text := "\n".join(texts)).strip():
+        if name := _for_text(left, schema):
+            given[name] = text
+        elif names and not given:
+            wanted = json.dumps(dict.fromkeys(names, "..."))
+            raise RPCError(f"Send a data part such as {wanted}.", code=INVALID_PARAMS)
+    try:
+        return offer.inputs_from(given)
+    except ToolError as error:
+        problems = str(error).partition("\n")[2]
+        raise RPCError(f"The inputs are wrong:\n{problems}", code=INVALID_PARAMS) from None
+
+
+def _is_object(part: Json) -> bool:
+    return isinstance(part.get("data"), dict)
+
+
+def _json_in(text: str) -> Any:
+    with contextlib.suppress(RPCError):
+        return parse_json(text)
+    return None
+
+
+def _fits(value: Any, schema: Json) -> bool:
+    if not (value and isinstance(value, dict)):
+        return False
+    return _takes_any(schema) or value.keys() <= schema.get("properties", {}).keys()
+
+
+def _takes_any(schema: Json) -> bool:
+    return not schema.get("properties") and bool(schema.get("additionalProperties", True))
+
+
+def _for_text(left: list[str], schema: Json) -> str | None:
+    if "message" in left or _takes_any(schema):
+        return "message"
+    texts = [name for name in left if _takes_text(schema["properties"][name])]
+    return texts[0] if len(texts) == 1 else None
+
+
+def _takes_text(schema: Json) -> bool:
+    kinds = schema.get("type", ())
+    return "string" in kinds or any(map(_takes_text, schema.get("anyOf", ())))
