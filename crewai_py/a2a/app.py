@@ -133,6 +133,7 @@ class A2AApp(App):
 
     async def _respond(self, owner: str | None, call: Call, legacy: bool) -> Reply | EventStream:
         method, params = _from_legacy(call) if legacy else (call.method, call.params)
+        params = wire.without_nulls(params)
         methods.check(method, params)
 
         async def encoded(events: AsyncIterator[Json]) -> AsyncIterator[bytes]:
@@ -179,6 +180,7 @@ class A2AApp(App):
 def _is_legacy(method: str, version: str | None) -> bool:
     """With no version named, it is 0.3."""
     legacy = "/" in method
+    methods.expect_known(_CURRENT_METHODS.get(method, method))
     wanted = wire.LEGACY if legacy else wire.CURRENT
     if (version or wire.LEGACY).split(".")[:2] != wanted.split("."):
         message = f"This agent speaks 1.0 and 0.3, and that method needs 'A2A-Version: {wanted}'."

@@ -121,7 +121,7 @@ class Client:
                     if not isinstance(message, Result):
                         raise TypeError("a request in place of a result")
                     bare = {"task": message.value} if method.endswith("Task") else message.value
-                    yield wire.from_legacy(message.value) if legacy else bare
+                    yield wire.from_legacy(message.value) if legacy else wire.without_nulls(bare)
 
     def quoted(self, text: str) -> str:
         """The peer's words, for an error."""

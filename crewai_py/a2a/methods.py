@@ -19,6 +19,7 @@ from crewai_py.schema import validate
 
 STREAMING = ("SendStreamingMessage", "SubscribeToTask")
 
+_ANY_STATE = (None, "", "TASK_STATE_UNSPECIFIED")
 _ID = {"type": "string", "minLength": 1, "maxLength": 2000}
 _SHORT = {"type": "string", "maxLength": 128}
 _PART = {"type": "object", "properties": {"text": {"type": "string"}}}
@@ -45,13 +46,16 @@ _PARAMS: dict[str, Json] = {
 }
 
 
-def check(method: str, params: Json) -> None:
+def expect_known(method: str) -> None:
     if "pushnotification" in method.lower():
         raise RPCError("This agent sends no push notifications.", code=wire.NO_PUSH)
     if "extended" in method.lower():
         raise RPCError("This agent has no extended card.", code=wire.NO_EXTENDED_CARD)
     if method not in _PARAMS:
         raise RPCError("There is no such method.", code=METHOD_NOT_FOUND)
+
+
+def check(method: str, params: Json) -> None:
     if problems := validate(params, _PARAMS[method]):
         raise RPCError("; ".join(problems[:5])[:1000], code=INVALID_PARAMS)
 
@@ -142,7 +146,7 @@ class Methods:
         total, reached = 0, not params.get("pageToken")
         async for run in tasks.all_of(owner):
             in_context = params.get("contextId") in (None, "", context_of(run))
-            if in_context and params.get("status") in (None, "", tasks.state_of(run)):
+            if in_context and params.get("status") in (*_ANY_STATE, tasks.state_of(run)):
                 total += 1
                 page += [run] if reached and len(page) <= size else []
             reached = reached or run.run_id == params["pageToken"]

@@ -72,6 +72,14 @@ def _with_whole_numbers(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def without_nulls(value: Any) -> Any:
+    """A field that is null is unset. What is in a data part is not a field."""
+    if isinstance(value, dict):
+        kept = ((key, each) for key, each in value.items() if each is not None)
+        return {key: each if key == "data" else without_nulls(each) for key, each in kept}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
 def to_legacy(event: Json) -> Json:
     """From `{"task": ...}`, `{"message": ...}` or an update."""
     ((kind, body),) = event.items()

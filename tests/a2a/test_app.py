@@ -42,6 +42,7 @@ def test_text_or_data_fills_a_crews_inputs(part, url):
     ("method", "params", "code"),
     [
         ("Nonsense", {}, -32601),
+        ("tasks/nonsense", {}, -32601),
         ("SendMessage", {}, -32602),
         ("SendMessage", saying({"text": 7}), -32602),
         ("SendMessage", saying({"data": {"topic": "a", "admin": True}}), -32602),
@@ -221,3 +222,11 @@ ECHO = Agent("Echo", llm=MockLLM(lambda request: request.messages[-1].content))
 def test_every_part_reaches_a_target_that_has_a_place_for_it(target, parts, expected):
     with A2AApp(target).serving() as url:
         assert answer(rpc(url, "SendMessage", saying(*parts))) == expected
+
+
+def test_a_field_that_is_null_or_unspecified_is_unset(url):
+    message = saying({"text": None, "data": {"topic": "bees"}}, taskId=None, contextId=None)
+    task = rpc(url, "SendMessage", message | {"configuration": None})["task"]
+    assert answer(task) == {"text": "Ode: Write on bees"}
+    wanted = {"contextId": task["contextId"], "status": "TASK_STATE_UNSPECIFIED"}
+    assert rpc(url, "ListTasks", wanted)["totalSize"] == 1
