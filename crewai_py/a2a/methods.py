@@ -10,10 +10,11 @@ from crewai_py.a2a.inputs import inputs_in
 from crewai_py.a2a.tasks import Tasks, context_of, ids_of
 from crewai_py.a2a.wire import Json
 from crewai_py.errors import ConfigError
-from crewai_py.journal.decisions import Decision
+from crewai_py.journal.decisions import Decision, Pending
 from crewai_py.journal.records import RunInfo
 from crewai_py.net.jsonrpc import INVALID_PARAMS, METHOD_NOT_FOUND, RPCError
 from crewai_py.offers.base import Offer
+from crewai_py.run.record import digest
 from crewai_py.run.words import from_words
 from crewai_py.schema import validate
 
@@ -110,28 +111,24 @@ class Methods:
             run = await self._tasks.begin(owner, message, inputs_in(message["parts"], self._offer))
             return await self._tasks.nudged(run)
         run = await self._tasks.find(owner, message["taskId"])
-        self._expect_open(run)
         if message.get("contextId") not in (None, "", context_of(run)):
             raise RPCError("The task is of another context.", code=INVALID_PARAMS)
-        if run.status == "running":
-            raise RPCError("The task is not waiting for input.", code=wire.UNSUPPORTED)
-        await self._decide(run, message)
+        sent = f"{message['messageId']} ({digest(message['parts'], length=8)})"
+        by = f"{owner or 'the caller'}, over A2A, in message {sent}"
+        # A reply that is delivered twice must not answer the next request as well.
+        entries = await self._tasks.journal.entries_async(run.run_id)
+        if not any(e.type == "decision" and e.data["decision"]["by"] == by for e in entries):
+            await self._decide(run, message["parts"], by)
         return await self._tasks.nudged(await self._tasks.find(owner, run.run_id))
 
-    async def _decide(self, run: RunInfo, message: Json) -> None:
+    async def _decide(self, run: RunInfo, parts: list[Json], by: str) -> None:
+        self._expect_open(run)
+        if run.status == "running":
+            raise RPCError("The task is not waiting for input.", code=wire.UNSUPPORTED)
         if not (pending := self._tasks.question_in(run)):
             return
-        by = f"{run.owner or 'the caller'}, over A2A, in message {message['messageId']}"
-        # A reply that is delivered twice must not answer the next request as well.
-        for entry in await self._tasks.journal.entries_async(run.run_id):
-            if entry.type == "decision" and entry.data["decision"]["by"] == by:
-                return
-        data = wire.data_in(message["parts"])
         try:
-            if data and pending.kind == "question":
-                decision = Decision(by=by, result=data[0])
-            else:
-                decision = from_words(pending, wire.text_of(message["parts"]), by)
+            decision = _decision_in(parts, pending, by)
             await self._tasks.journal.decide_async(run.run_id, pending, decision)
         except ConfigError as error:
             raise RPCError(str(error), code=INVALID_PARAMS) from None
@@ -159,6 +156,15 @@ class Methods:
             "pageSize": size,
             "totalSize": total,
         }
+
+
+def _decision_in(parts: list[Json], pending: Pending, by: str) -> Decision:
+    text, data = wire.text_of(parts), wire.data_in(parts)
+    if pending.kind != "question" or pending._is_yes_or_no():
+        text = {"true": "yes", "false": "no"}.get(text.strip().lower(), text)  # From a program.
+    if data and pending.kind == "question":
+        return Decision(by=by, result=data[0])
+    return from_words(pending, text, by)
 
 
 def _said(status: Json) -> Any:

@@ -230,3 +230,17 @@ def test_a_field_that_is_null_or_unspecified_is_unset(url):
     assert answer(task) == {"text": "Ode: Write on bees"}
     wanted = {"contextId": task["contextId"], "status": "TASK_STATE_UNSPECIFIED"}
     assert rpc(url, "ListTasks", wanted)["totalSize"] == 1
+
+
+class Survey(Flow):
+    @start()
+    def begin(self):
+        return {"sure": self.ask("Sure?", bool), "why": self.ask("Why?")}
+
+
+def test_a_reply_is_a_repeat_only_with_the_same_id_and_words_even_once_the_task_has_ended():
+    with A2AApp(Survey).serving() as url:
+        id = rpc(url, "SendMessage", saying("Go."))["task"]["id"]
+        for words in ("true", "true", "Taste.", "Taste."):
+            task = rpc(url, "SendMessage", saying(words, taskId=id, messageId="1"))
+    assert answer(task) == {"data": {"sure": True, "why": "Taste."}}
