@@ -17,9 +17,9 @@ from crewai_py.a2a.wire import Json
 from crewai_py.errors import (
     ConfigError,
     CrewError,
+    JournalError,
     RunBusy,
     RunCancelled,
-    RunDiverged,
     RunNotFound,
     RunPaused,
 )
@@ -35,6 +35,7 @@ from crewai_py.run.record import digest
 from crewai_py.run.words import in_words
 
 _POLL_SECONDS = 0.5  # For a run that another worker has.
+_RESUMABLE = ("paused", "interrupted")
 _STATES = {
     "paused": wire.INPUT_REQUIRED,
     "completed": wire.COMPLETED,
@@ -76,8 +77,8 @@ class Tasks:
         self._callers_kinds = ("question", "approval", "review") if ask_caller else ("question",)
         self._prefix = f"a2a-{digest(offer.name, length=8)}-"
         self._working: dict[str, _Work] = {}
-        self._diverged: set[str] = set()
-        """They are as they were in the journal, but this process's code cannot go on with them."""
+        self._stuck: dict[str, str] = {}
+        """Runs that are open in the journal, and the error that keeps this process from them."""
 
     async def begin(self, owner: str | None, message: Json, inputs: Inputs) -> RunInfo:
         """The id comes from the message, so one that is sent twice starts one task."""
@@ -142,7 +143,7 @@ class Tasks:
         return next((each for each in run.pending if each.kind in self._callers_kinds), None)
 
     def state_of(self, run: RunInfo) -> str:
-        if run.run_id in self._diverged and run.status != "cancelled":
+        if run.run_id in self._stuck and run.status in _RESUMABLE:
             return wire.FAILED
         if run.status == "paused" and not run.pending:
             return wire.WORKING
@@ -181,7 +182,9 @@ class Tasks:
             question = self.question_in(run)
             return in_words(question) if question else _WAITING
         if self.state_of(run) == wire.FAILED:  # Only its kind: the text may quote a prompt.
-            return f"The run failed with {run.error.partition(':')[0] or 'RunDiverged'}."
+            return (
+                f"The run failed with {run.error.partition(':')[0] or self._stuck.get(run.run_id)}."
+            )
         work = self._working.get(run.run_id)
         return work.doing if work and run.status == "running" else ""
 
@@ -203,9 +206,13 @@ class Tasks:
             await self._offer.run(inputs, options)
         except (RunPaused, RunBusy, RunCancelled):
             pass
-        except Exception as error:
+        except JournalError:  # It may be back when the task is next asked for.
+            log.exception("The task %s was interrupted.", id)
+        except (Exception, SystemExit) as error:
             log.exception("The task %s failed.", id)
-            self._diverged |= {id} if isinstance(error, RunDiverged) else set()
+            with contextlib.suppress(CrewError):
+                if (await self.journal.run_async(id)).status in _RESUMABLE:
+                    self._stuck[id] = type(error).__name__
 
     def _options(self, id: str, owner: str | None) -> RunOptions:
         return {**self._offer.options, "run_id": id, "owner": owner}

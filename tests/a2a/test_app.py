@@ -1,4 +1,5 @@
 import json
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -244,3 +245,29 @@ def test_a_reply_is_a_repeat_only_with_the_same_id_and_words_even_once_the_task_
         for words in ("true", "true", "Taste.", "Taste."):
             task = rpc(url, "SendMessage", saying(words, taskId=id, messageId="1"))
     assert answer(task) == {"data": {"sure": True, "why": "Taste."}}
+
+
+def test_a_run_that_exits_has_failed_and_is_not_run_again_by_each_look():
+    runs = []
+
+    class Quitter(Flow):
+        @start()
+        async def begin(self):
+            runs.append(1)
+            sys.exit(1)
+
+    with A2AApp(Quitter).serving() as url:
+        id = rpc(url, "SendMessage", saying("Go."))["task"]["id"]
+        task = rpc(url, "GetTask", {"id": id})
+    assert (state(task), said(task), runs) == ("FAILED", "The run failed with SystemExit.", [1])
+
+
+def test_a_run_that_new_code_cannot_go_on_with_is_not_working_for_ever(journal):
+    crew, _ = refunds(1)
+    with A2AApp(crew, journal=journal, ask_caller=True).serving() as url:
+        id = rpc(url, "SendMessage", saying("Go."))["task"]["id"]
+    with A2AApp(
+        pipeline(ECHO.llm, "{new}", name="Shop"), journal=journal, ask_caller=True
+    ).serving() as url:
+        task = rpc(url, "SendMessage", saying("yes", taskId=id))["task"]
+    assert (state(task), said(task)) == ("FAILED", "The run failed with ConfigError.")
