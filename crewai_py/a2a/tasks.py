@@ -34,7 +34,7 @@ from crewai_py.run.launch import Inputs, RunOptions, as_listeners, loaded_inputs
 from crewai_py.run.record import digest
 from crewai_py.run.words import in_words
 
-_POLL_SECONDS = 0.5  # For a run that another worker has.
+_POLL_SECONDS = 0.5  # For a run that another worker has, or that waits for room.
 _RESUMABLE = ("paused", "interrupted")
 _STATES = {
     "paused": wire.INPUT_REQUIRED,
@@ -109,17 +109,24 @@ class Tasks:
                     yield last
 
     async def nudged(self, run: RunInfo) -> RunInfo:
-        """Go on with a run whose worker died, or whose requests have all been decided."""
-        if self.state_of(run) == wire.WORKING and run.status != "running":
+        """Go on, if there is room, with a run whose worker died or whose requests are decided."""
+        if self._lacks_worker(run) and not self._is_full():
             await self._start(run.run_id, run.owner, loaded_inputs(run.inputs))
             return await self.find(run.owner, run.run_id)
         return run
 
     async def follow(self, run: RunInfo) -> AsyncIterator[RunInfo]:
         """The run at each change, until it ends or waits for someone."""
-        while (work := self._working.get(run.run_id)) or run.status == "running":
-            await (work.change() if work else asyncio.sleep(_POLL_SECONDS))
-            yield (run := await self.find(run.owner, run.run_id))
+        while True:
+            if work := self._working.get(run.run_id):
+                await work.change()
+                run = await self.find(run.owner, run.run_id)
+            elif run.status == "running" or (self._lacks_worker(run) and self._is_full()):
+                await asyncio.sleep(_POLL_SECONDS)
+                run = await self.nudged(await self.find(run.owner, run.run_id))
+            else:
+                return
+            yield run
 
     async def cancel(self, run: RunInfo) -> RunInfo:
         if self.state_of(run) not in wire.ENDED:
@@ -177,6 +184,12 @@ class Tasks:
         notes = {"metadata": {"failedParts": failed}} if failed else {}
         return {"artifactId": "answer", "parts": [part], **notes}
 
+    def _lacks_worker(self, run: RunInfo) -> bool:
+        return self.state_of(run) == wire.WORKING and run.status != "running"
+
+    def _is_full(self) -> bool:
+        return len(self._working) >= self._max_running
+
     def _news_of(self, run: RunInfo) -> str:
         if self.state_of(run) == wire.INPUT_REQUIRED:
             question = self.question_in(run)
@@ -191,7 +204,7 @@ class Tasks:
     async def _start(self, id: str, owner: str | None, inputs: Inputs) -> None:
         """Returns once the run is in the journal, or has failed to get there."""
         if not (work := self._working.get(id)):
-            if len(self._working) >= self._max_running:
+            if self._is_full():
                 raise RPCError("The agent is busy. Try again later.", code=INTERNAL_ERROR)
             work = self._working[id] = _Work()
             work.task = asyncio.create_task(self._work(id, owner, inputs, work))

@@ -1,5 +1,7 @@
+import asyncio
 import json
 import sys
+import threading
 from dataclasses import dataclass
 
 import pytest
@@ -271,3 +273,22 @@ def test_a_run_that_new_code_cannot_go_on_with_is_not_working_for_ever(journal):
     ).serving() as url:
         task = rpc(url, "SendMessage", saying("yes", taskId=id))["task"]
     assert (state(task), said(task)) == ("FAILED", "The run failed with ConfigError.")
+
+
+def test_a_reply_to_a_busy_agent_waits_for_room():
+    class Slow(Flow):
+        @start()
+        async def begin(self):
+            if self.state["message"] == "forever":
+                await asyncio.Event().wait()
+            return await self.ask_async("Why?")
+
+    with A2AApp(Slow, max_calls=1).serving() as url:
+        id = rpc(url, "SendMessage", saying("Go."))["task"]["id"]
+        hog = rpc(url, "SendMessage", saying("forever") | SOON)["task"]["id"]
+        reply = saying("Taste.", taskId=id)
+        assert state(rpc(url, "SendMessage", reply | SOON)) == "WORKING"
+        assert state(rpc(url, "GetTask", {"id": id})) == "WORKING"
+        (later := threading.Timer(0.1, rpc, (url, "CancelTask", {"id": hog}))).start()
+        assert answer(rpc(url, "SendMessage", reply)) == {"text": "Taste."}
+        later.join()
