@@ -84,9 +84,12 @@ class Tasks:
         """The id comes from the message, so one that is sent twice starts one task."""
         context = message.get("contextId") or digest([owner, message["messageId"]], length=32)
         own = digest([owner, message["messageId"], inputs], length=32)
-        id = f"{self._prefix}{own}.{quote(context, safe='', errors='replace')}"
         with contextlib.suppress(RPCError):
-            return await self.find(owner, id)
+            while True:
+                id = f"{self._prefix}{own}.{quote(context, safe='', errors='replace')}"
+                if (run := await self.find(owner, id)).status != "cancelled":
+                    return run
+                own = digest(own, length=32)  # Whoever gave up on it now wants it after all.
         await self._start(id, owner, inputs)
         try:
             return await self.find(owner, id)

@@ -292,3 +292,12 @@ def test_a_reply_to_a_busy_agent_waits_for_room():
         (later := threading.Timer(0.1, rpc, (url, "CancelTask", {"id": hog}))).start()
         assert answer(rpc(url, "SendMessage", reply)) == {"text": "Taste."}
         later.join()
+
+
+def test_a_message_whose_task_was_cancelled_can_be_sent_again(url):
+    message = saying("forever") | SOON
+    first = rpc(url, "SendMessage", message)["task"]
+    rpc(url, "CancelTask", {"id": first["id"]})
+    second, third = (rpc(url, "SendMessage", message)["task"] for _ in range(2))
+    assert (state(second), first["id"] != second["id"] == third["id"]) == ("WORKING", True)
+    rpc(url, "CancelTask", {"id": second["id"]})
