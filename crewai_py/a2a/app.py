@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import shutil
 import tempfile
@@ -13,10 +14,11 @@ from typing import Any
 from crewai_py._checks import expect, expect_count, expect_text
 from crewai_py._keywords import strict_keywords
 from crewai_py.a2a import methods, wire
-from crewai_py.a2a.tasks import Tasks
+from crewai_py.a2a.tasks import Tasks, callers_kinds
 from crewai_py.a2a.wire import Json
 from crewai_py.errors import ConfigError
 from crewai_py.journal.base import Journal
+from crewai_py.journal.decisions import Pending
 from crewai_py.journal.sqlite import SQLiteJournal
 from crewai_py.net.asgi import MAX_BODY_BYTES, App, EventStream, HttpError, Reply, Request
 from crewai_py.net.jsonrpc import (
@@ -101,10 +103,9 @@ class A2AApp(App):
         """In a private folder that goes when the app does. Nobody else can decide in it."""
         has_someone = ask_caller or offer.options.get("reviewer") or isinstance(offer, FlowOffer)
         for need in () if has_someone else offer._needs_for_a_person():
-            raise ConfigError(
-                f"{need}, but there is nobody to ask. Give the A2AApp a reviewer= or a journal=, "
-                "or let callers decide with ask_caller=True."
-            )
+            raise _nobody_to_ask(need)
+        if not offer.options.get("reviewer"):
+            offer.options["reviewer"] = functools.partial(_with_nobody, callers_kinds(ask_caller))
         folder = tempfile.mkdtemp(prefix="crewai_py-")
         journal = SQLiteJournal(Path(folder, "tasks.db"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
@@ -175,6 +176,22 @@ class A2AApp(App):
             card["securityRequirements"] = [{"schemes": {"bearer": {"list": []}}}]
             card["security"] = [{"bearer": []}]
         return card
+
+
+def _with_nobody(for_caller: Sequence[str], pending: Pending) -> bool | None:
+    """As in a run with no journal: what nobody could ever decide must not be waited for."""
+    if pending.kind in for_caller:
+        return None
+    if pending.kind == "in_doubt":
+        return False
+    raise _nobody_to_ask(f"The run needs a decision ({pending.kind})")
+
+
+def _nobody_to_ask(need: str) -> ConfigError:
+    return ConfigError(
+        f"{need}, but there is nobody to ask. Give the A2AApp a reviewer= or a journal=, or let "
+        "callers decide with ask_caller=True."
+    )
 
 
 def _is_legacy(method: str, version: str | None) -> bool:

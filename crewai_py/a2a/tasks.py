@@ -74,7 +74,7 @@ class Tasks:
     def __init__(self, offer: Offer, journal: Journal, ask_caller: bool, max_running: int) -> None:
         self.journal = journal
         self._offer, self._max_running = offer, max_running
-        self._callers_kinds = ("question", "approval", "review") if ask_caller else ("question",)
+        self._callers_kinds = callers_kinds(ask_caller)
         self._prefix = f"a2a-{digest(offer.name, length=8)}-"
         self._working: dict[str, _Work] = {}
         self._stuck: dict[str, str] = {}
@@ -235,6 +235,11 @@ class Tasks:
 
 
 _WAITING = "The task waits for a person on the server's side. Reply, or ask for it, to check again."
+
+
+def callers_kinds(ask_caller: bool) -> tuple[str, ...]:
+    """The kinds of request that a caller may answer."""
+    return ("question", "approval", "review") if ask_caller else ("question",)
 
 
 def context_of(run: RunInfo) -> str:

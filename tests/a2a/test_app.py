@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import pytest
 
-from crewai_py import Agent, ConfigError, Flow
+from crewai_py import Agent, ConfigError, Flow, tool
 from crewai_py.a2a import A2AApp, RemoteAgent
 from crewai_py.flow import start
-from crewai_py.testing import MockLLM
+from crewai_py.testing import MockLLM, ToolCall
 from tests.a2a.helpers import Order, poets, post, rpc, saying
 from tests.durable.helpers import acting, pipeline, refund_call, refund_tool
 
@@ -301,3 +301,22 @@ def test_a_message_whose_task_was_cancelled_can_be_sent_again(url):
     second, third = (rpc(url, "SendMessage", message)["task"] for _ in range(2))
     assert (state(second), first["id"] != second["id"] == third["id"]) == ("WORKING", True)
     rpc(url, "CancelTask", {"id": second["id"]})
+
+
+def test_with_no_journal_and_no_reviewer_a_task_waits_for_nobody():
+    @tool(timeout=0.01)
+    async def hang() -> str:
+        """Never ends."""
+        await asyncio.Event().wait()
+
+    crew, paid = refunds(1)
+
+    class Refunding(Flow):
+        @start()
+        async def begin(self):
+            await crew.kickoff_async()
+
+    doubting = Agent("Clerk", llm=acting(ToolCall("hang", {})), tools=[hang])
+    with A2AApp(doubting).serving() as one, A2AApp(Refunding).serving() as other:
+        assert "unknown" in answer(rpc(one, "SendMessage", saying("Go.")))["text"]
+        assert (state(rpc(other, "SendMessage", saying("Go."))), paid) == ("FAILED", [])
