@@ -28,10 +28,11 @@ from crewai_py.journal.decisions import Pending
 from crewai_py.journal.records import RunInfo
 from crewai_py.net.host_exchange import log
 from crewai_py.net.jsonrpc import INTERNAL_ERROR, RPCError
-from crewai_py.offers.base import Offer
+from crewai_py.offers.base import Answer, Offer
 from crewai_py.run.events import Event
 from crewai_py.run.launch import Inputs, RunOptions, as_listeners, loaded_inputs
 from crewai_py.run.record import digest
+from crewai_py.run.start import _RAW_IN_LISTING
 from crewai_py.run.words import in_words
 
 _POLL_SECONDS = 0.5  # For a run that another worker has, or that waits for room.
@@ -175,17 +176,17 @@ class Tasks:
         return task
 
     async def artifact_of(self, run: RunInfo) -> Json:
-        part: Json = {"text": run.raw}  # The listing's, if the code has changed since.
-        failed: list[str] = []
-        with contextlib.suppress(CrewError):
-            options = self._options(run.run_id, run.owner) | {"on_event": None}
+        options = self._options(run.run_id, run.owner) | {"on_event": None}
+        try:
             answer = await self._offer.run(loaded_inputs(run.inputs), options)
-            part = (
-                {"data": answer.value} if isinstance(answer.value, dict) else {"text": answer.text}
-            )
-            failed = list(answer.failed_parts)
-        notes = {"metadata": {"failedParts": failed}} if failed else {}
-        return {"artifactId": "answer", "parts": [part], **notes}
+        except CrewError:  # The code has changed since, which leaves what the listing has.
+            answer = Answer(run.raw + _CUT_SHORT * (len(run.raw) >= _RAW_IN_LISTING))
+        parts: list[Json] = [
+            {"data": answer.value} if isinstance(answer.value, dict) else {"text": answer.text}
+        ]
+        if failed := ", ".join(answer.failed_parts):
+            parts.append({"text": f"\n\nThese parts of the run failed: {failed}."})
+        return {"artifactId": "answer", "parts": parts}
 
     def _lacks_worker(self, run: RunInfo) -> bool:
         return self.state_of(run) == wire.WORKING and run.status != "running"
@@ -234,6 +235,7 @@ class Tasks:
         return {**self._offer.options, "run_id": id, "owner": owner}
 
 
+_CUT_SHORT = "\n\n[Cut short: the agent has changed, and can no longer give the rest.]"
 _WAITING = "The task waits for a person on the server's side. Reply, or ask for it, to check again."
 
 

@@ -320,3 +320,17 @@ def test_with_no_journal_and_no_reviewer_a_task_waits_for_nobody():
     with A2AApp(doubting).serving() as one, A2AApp(Refunding).serving() as other:
         assert "unknown" in answer(rpc(one, "SendMessage", saying("Go.")))["text"]
         assert (state(rpc(other, "SendMessage", saying("Go."))), paid) == ("FAILED", [])
+
+
+def test_an_answer_that_is_not_whole_says_so(journal):
+    def served(*tasks):
+        llm = MockLLM(["x" * 3000, RuntimeError()])
+        return A2AApp(pipeline(llm, *tasks, name="c", fail_fast=False), journal=journal).serving()
+
+    with served("One.", "Two.") as url:
+        assert (
+            RemoteAgent(url).kickoff("Go.").raw.endswith("x\n\nThese parts of the run failed: t2.")
+        )
+    with served("Other.") as url:
+        task = rpc(url, "GetTask", {"id": journal.runs()[0].run_id})
+    assert "x\n\n[Cut short" in answer(task)["text"]
