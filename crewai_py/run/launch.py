@@ -109,6 +109,8 @@ def as_listeners(given: Any, owner: str) -> list[OnEvent]:
 
 def stored_inputs(inputs: Inputs) -> dict[str, Any]:
     """As JSON. Paths are marked, since an output file trusts a path and not text."""
+    if "$paths" in inputs:
+        raise ConfigError("The journal keeps the name '$paths' for itself. Rename that input.")
     try:
         stored = dict(to_json(dict(inputs)))
     except InvalidValue as invalid:

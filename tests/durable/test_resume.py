@@ -286,3 +286,9 @@ def test_deps_stay_out_of_the_journal_and_a_live_input_is_refused_by_name(journa
     crew.kickoff({"day": date(2030, 1, 2)}, run_id="r", deps={"password": "hunter2"})
     assert "On 2030-01-02" in last_told(llm)
     assert "hunter2" not in journal.export("r")
+
+
+def test_no_input_can_pose_as_the_list_of_trusted_paths(journal):
+    crew = pipeline(MockLLM(), "Write {name}.", journal=journal)
+    with pytest.raises(ConfigError, match="Rename that input"):
+        crew.kickoff({"name": "../x", "$paths": ["name"]})
