@@ -16,6 +16,7 @@ from crewai_py.errors import CrewError, ToolError
 from crewai_py.llm.keys import Key, scrub
 from crewai_py.net import NetError, request
 from crewai_py.net.jsonrpc import (
+    INVALID_PARAMS,
     Call,
     Failure,
     Result,
@@ -46,6 +47,10 @@ class A2AError(ToolError):
         super().__init__(message)
         self.unanswered = unanswered
         """The request may have been acted on."""
+
+
+class Unfit(A2AError):
+    """The agent has refused what a request holds."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +122,8 @@ class Client:
                 async for message in messages:
                     if isinstance(message, Failure):
                         told = self.quoted(str(message.error))
-                        raise A2AError(f"{self.name} refused {method}: {told}")
+                        kind = Unfit if message.error.code == INVALID_PARAMS else A2AError
+                        raise kind(f"{self.name} refused {method}: {told}")
                     if not isinstance(message, Result):
                         raise TypeError("a request in place of a result")
                     bare = {"task": message.value} if method.endswith("Task") else message.value

@@ -8,7 +8,7 @@ import json
 from collections.abc import Awaitable, Callable
 
 from crewai_py.a2a import wire
-from crewai_py.a2a.client import A2AError, Client, Endpoint
+from crewai_py.a2a.client import A2AError, Client, Endpoint, Unfit
 from crewai_py.a2a.wire import Json
 from crewai_py.engine.remote import RemoteReply
 from crewai_py.errors import OutcomeUnknown
@@ -45,6 +45,9 @@ class Exchange:
         except A2AError as error:
             if error.unanswered or self._ids:
                 raise OutcomeUnknown(str(error)) from error
+            if isinstance(error, Unfit) and "taskId" in message:  # Its question is still open.
+                ids = {key: message[key] for key in ("taskId", "contextId") if key in message}
+                return RemoteReply(f"{error}\nAnswer again.", json.dumps(ids))
             raise
         return self._reply()
 

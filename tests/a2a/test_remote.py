@@ -271,3 +271,15 @@ def test_a_before_tool_hook_can_edit_or_block_a_message():
             crew.kickoff({"card": "secret"})
     [call] = server.calls()
     assert call["params"]["message"]["parts"] == [{"text": "Card ****."}]
+
+
+def test_an_answer_that_does_not_fit_is_asked_for_again():
+    asked, answers = [], ["5", "a few"]
+
+    def person(request):
+        asked.append(request.text)
+        return Decision(result=answers.pop())
+
+    with A2AApp(Order).serving() as url:
+        assert '"total": 60' in RemoteAgent(url).kickoff("lamps", reviewer=person).raw
+    assert "expected integer" in asked[1]
