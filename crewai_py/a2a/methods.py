@@ -7,11 +7,11 @@ from typing import Any
 
 from crewai_py.a2a import wire
 from crewai_py.a2a.inputs import inputs_in
-from crewai_py.a2a.tasks import Tasks, context_of, ids_of
+from crewai_py.a2a.tasks import OVER_A2A, Tasks, context_of, ids_of
 from crewai_py.a2a.wire import Json
 from crewai_py.errors import ConfigError
 from crewai_py.journal.decisions import Decision, Pending
-from crewai_py.journal.records import RunInfo
+from crewai_py.journal.records import Entry, RunInfo
 from crewai_py.net.jsonrpc import INVALID_PARAMS, METHOD_NOT_FOUND, RPCError
 from crewai_py.offers.base import Offer
 from crewai_py.run.record import digest
@@ -114,18 +114,19 @@ class Methods:
         if message.get("contextId") not in (None, "", context_of(run)):
             raise RPCError("The task is of another context.", code=INVALID_PARAMS)
         sent = f"{message['messageId']} ({digest(message['parts'], length=8)})"
-        by = f"{owner or 'the caller'}, over A2A, in message {sent}"
+        by = f"{owner or 'the caller'}{OVER_A2A}in message {sent}"
         # A reply that is delivered twice must not answer the next request as well.
         entries = await self._tasks.journal.entries_async(run.run_id)
         if not any(e.type == "decision" and e.data["decision"]["by"] == by for e in entries):
-            await self._decide(run, message["parts"], by)
+            await self._decide(run, message["parts"], by, entries)
         return await self._tasks.nudged(await self._tasks.find(owner, run.run_id))
 
-    async def _decide(self, run: RunInfo, parts: list[Json], by: str) -> None:
+    async def _decide(self, run: RunInfo, parts: list[Json], by: str, entries: list[Entry]) -> None:
         self._expect_open(run)
         if run.status == "running":
             raise RPCError("The task is not waiting for input.", code=wire.UNSUPPORTED)
-        if not (pending := self._tasks.question_in(run)):
+        pending = self._tasks.question_in(run)
+        if not (pending and self._tasks.is_known(pending, entries)):
             return
         try:
             decision = _decision_in(parts, pending, by)

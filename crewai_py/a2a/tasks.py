@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, datetime
 from urllib.parse import quote, unquote
 
@@ -25,7 +26,7 @@ from crewai_py.errors import (
 )
 from crewai_py.journal.base import Journal
 from crewai_py.journal.decisions import Pending
-from crewai_py.journal.records import RunInfo
+from crewai_py.journal.records import Entry, RunInfo
 from crewai_py.net.host_exchange import log
 from crewai_py.net.jsonrpc import INTERNAL_ERROR, RPCError
 from crewai_py.offers.base import Answer, Offer
@@ -34,6 +35,9 @@ from crewai_py.run.launch import Inputs, RunOptions, as_listeners, loaded_inputs
 from crewai_py.run.record import digest
 from crewai_py.run.start import _RAW_IN_LISTING
 from crewai_py.run.words import in_words
+
+OVER_A2A = ", over A2A, "
+"""In the `by` of a caller's decision."""
 
 _POLL_SECONDS = 0.5  # For a run that another worker has, or that waits for room.
 _RESUMABLE = ("paused", "interrupted")
@@ -78,6 +82,8 @@ class Tasks:
         self._callers_kinds = callers_kinds(ask_caller)
         self._prefix = f"a2a-{digest(offer.name, length=8)}-"
         self._working: dict[str, _Work] = {}
+        self._shown: deque[str] = deque(maxlen=10_000)
+        """The ids of the latest requests that callers were shown."""
         self._stuck: dict[str, str] = {}
         """Runs that are open in the journal, and the error that keeps this process from them."""
 
@@ -153,6 +159,22 @@ class Tasks:
         """The first request that the caller may answer."""
         return next((each for each in run.pending if each.kind in self._callers_kinds), None)
 
+    def is_known(self, pending: Pending, entries: Sequence[Entry]) -> bool:
+        """Whether the caller's reply is to `pending`. A reply does not say what it answers, and
+        the request that the caller saw may have expired since, or been decided by another."""
+        waiting: dict[str, None] = {}
+        asked = None
+        for entry in entries:
+            data, replied = entry.data, False
+            if entry.type == "pending" and data["pending"]["kind"] in self._callers_kinds:
+                waiting[data["pending"]["id"]] = None
+            elif entry.type == "decision":
+                waiting.pop(data["id"], None)
+                replied = OVER_A2A in data["decision"]["by"]
+            if replied or (data.get("status") == "paused" and not asked):
+                asked = next(iter(waiting), None)
+        return asked in (None, pending.id) or pending.id in self._shown
+
     def state_of(self, run: RunInfo) -> str:
         if run.run_id in self._stuck and run.status in _RESUMABLE:
             return wire.FAILED
@@ -196,8 +218,10 @@ class Tasks:
 
     def _news_of(self, run: RunInfo) -> str:
         if self.state_of(run) == wire.INPUT_REQUIRED:
-            question = self.question_in(run)
-            return in_words(question) if question else _WAITING
+            if not (question := self.question_in(run)):
+                return _WAITING
+            self._shown.append(question.id)
+            return in_words(question)
         if self.state_of(run) == wire.FAILED:  # Only its kind: the text may quote a prompt.
             return (
                 f"The run failed with {run.error.partition(':')[0] or self._stuck.get(run.run_id)}."

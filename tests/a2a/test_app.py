@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from crewai_py import Agent, ConfigError, Flow, tool
+from crewai_py import Agent, ConfigError, Crew, Flow, Task, tool
 from crewai_py.a2a import A2AApp, RemoteAgent
 from crewai_py.flow import start
 from crewai_py.testing import MockLLM, ToolCall
@@ -334,3 +334,17 @@ def test_an_answer_that_is_not_whole_says_so(journal):
     with served("Other.") as url:
         task = rpc(url, "GetTask", {"id": journal.runs()[0].run_id})
     assert "x\n\n[Cut short" in answer(task)["text"]
+
+
+def test_a_yes_approves_no_call_that_the_caller_has_not_seen(journal):
+    refund, paid = refund_tool(requires_approval=True)
+    agents = [Agent(f"A{n}", llm=acting(refund_call(n)), tools=[refund]) for n in (5, 9000)]
+    tasks = [Task("Pay.", name=each.role, agent=each, async_execution=True) for each in agents]
+    crew = Crew(agents, tasks, name="Shop")
+    with A2AApp(crew, journal=journal, ask_caller=True).serving() as url:
+        id = rpc(url, "SendMessage", saying("Go."))["task"]["id"]
+        journal.decide(id, journal.run(id).pending[0], approve=False)
+        task = rpc(url, "SendMessage", saying("yes", taskId=id))["task"]
+        assert ("9000" in said(task), paid) == (True, [])
+        assert state(rpc(url, "SendMessage", saying("yes", taskId=id))) == "COMPLETED"
+    assert paid == [9000]
