@@ -121,3 +121,27 @@ def test_a_flows_model_gains_an_id_is_validated_and_persists(Lamp):
     assert Shop(initial_state=Lamp(price=9)).state.price == 9
     with pytest.raises(ValueError, match="price"):
         Shop().kickoff({"price": "dear"})
+
+
+def test_a_state_may_have_none_for_a_default_and_derive_fields(pydantic, Lamp):
+    class Order(pydantic.BaseModel, extra="allow"):
+        lamp: Lamp = None
+        name: str = ""
+        slug: str = ""
+
+        @pydantic.model_validator(mode="after")
+        def derive(self):
+            self.slug = self.name.lower()
+            return self
+
+    @persist()
+    class Ordering(Flow[Order]):
+        @start()
+        def begin(self):
+            return self.state.lamp, self.state.slug
+
+    assert Ordering().kickoff() == (None, "")
+    flow = Ordering()
+    assert flow.kickoff({"id": "7", "name": "ADA", "more": 1}) == (None, "ada")
+    assert flow.state.more == 1
+    assert Ordering().kickoff({"id": "7"}) == (None, "ada")

@@ -50,18 +50,24 @@ def merge(state: Any, values: Mapping[str, Any]) -> None:
     for name in values.keys() - known:
         no_effect(f"The input {name!r}", f"The state {type(state).__name__} has no such field.")
     if _is_model(state):
-        try:
-            valid = type(state).model_validate({**dict(state), **known})
-        except ValueError as error:
-            raise ConfigError(
-                f"The state {type(state).__name__} cannot take that: {error}"
-            ) from None
-        for name in known:
-            setattr(state, name, getattr(valid, name))
+        if known:
+            _validate_into(state, {**dict(state), **known})
         return
     if dataclasses.is_dataclass(state):
         updated(state, {name: known.pop(name) for name in [*known] if name != "id"})
     vars(state).update(known)
+
+
+def _validate_into(state: Any, values: dict[str, Any]) -> None:
+    kind = type(state)
+    # `outline: Outline = None` is a common field, whose own default would be refused.
+    empty = [n for n, f in kind.model_fields.items() if f.default is None and values[n] is None]
+    try:
+        valid = kind.model_validate({n: v for n, v in values.items() if n not in empty})
+    except ValueError as error:
+        raise ConfigError(f"The state {kind.__name__} cannot take that: {error}") from None
+    for name in {*empty, *valid.model_fields_set}:  # A validator may have set others.
+        (vars(state) if name in vars(state) else state.model_extra)[name] = getattr(valid, name)
 
 
 def id_of(state: Any) -> str:
