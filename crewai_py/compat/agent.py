@@ -8,18 +8,20 @@ from typing import Any, Self
 
 from crewai_py._checks import as_list, expect_count
 from crewai_py.compat import core
+from crewai_py.compat.extensible import Extensible
 from crewai_py.compat.hooks import core_hooks
 from crewai_py.compat.keywords import for_core, merged
 from crewai_py.compat.kickoff import familiar_errors, relays
 from crewai_py.compat.lowering import Lowering
 from crewai_py.compat.models import declared_model
+from crewai_py.compat.notices import no_effect
 from crewai_py.compat.outputs import CrewOutput
 from crewai_py.compat.tools import core_tools, listed
 from crewai_py.llm.base import Prompt
 from crewai_py.run.blocking import run_blocking
 
 
-class Agent(core.Agent):
+class Agent(core.Agent, Extensible):
     """It takes the keywords of `crewai_py.Agent`, and these."""
 
     llm: Any = None
@@ -48,6 +50,9 @@ class Agent(core.Agent):
             expect_count(self.max_retry_limit, "Agent(max_retry_limit=)")
             core_tools(self.tools)  # A mistake shows where it is made.
         self.id = uuid.uuid4()
+        if type(self).execute_task is not Agent.execute_task:
+            no_effect(f"In a crew, {type(self).__name__}.execute_task", "Use hooks or a tool.")
+        self.model_post_init(None)
 
     def copy(self) -> Self:
         made = copy.copy(self)

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from crewai_py._checks import expect
 from crewai_py.compat import core, last_kickoff
+from crewai_py.compat.extensible import Extensible
 from crewai_py.compat.hooks import Hook
 from crewai_py.compat.keywords import for_core, merged
 from crewai_py.compat.kickoff import Kickoff, familiar_errors
@@ -26,7 +27,7 @@ Inputs = Mapping[str, Any]
 _OLD_MEMORIES = ("long", "short", "entity", "entities", "external")
 
 
-class Crew(core.Crew):
+class Crew(core.Crew, Extensible):
     """It takes the keywords of `crewai_py.Crew`, and these."""
 
     process: Any = core.Process.sequential
@@ -51,6 +52,7 @@ class Crew(core.Crew):
                 raise core.ConfigError("A hierarchical crew needs manager_llm= or manager_agent=.")
         self.id = uuid.uuid4()
         self.usage_metrics = self.token_usage = UsageMetrics()
+        self.model_post_init(None)
 
     def copy(self) -> Self:
         """With agents and tasks of its own."""

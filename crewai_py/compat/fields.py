@@ -7,13 +7,13 @@ and defaults, and a plain class does.
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import importlib
 import importlib.util
 import inspect
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from crewai_py.compat.extensible import default_of
 from crewai_py.compat.keywords import idle
 from crewai_py.errors import ConfigError
 
@@ -38,13 +38,9 @@ class _Plain:
         return {name: getattr(self, name) for name in self.model_fields}
 
     def _default(self, name: str) -> Any:
-        default: Any = inspect.getattr_static(self, name, dataclasses.MISSING)
-        if isinstance(default, dataclasses.Field):
-            factory = default.default_factory
-            default = default.default if factory is dataclasses.MISSING else factory()
-        if default is dataclasses.MISSING:
+        if (default := default_of(self, name)) is dataclasses.MISSING:
             raise ConfigError(f"{type(self).__name__}() needs {name}=, which has no default.")
-        return copy.deepcopy(default) if isinstance(default, list | dict | set) else default
+        return default
 
 
 def _base() -> type:

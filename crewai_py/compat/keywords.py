@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from crewai_py._checks import expect
+from crewai_py.compat.extensible import added_fields, take_defaults
 from crewai_py.compat.notices import no_effect
 from crewai_py.project.config import Entry
 
@@ -63,12 +64,14 @@ def for_core(owner: object, core: type, given: Entry) -> Entry:
 
     Those that a subclass of `core` annotates are that subclass's to act on.
     """
-    layers = [each for each in type(owner).__mro__ if each not in core.__mro__]
-    own = {name for each in layers for name in inspect.get_annotations(each)}
+    layer = next(each for each in type(owner).__mro__ if core in each.__bases__)
     defaults = {each.name: each.default for each in dataclasses.fields(core) if each.init}
+    own = {*inspect.get_annotations(layer), *(added_fields(owner) - defaults.keys())}
+    take_defaults(owner)
+    stated = {name: vars(owner).pop(name) for name in vars(owner).keys() & defaults.keys() - own}
     passed = Entry()
     passed.origin = given.origin
-    for name, value in given.items():
+    for name, value in (stated | given).items():
         if value is None or (name in _NO_LIMIT_AT_ZERO and value == 0):
             continue
         if name in defaults and name not in own:

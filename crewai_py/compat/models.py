@@ -9,6 +9,7 @@ from typing import Any
 
 from crewai_py import llm as core
 from crewai_py.compat.events import LLMStreamChunkEvent, crewai_event_bus
+from crewai_py.compat.extensible import Extensible, added_fields, take_defaults
 from crewai_py.compat.keywords import idle
 from crewai_py.compat.langchain import LangChainModel, name_of_model
 from crewai_py.errors import ConfigError, CrewError, ModelError
@@ -83,7 +84,7 @@ class LLMContextLengthExceededError(ModelError):
         return any(sign in message.lower() for sign in signs)
 
 
-class BaseLLM:
+class BaseLLM(Extensible):
     """Subclass it and write `call(messages)`, which returns text."""
 
     model: str = ""
@@ -94,8 +95,11 @@ class BaseLLM:
     stop: Sequence[str] = ()
 
     def __init__(self, model: str = "", temperature: float | None = None, **settings: Any) -> None:
-        self.model, self.temperature = model, temperature
+        take_defaults(self)
+        self.model = model or self.model
+        self.temperature = self.temperature if temperature is None else temperature
         vars(self).update(settings)
+        self.model_post_init(None)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(model={self.model!r})"
@@ -116,20 +120,22 @@ class LLM(BaseLLM):
     def __init__(self, model: str = "", **settings: Any) -> None:
         extra = settings.pop("additional_params", None) or {}
         extra = {**extra, **(settings.pop("extra_body", None) or {})}
-        self.model = model
+        take_defaults(self)
+        self.model = model or self.model
         for given, value in settings.items():
             name = _SPELLINGS.get(given, given)
             if name in _IDLE:
                 idle("LLM", name, value)
             elif value is None:
                 continue
-            elif name in (*_SETTINGS, "model", "provider", "response_format"):
+            elif name in (*_SETTINGS, "model", "provider", "response_format", *added_fields(self)):
                 setattr(self, name, value)
             else:
                 extra[name] = value
         self.additional_params = extra
         if not self.model or not isinstance(self.model, str):
             raise ConfigError('LLM() needs the name of a model, as in model="ollama/qwen3".')
+        self.model_post_init(None)
 
     def call(self, messages: Prompt, *args: Any, **keywords: Any) -> Any:
         """The reply's text; with `response_model=`, an instance of that."""

@@ -10,15 +10,17 @@ from typing import Any
 from crewai_py._checks import as_list
 from crewai_py.compat import core
 from crewai_py.compat.crew import Crew
+from crewai_py.compat.extensible import Extensible
 from crewai_py.compat.keywords import for_core, merged
 from crewai_py.compat.kickoff import Kickoff, familiar_errors
 from crewai_py.compat.models import core_model
+from crewai_py.compat.notices import no_effect
 from crewai_py.compat.tools import core_tools, listed
 
 _SPELLINGS = {"max_retries": "guardrail_max_retries", "response_model": "output_pydantic"}
 
 
-class Task(core.Task):
+class Task(core.Task, Extensible):
     """It takes the keywords of `crewai_py.Task`, and `markdown`."""
 
     tools: Any = None
@@ -37,6 +39,9 @@ class Task(core.Task):
                 self.output_file = _within_folder(self.output_file)
         self.tools, self.id = tools, uuid.uuid4()
         self.guardrails = as_list(given.get("guardrails"), "Task(guardrails=)")
+        if type(self).execute_sync is not Task.execute_sync:
+            no_effect(f"In a crew, {type(self).__name__}.execute_sync", "Use hooks or a callback.")
+        self.model_post_init(None)
 
     def execute_sync(self, agent: Any = None, context: str | None = None, tools: Any = None) -> Any:
         """Run it alone, and return its `TaskOutput`."""

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from crewai_py import flow as core
 from crewai_py.compat import events
+from crewai_py.compat.extensible import Extensible, added_fields, take_defaults
 from crewai_py.compat.flow.lowering import NEVER, marks_of, plain_flow
 from crewai_py.compat.flow.persistence import FlowPersistence, persistence_of
 from crewai_py.compat.flow.plot import plot
@@ -23,24 +24,26 @@ _SETTINGS = ("initial_state", "name", "persistence", "max_method_calls")
 _IDLE = ("tracing", "stream", "memory", "checkpoint", "suppress_flow_events", "input_provider")
 
 
-class Flow(Generic[State]):
+class Flow(Extensible, Generic[State]):
     initial_state: Any = None
     name: Any = None
     persistence: FlowPersistence | None = None
     max_method_calls: int = 100
 
     def __init__(self, persistence: FlowPersistence | None = None, **keywords: Any) -> None:
-        """Keywords that are no settings go into the state."""
+        """Keywords that are neither settings nor the class's own fields go into the state."""
         _refuse_journal(keywords)
+        take_defaults(self)
         self.persistence = persistence or self.persistence
         for name in [*keywords]:
             if name in _IDLE:
                 idle("Flow", name, keywords.pop(name))
-            elif name in _SETTINGS:
+            elif name in (*_SETTINGS, *added_fields(self)):
                 setattr(self, name, keywords.pop(name))
         if keywords:
             with familiar_errors():
                 merge(self.state, keywords)
+        self.model_post_init(None)
 
     @functools.cached_property
     def state(self) -> State:
