@@ -60,8 +60,17 @@ class Lowering:
         return shown
 
     def guardrail(self, rule: Any) -> Any:
-        is_function = callable(rule) and not isinstance(rule, core.Guardrail)
-        return given_as(rule, self.shown) if is_function else rule
+        if not callable(rule) or isinstance(rule, core.Guardrail):
+            return rule
+
+        @functools.wraps(rule, updated=())
+        def check(output: core.TaskOutput, *context: Any) -> Any:
+            match verdict := rule(self.shown(output), *context):
+                case (True, bool() | int() | float() | list() | tuple()):
+                    return True  # In CrewAI such a value does not replace the answer.
+            return verdict
+
+        return check
 
     def model(self, given: Any, retries: int = 2) -> Any:
         crew = self.roster.crew

@@ -349,3 +349,9 @@ def test_a_project_can_move_over_one_class_at_a_time(tmp_path):
         assert told(team.kickoff({"what": "lamps"}, run_id="one")) == ["7"]
         assert team.kickoff(run_id="one").raw == "A."
         assert team.fork("one", at=tasks[1]).raw == "B."
+
+
+@pytest.mark.parametrize("value", [True, 0.9, ["checked"]])
+def test_a_guardrails_score_or_flag_is_not_the_answer(value):
+    checked = task(agent(script("Seven.")), guardrail=lambda output: (True, value))
+    assert crew(checked).kickoff().raw == "Seven."
