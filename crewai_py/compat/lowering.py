@@ -163,6 +163,9 @@ class Lowering:
         return given_as(task.condition, last)
 
     def _callback(self, callback: Callable[..., Any] | None) -> Callable[..., Any]:
+        if callback == getattr(self.roster.crew, "task_callback", None):
+            callback = None  # The crew calls it.
+
         def publish(output: core.TaskOutput, *context: Any) -> Any:
             shown = self.publish(output)
             result = callback and callback(shown, *context)

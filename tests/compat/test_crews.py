@@ -355,3 +355,9 @@ def test_a_project_can_move_over_one_class_at_a_time(tmp_path):
 def test_a_guardrails_score_or_flag_is_not_the_answer(value):
     checked = task(agent(script("Seven.")), guardrail=lambda output: (True, value))
     assert crew(checked).kickoff().raw == "Seven."
+
+
+def test_a_callback_of_both_the_task_and_the_crew_runs_once():
+    heard = []
+    crew(task(agent(script("Seven.")), callback=heard.append), task_callback=heard.append).kickoff()
+    assert [output.raw for output in heard] == ["Seven."]
