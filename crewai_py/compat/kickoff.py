@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from crewai_py.compat.relay import Relay
 from crewai_py.compat.review import review_on_stdin
 from crewai_py.compat.training import training_of
 from crewai_py.run.blocking import run_blocking
+
+TRIGGER_INPUT = "crewai_trigger_payload"
 
 
 class ConfigValueError(core.ConfigError, ValueError):
@@ -38,7 +41,9 @@ def familiar_errors() -> Iterator[None]:
         is_late = getattr(error, "limit", "") == "max_execution_time"
         if not is_late and type(error) is not core.ConfigError:
             raise
-        familiar = (ExecutionTimeout if is_late else ConfigValueError)(*error.args)
+        # Doubled braces are no escape here, as they are none in CrewAI.
+        text = re.sub(r"write \{\{([\w-]+)\}\}", r"write { \1 }", error.args[0])
+        familiar = (ExecutionTimeout if is_late else ConfigValueError)(text, *error.args[1:])
         vars(familiar).update(vars(error))
         raise familiar.with_traceback(error.__traceback__) from error.__cause__
 
@@ -130,6 +135,8 @@ class Kickoff:
 
     def _fill_inputs(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         self.inputs = inputs
+        if TRIGGER_INPUT in inputs.keys() - self._lowering.templates.names:
+            no_effect(f"The input {TRIGGER_INPUT!r}", "Name it in a task's description.")
         return self._lowering.templates.completed(inputs)
 
     def _after(self, output: core.CrewOutput) -> str:

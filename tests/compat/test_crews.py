@@ -361,3 +361,14 @@ def test_a_callback_of_both_the_task_and_the_crew_runs_once():
     heard = []
     crew(task(agent(script("Seven.")), callback=heard.append), task_callback=heard.append).kickoff()
     assert [output.raw for output in heard] == ["Seven."]
+
+
+def test_the_advice_for_braces_works():
+    with pytest.raises(ValueError, match="write { b } to keep"):
+        crew(task(agent(script()), "Fill {a} and {{b}}.")).kickoff({"a": 1})
+    assert crew(task(agent(script("Done.")), "Fill {a} and { b }.")).kickoff({"a": 1}).raw
+
+
+def test_a_triggers_payload_is_not_dropped_in_silence():
+    with pytest.warns(UserWarning, match="crewai_trigger_payload"):
+        crew(task(agent(script("Done.")))).kickoff({"crewai_trigger_payload": "Mail."})

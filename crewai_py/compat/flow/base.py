@@ -14,7 +14,8 @@ from crewai_py.compat.flow.persistence import FlowPersistence, persistence_of
 from crewai_py.compat.flow.plot import plot
 from crewai_py.compat.flow.state import first_state, id_of, merge
 from crewai_py.compat.keywords import idle
-from crewai_py.compat.kickoff import familiar_errors
+from crewai_py.compat.kickoff import TRIGGER_INPUT, familiar_errors
+from crewai_py.compat.notices import no_effect
 from crewai_py.errors import ConfigError
 from crewai_py.run.blocking import run_blocking
 
@@ -87,6 +88,8 @@ class Flow(Extensible, Generic[State]):
         return plot(type(self), filename, show)
 
     def __take(self, inputs: Mapping[str, Any]) -> None:
+        if TRIGGER_INPUT in inputs and isinstance(self.state, dict):  # A model warns by itself.
+            no_effect(f"A step's parameter {TRIGGER_INPUT!r}", "Read it from the state.")
         marked = [type(self), *(getattr(self, name) for name in marks_of(type(self)))]
         store = self.persistence or next(filter(None, map(persistence_of, marked)), None)
         stored = store.load_state(str(inputs["id"])) if store and "id" in inputs else None
