@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import enum
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from crewai_py.compat import core
 from crewai_py.run.outputs import Output
@@ -19,27 +20,51 @@ class OutputFormat(enum.StrEnum):
     RAW = "raw"
 
 
-class UsageMetrics(core.Usage):
+class _Dumps:
+    """What projects call on a pydantic model to have its data."""
+
+    def _data(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return iter(self._data().items())
+
+    def model_dump(
+        self, *, include: Any = None, exclude: Any = None, exclude_none: bool = False, **_: Any
+    ) -> dict[str, Any]:
+        wanted = {n: v for n, v in self if n in (include or [n]) and n not in (exclude or ())}
+        return {n: v for n, v in wanted.items() if v is not None or not exclude_none}
+
+    def model_dump_json(self, *, indent: int | None = None, **options: Any) -> str:
+        return json.dumps(self.model_dump(**options), indent=indent, ensure_ascii=False)
+
+    if not TYPE_CHECKING:  # To a checker it would hide the type of that name.
+        dict = model_dump
+
+
+class UsageMetrics(core.Usage, _Dumps):
     @classmethod
     def of(cls, usage: core.Usage) -> Self:
         return cls(**dataclasses.asdict(usage))
 
-    def model_dump(self) -> dict[str, Any]:
+    def _data(self) -> dict[str, Any]:
         return {"total_tokens": self.total_tokens, **dataclasses.asdict(self)}
 
 
 @dataclass(kw_only=True)
-class _Result(Output):
+class _Result(Output, _Dumps):
     pydantic: Any = None
     json_dict: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, output: Output, as_json: bool = False) -> Self:
         """`as_json` is for a task with `output_json`, whose model only checks the answer."""
-        model = None if as_json else output.pydantic
+        model, data = output.pydantic, output.json_dict
+        if as_json and model is not None:
+            model, data = None, model.model_dump(mode="json")  # By name, and not by alias.
         fields = {each.name: getattr(output, each.name) for each in dataclasses.fields(output)}
         fields["token_usage"] = UsageMetrics.of(output.token_usage)
-        return cls(**fields, pydantic=model, json_dict=output.json_dict if model is None else None)
+        return cls(**fields, pydantic=model, json_dict=data if model is None else None)
 
     def __setattr__(self, name: str, new: Any) -> None:
         # The core looks at `value` to see what a guardrail has made of an answer.
@@ -63,13 +88,10 @@ class _Result(Output):
     def to_dict(self) -> dict[str, Any]:
         return dict(self.json_dict or (self.pydantic.model_dump() if self.pydantic else {}))
 
-    def model_dump(self, **_: Any) -> dict[str, Any]:
+    def _data(self) -> dict[str, Any]:
         shown = ["name", "description", "expected_output", "agent", "raw", "pydantic", "json_dict"]
         data = {name: to_json(getattr(self, name)) for name in shown if hasattr(self, name)}
         return data | {"token_usage": UsageMetrics.of(self.token_usage).model_dump()}
-
-    def model_dump_json(self, *, indent: int | None = None) -> str:
-        return json.dumps(self.model_dump(), indent=indent, ensure_ascii=False)
 
     def __getitem__(self, name: str) -> Any:
         if hasattr(self.pydantic, name):
@@ -92,6 +114,17 @@ class TaskOutput(_Result, core.TaskOutput):
         if self.value is not None:
             self.output_format = OutputFormat("json" if self.pydantic is None else "pydantic")
 
+    @property
+    def raw_output(self) -> str:
+        """An older name, as are the two below."""
+        return self.raw
+
+    @property
+    def exported_output(self) -> Any:
+        return self.pydantic or self.json_dict or self.raw
+
+    result = exported_output
+
 
 @dataclass(kw_only=True)
 class CrewOutput(_Result, core.CrewOutput):
@@ -99,9 +132,9 @@ class CrewOutput(_Result, core.CrewOutput):
     def usage_metrics(self) -> dict[str, Any]:
         return UsageMetrics.of(self.token_usage).model_dump()
 
-    def model_dump(self, **_: Any) -> dict[str, Any]:
+    def _data(self) -> dict[str, Any]:
         tasks = [each.model_dump() for each in self.tasks_output if isinstance(each, TaskOutput)]
-        return super().model_dump() | {"tasks_output": tasks}
+        return super()._data() | {"tasks_output": tasks}
 
 
 class TextOutput(str):

@@ -372,3 +372,13 @@ def test_the_advice_for_braces_works():
 def test_a_triggers_payload_is_not_dropped_in_silence():
     with pytest.warns(UserWarning, match="crewai_trigger_payload"):
         crew(task(agent(script("Done.")))).kickoff({"crewai_trigger_payload": "Mail."})
+
+
+def test_results_give_their_data_as_pydantic_models_and_older_versions_do():
+    result = run(script("Seven."))
+    assert result.token_usage.dict() == dict(result.token_usage) == result.dict()["token_usage"]
+    assert '"successful_requests": 1' in result.token_usage.model_dump_json()
+    assert result.model_dump(include={"raw"}) == {"raw": "Seven."}
+    assert "Seven" not in result.model_dump_json(exclude={"raw", "tasks_output"})
+    (output,) = result.tasks_output
+    assert output.raw_output == output.exported_output == output.result == "Seven."

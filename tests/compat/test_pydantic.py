@@ -145,3 +145,11 @@ def test_a_state_may_have_none_for_a_default_and_derive_fields(pydantic, Lamp):
     assert flow.kickoff({"id": "7", "name": "ADA", "more": 1}) == (None, "ada")
     assert flow.state.more == 1
     assert Ordering().kickoff({"id": "7"}) == (None, "ada")
+
+
+def test_json_dict_has_the_names_of_fields(pydantic):
+    class Stock(pydantic.BaseModel):
+        units_left: int = pydantic.Field(alias="unitsLeft")
+
+    result = crew(task(agent(script('{"unitsLeft": 7}')), output_json=Stock)).kickoff()
+    assert result.json_dict == result.tasks_output[0].json_dict == {"units_left": 7}
