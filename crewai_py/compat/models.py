@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from crewai_py import llm as core
 from crewai_py.compat.events import LLMStreamChunkEvent, crewai_event_bus
 from crewai_py.compat.extensible import Extensible, added_fields, take_defaults
 from crewai_py.compat.keywords import idle
-from crewai_py.compat.langchain import LangChainModel, name_of_model
+from crewai_py.compat.langchain import LangChainModel, from_dicts, name_of_model
 from crewai_py.errors import ConfigError, CrewError, ModelError
 from crewai_py.llm.adapters import as_llm
 from crewai_py.llm.base import Prompt, as_messages
@@ -64,6 +65,7 @@ _IDLE = [
     "project",
     "client_params",
 ]
+_NUMBERS = ("temperature", "top_p", "max_tokens", "seed", "timeout", "max_retries")
 _MAY_PASS = ("server", "unreachable", "timeout", "rate_limit")
 
 
@@ -146,9 +148,8 @@ class LLM(BaseLLM):
     ) -> Any:
         if tools:
             raise ConfigError("LLM.call() takes no tools here. Give them to an Agent.")
-        wanted = response_model or self.response_format
-        schema = Shape(wanted).schema if isinstance(wanted, type) else None
-        request = core.Request(as_messages(messages), output_schema=schema)
+        given = from_dicts(messages) if isinstance(messages, list) else as_messages(messages)
+        request = core.Request(given, output_schema=response_model and Shape(response_model).schema)
         model = _Served(self._client(), self, 0)
         text = await call_directly(model.model, model.complete, request)
         return response_model.model_validate_json(text) if response_model else text
@@ -167,7 +168,7 @@ class LLM(BaseLLM):
 
 
 def _connected(model: str, given: dict[str, Any], extra: dict[str, Any]) -> core.LLM:
-    options = dict(given)
+    options = {name: _number(value) if name in _NUMBERS else value for name, value in given.items()}
     if isinstance(thinking := options.get("thinking"), dict):
         options["thinking"] = thinking.get("budget_tokens") or thinking.get("type") != "disabled"
     kind = core.LLM(model, base_url=options.get("base_url"))
@@ -178,6 +179,13 @@ def _connected(model: str, given: dict[str, Any], extra: dict[str, Any]) -> core
     if extra and isinstance(kind, core.Ollama):
         extra = {"options": extra}
     return core.LLM(model, extra_body=extra, **options)
+
+
+def _number(given: Any) -> Any:
+    """CrewAI reads "0.3", as from the environment."""
+    if isinstance(given, str) and re.fullmatch(r"\d+|\d*\.\d+", given):
+        return float(given) if "." in given else int(given)
+    return given
 
 
 def declared_model(given: Any) -> Any:
@@ -229,6 +237,10 @@ class _Served(core.BaseLLM):
     async def complete(self, request: core.Request) -> core.Reply:
         if getattr(self._source, "stream", None) is True and not request.listener:
             request = dataclasses.replace(request, listener=self._announce)
+        wanted = getattr(self._source, "response_format", None)
+        # With `stop`, tools are called in text, which a schema would rule out.
+        if isinstance(wanted, type) and not (request.output_schema or request.stop):
+            request = dataclasses.replace(request, output_schema=Shape(wanted).schema)
         for _ in range(self._retries):
             try:
                 return await self._model.complete(request)

@@ -1,12 +1,13 @@
 """`LLM`, the default model, and other objects as models."""
 
+import dataclasses
 import types
 
 import pytest
 from crewai import LLM, BaseLLM
 from crewai.events import LLMStreamChunkEvent, crewai_event_bus
 
-from crewai_py import ModelError
+from crewai_py import ConfigError, ModelError
 from tests.compat.helpers import run
 from tests.support.model_server import KEY, error, model_server
 
@@ -111,3 +112,32 @@ def test_a_streaming_model_sends_its_chunks_on_the_bus():
     with model_server(["One two three."]) as server:
         run(LLM(model="x", base_url=server.url, stream=True))
     assert "".join(chunks) == "One two three." and len(chunks) > 1
+
+
+def test_a_response_format_holds_for_an_agent_and_numbers_may_be_text():
+    @dataclasses.dataclass
+    class Stock:
+        units: int
+
+    with model_server(['{"units": 7}']) as server:
+        settings = {"response_format": Stock, "temperature": "0.3", "base_url": f"{server.url}/v1"}
+        run(LLM("openai/fake", api_key="k-123456", **settings))
+    assert server.bodies[0]["temperature"] == 0.3
+    assert "units" in server.bodies[0]["response_format"]["json_schema"]["schema"]["properties"]
+
+
+def test_a_message_may_have_parts():
+    def asking(url):
+        parts = [
+            {"type": "text", "text": "What?"},
+            {"type": "image_url", "image_url": {"url": url}},
+        ]
+        return [{"role": "user", "content": parts}]
+
+    messages = asking("data:image/gif;base64,R0lGODlh")
+    with model_server(["A lamp."]) as server:
+        llm = LLM("openai/fake", api_key="k-123456", base_url=f"{server.url}/v1")
+        assert llm.call(messages) == "A lamp."
+        with pytest.raises(ConfigError, match="image_url"):
+            llm.call(asking("lamp.gif"))
+    assert server.bodies[0]["messages"] == messages
