@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from crewai_py._checks import as_list
-from crewai_py.compat.langchain import as_dict
+from crewai_py.compat.langchain import as_dict, from_dicts
 from crewai_py.compat.roster import Roster
 from crewai_py.compat.tools import snake_case
 from crewai_py.hooks import Hooks
@@ -130,6 +130,8 @@ def core_hooks(roster: Roster, own: Sequence[Hook] = ()) -> list[Hooks]:
 class _Caller:
     def __init__(self, roster: Roster, hooks: Sequence[Hook]) -> None:
         self._roster, self._hooks = roster, hooks
+        self._edits: dict[tuple[str, str], tuple[list[Message], list[Message]]] = {}
+        """For a task and an agent: the last request's messages, and what hooks made of them."""
 
     def before_tool(self, call: ToolCall, run: RunContext[Any]) -> Any:
         context = self._tool_context(call.name, call.arguments, run)
@@ -145,16 +147,21 @@ class _Caller:
 
     def before_model(self, request: Request, run: RunContext[Any]) -> Any:
         context = self._model_context(run)
-        shown = [(as_dict(message), message) for message in request.messages]
+        messages = list(request.messages)
+        sent, edited = self._edits.get((run.task, run.agent), ([], []))
+        if messages[: len(sent)] == sent:  # As in CrewAI, an edit lasts for the conversation.
+            messages[: len(sent)] = edited
+        shown = [(as_dict(message), message) for message in messages]
         context.messages = [each for each, _ in shown]
         context.iterations = sum(message.role == "assistant" for message in request.messages)
         if any(each is False for each in self._results(before_llm_call, context, run)):
             return False
         known = {id(each): message for each, message in shown}  # These keep their calls and images.
         messages = [
-            dataclasses.replace(known.get(id(m)) or Message(m["role"]), content=m["content"])
-            for m in context.messages
+            dataclasses.replace(old, content=new.content) if (old := known.get(id(each))) else new
+            for each, new in zip(context.messages, from_dicts(context.messages), strict=True)
         ]
+        self._edits[run.task, run.agent] = (list(request.messages), messages)
         return dataclasses.replace(request, messages=messages)
 
     def after_model(self, reply: Reply, run: RunContext[Any]) -> str | None:

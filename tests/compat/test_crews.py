@@ -364,7 +364,7 @@ def test_a_callback_of_both_the_task_and_the_crew_runs_once():
 
 
 def test_the_advice_for_braces_works():
-    with pytest.raises(ValueError, match="write { b } to keep"):
+    with pytest.raises(ValueError, match=r"write \{ b \} to keep"):
         crew(task(agent(script()), "Fill {a} and {{b}}.")).kickoff({"a": 1})
     assert crew(task(agent(script("Done.")), "Fill {a} and { b }.")).kickoff({"a": 1}).raw
 

@@ -63,8 +63,8 @@ def test_model_hooks_edit_the_messages_and_the_answer():
     after_llm_call(lambda context: context.response.lower())
     llm = saying("hi")
     assert run(llm, tools=[say]).raw == "done."
-    assert [m.role for m in llm.requests[1].messages[2:]] == ["assistant", "tool", "user"]
-    assert llm.requests[1].messages[2].tool_calls
+    assert [m.role for m in llm.requests[1].messages[2:]] == ["user", "assistant", "tool", "user"]
+    assert llm.requests[1].messages[3].tool_calls
 
 
 def test_a_hook_can_be_registered_and_taken_back():
@@ -162,3 +162,20 @@ def test_a_handler_that_raises_is_logged_and_an_unknown_event_warns(caplog):
     assert run(script("Hi.")).raw == "Hi." and "ZeroDivisionError" in caplog.text
     with pytest.warns(UserWarning, match="MemoryQueryStartedEvent is never sent"):
         crewai_event_bus.on(events.MemoryQueryStartedEvent)(print)
+
+
+def test_an_edit_of_the_messages_lasts_and_copies_keep_their_calls():
+    @before_llm_call
+    def restore(context):
+        if context.iterations == 0:
+            context.messages.insert(1, {"role": "user", "content": "I am Ada."})
+        context.messages[:] = [dict(each) for each in context.messages]
+
+    def hours() -> str:
+        """When the shop opens."""
+        return "Nine."
+
+    llm = script(ToolCall("hours"), "At nine.")
+    run(llm, tools=[hours])
+    assert llm.requests[1].text.count("I am Ada.") == 1
+    assert llm.requests[1].messages[-1].answers.name == "hours"
