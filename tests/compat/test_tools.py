@@ -199,3 +199,9 @@ def test_code_never_runs_without_docker(monkeypatch):
     with pytest.raises(ToolError, match=r"(?i)docker"):
         interpreter.run(code="open('ran', 'w')", libraries_used=[])
     assert not Path("ran").exists()
+
+
+def test_overwrite_as_the_text_false_keeps_the_file():
+    FileWriterTool().run(filename="a.txt", content="First.")
+    assert "Error" in FileWriterTool()._run("a.txt", "Second.", overwrite="False")
+    assert FileReadTool().run(file_path="a.txt") == "First."

@@ -54,8 +54,9 @@ class FileWriterTool(BaseTool):
     ) -> str:
         path = str(Path(directory or ".", filename))
         root, name = root_for(path, self.base_dir)
+        replace = str(overwrite).lower() in ("true", "yes", "1")  # It was once given as text.
         try:
-            core.FileWriteTool(root, overwrite=bool(overwrite)).run(name, content)
+            core.FileWriteTool(root, overwrite=replace).run(name, content)
         except ToolError as error:
             return f"Error: {error}"
         return f"Content successfully written to {filename}"
