@@ -45,6 +45,10 @@ class EntityMemory(_Retired):
     pass
 
 
+class KnowledgeConfig(_Retired):
+    pass
+
+
 class RAGStorage(_Retired):
     pass
 

@@ -76,6 +76,7 @@ _MODULES: dict[str, dict[str, str]] = {
         "CSVKnowledgeSource JSONKnowledgeSource ExcelKnowledgeSource PDFKnowledgeSource "
         "CrewDoclingSource"
     },
+    r"crewai\.knowledge\.knowledge_config": {".memory": "KnowledgeConfig"},
     rf"crewai\.memory(\.(long_term|short_term|entity){_PART}?)?": {
         ".memory": "LongTermMemory ShortTermMemory EntityMemory"
     },
@@ -97,7 +98,7 @@ _MODULES: dict[str, dict[str, str]] = {
         ".toolkit.files": "FileReadTool FileWriterTool DirectoryReadTool",
         ".toolkit.rag": "RagTool WebsiteSearchTool PDFSearchTool CSVSearchTool TXTSearchTool "
         "DOCXSearchTool JSONSearchTool MDXSearchTool DirectorySearchTool",
-        ".toolkit.web": "SerperDevTool ScrapeWebsiteTool BraveSearchTool",
+        ".toolkit.web": "SerperDevTool SerperScrapeWebsiteTool ScrapeWebsiteTool BraveSearchTool",
     },
 }
 
@@ -119,6 +120,8 @@ _INSTEAD = {
     r"\.mcp": "Pass tool_filter= a list of names, or a function of the tool's definition.",
     r"\.llms": 'Use LLM(model="provider/name").',
     r"\.telemetry": "Nothing is sent anywhere, so remove the code that turns it off.",
+    r"(?i)pipeline": "Kick the crews off in the steps of a Flow.",
+    r"\.a2a": "Use crewai_py.a2a.RemoteAgent to call an agent, and A2AApp to serve one.",
     r"\.cli": "There is no command line. Call the crew's methods.",
     "": "The page docs/migration.md lists what there is.",
 }
@@ -143,5 +146,5 @@ def slip(name: str, choices: dict[str, str] | None) -> str:
     """The name that was probably meant. Tools' names are alike, so it must be very close."""
     import difflib
 
-    nearest = difflib.get_close_matches(name, choices or (), n=1, cutoff=0.85)
+    nearest = difflib.get_close_matches(name, choices or (), n=1, cutoff=0.9)
     return suggestion(name, nearest) if nearest else ""

@@ -382,3 +382,10 @@ def test_results_give_their_data_as_pydantic_models_and_older_versions_do():
     assert "Seven" not in result.model_dump_json(exclude={"raw", "tasks_output"})
     (output,) = result.tasks_output
     assert output.raw_output == output.exported_output == output.result == "Seven."
+
+
+def test_a_knowledge_config_can_be_passed():
+    from crewai.knowledge.knowledge_config import KnowledgeConfig
+
+    with pytest.warns(UserWarning, match="knowledge_config"):
+        agent(script(), knowledge_config=KnowledgeConfig(results_limit=30))

@@ -18,6 +18,7 @@ from crewai_tools import (
     RagTool,
     ScrapeWebsiteTool,
     SerperDevTool,
+    SerperScrapeWebsiteTool,
     WebsiteSearchTool,
 )
 
@@ -140,6 +141,13 @@ def test_serper(monkeypatch):
             search.run(search_query="bees")
     sent = server.requests[0]
     assert (sent.json, sent.headers["x-api-key"]) == ({"q": "bees", "num": 2, "gl": "no"}, "k-123")
+
+
+def test_serper_reads_a_page(monkeypatch):
+    monkeypatch.setenv("SERPER_API_KEY", "k-123")
+    with serve(Response(json={"text": "Bees."})) as server:
+        assert SerperScrapeWebsiteTool(base_url=server.url).run(url="bees.test") == "Bees."
+    assert server.requests[0].json == {"url": "bees.test", "includeMarkdown": True}
 
 
 def test_brave(monkeypatch):

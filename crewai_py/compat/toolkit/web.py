@@ -29,25 +29,39 @@ class SerperDevTool(BaseTool):
     locale: str | None = ""
 
     def _run(self, search_query: str) -> dict[str, Any]:
-        if not (key := os.environ.get("SERPER_API_KEY", "").strip()):
-            raise ToolError("The search needs a key. Set SERPER_API_KEY.")
         where = {"gl": self.country, "location": self.location, "hl": self.locale}
         query = {"q": search_query, "num": self.n_results} | {k: v for k, v in where.items() if v}
-        reply = run_blocking(self._post(query, key))
+        reply = run_blocking(_ask_serper(f"{self.base_url.rstrip('/')}/{self.search_type}", query))
         hits = "news" if self.search_type == "news" else "organic"
         return reply | {hits: (reply.get(hits) or [])[: self.n_results]}
 
-    async def _post(self, query: dict[str, Any], key: str) -> dict[str, Any]:
-        url, body = f"{self.base_url.rstrip('/')}/{self.search_type}", json.dumps(query).encode()
-        headers = {"x-api-key": key, "content-type": "application/json"}
-        try:
-            async with net.request("POST", url, headers=headers, body=body, timeout=30) as response:
-                text = (await response.read()).decode(errors="replace").replace(key, "[key]")
-            if response.status != 200:
-                raise ToolError(f"The search failed with HTTP {response.status}: {excerpt(text)}")
-            return dict(json.loads(text))
-        except (net.NetError, ValueError, TypeError) as error:
-            raise ToolError(f"The search failed. {error}") from error
+
+class SerperScrapeWebsiteTool(BaseTool):
+    name: str = "serper_scrape_website"
+    description: str = "Read a web page as text."
+    base_url: str = "https://scrape.serper.dev"
+
+    def _run(self, url: str, include_markdown: bool = True) -> str:
+        query = {"url": url, "includeMarkdown": include_markdown}
+        reply = run_blocking(_ask_serper(self.base_url, query))
+        return str(reply.get("text", reply))
+
+
+async def _ask_serper(url: str, query: dict[str, Any]) -> dict[str, Any]:
+    if not (key := os.environ.get("SERPER_API_KEY", "").strip()):
+        raise ToolError("Serper needs a key. Set SERPER_API_KEY.")
+    headers, body = (
+        {"x-api-key": key, "content-type": "application/json"},
+        json.dumps(query).encode(),
+    )
+    try:
+        async with net.request("POST", url, headers=headers, body=body, timeout=30) as response:
+            text = (await response.read()).decode(errors="replace").replace(key, "[key]")
+        if response.status != 200:
+            raise ToolError(f"Serper failed with HTTP {response.status}: {excerpt(text)}")
+        return dict(json.loads(text))
+    except (net.NetError, ValueError, TypeError) as error:
+        raise ToolError(f"Serper failed. {error}") from error
 
 
 class BraveSearchTool(BaseTool):
