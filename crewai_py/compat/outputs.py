@@ -59,9 +59,11 @@ class _Result(Output, _Dumps):
     @classmethod
     def of(cls, output: Output, as_json: bool = False) -> Self:
         """`as_json` is for a task with `output_json`, whose model only checks the answer."""
-        model, data = output.pydantic, output.json_dict
+        model: Any = output.pydantic
+        data = output.json_dict
         if as_json and model is not None:
-            model, data = None, model.model_dump(mode="json")  # By name, and not by alias.
+            data = model.model_dump(mode="json")  # By name, and not by alias.
+            model = None
         fields = {each.name: getattr(output, each.name) for each in dataclasses.fields(output)}
         fields["token_usage"] = UsageMetrics.of(output.token_usage)
         return cls(**fields, pydantic=model, json_dict=data if model is None else None)

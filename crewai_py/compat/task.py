@@ -36,7 +36,7 @@ class Task(core.Task, Extensible):
             super().__init__(*args, config=passed)
             core_tools(tools)  # A mistake shows where it is made.
             if isinstance(self.output_file, str):
-                self.output_file = _within_folder(self.output_file)
+                self.output_file = _within_folder(self.output_file.strip())
         self.tools, self.id = tools, uuid.uuid4()
         self.guardrails = as_list(given.get("guardrails"), "Task(guardrails=)")
         if type(self).execute_sync is not Task.execute_sync:

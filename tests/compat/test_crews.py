@@ -389,3 +389,8 @@ def test_a_knowledge_config_can_be_passed():
 
     with pytest.warns(UserWarning, match="knowledge_config"):
         agent(script(), knowledge_config=KnowledgeConfig(results_limit=30))
+
+
+def test_the_line_break_of_a_yaml_block_is_no_part_of_a_files_name(tmp_path):
+    crew(task(agent(script("Seven.")), output_file="count.md\n")).kickoff()
+    assert (tmp_path / "project/count.md").read_text() == "Seven."
