@@ -14,6 +14,15 @@ F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
 
 
+class Declaration:
+    """A class that checks its own keywords."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> dict[str, Any]:
+        """As a field of a user's model, it is taken as it is, and not looked into."""
+        return {"type": "is-instance", "cls": cls}
+
+
 def suggestion(name: str, choices: Collection[str]) -> str:
     """A sentence that offers the nearest of `choices`, or else all of them."""
     import difflib

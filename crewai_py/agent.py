@@ -17,7 +17,7 @@ from crewai_py._checks import (
     expect_positive,
     expect_text,
 )
-from crewai_py._keywords import strict_keywords, takes_config
+from crewai_py._keywords import Declaration, strict_keywords, takes_config
 from crewai_py.agentic import AgenticLoop
 from crewai_py.guardrails import GuardrailLike
 from crewai_py.hooks import Hooks
@@ -52,7 +52,7 @@ class MessageOptions(RunOptions, total=False):
 @takes_config
 @strict_keywords
 @dataclass(eq=False, repr=False)
-class Agent:
+class Agent(Declaration):
     """A declaration, with no state: any number of tasks, crews and runs may share one."""
 
     role: str = ""
@@ -68,7 +68,7 @@ class Agent:
     tools: Sequence[Any] = ()
     """Tools or plain functions."""
     mcps: Sequence[ToolSource] = ()
-    """MCP servers, whose tools it has in every task. Each run connects and closes by itself."""
+    """MCP servers, whose tools join its own. Each run connects and closes by itself."""
     tool_mode: str = "auto"
     """How tools are called: "native", "react" (in text), or "auto" (native where it works)."""
     memory: MemoryLike = None

@@ -15,7 +15,7 @@ from crewai_py._checks import (
     expect_instance,
     expect_text,
 )
-from crewai_py._keywords import strict_keywords, takes_config
+from crewai_py._keywords import Declaration, strict_keywords, takes_config
 from crewai_py.agent import Agent
 from crewai_py.agentic import AgenticLoop
 from crewai_py.errors import ConfigError
@@ -29,7 +29,7 @@ from crewai_py.tools.base import as_tools
 @takes_config
 @strict_keywords
 @dataclass(eq=False, repr=False)
-class Task:
+class Task(Declaration):
     """A declaration, with no state: any number of crews and runs may share one.
 
     `{names}` in its description, expected output, output file and images are filled from the

@@ -7,15 +7,12 @@ import dataclasses
 import inspect
 from typing import Any
 
+from crewai_py._keywords import Declaration
 
-class Extensible:
+
+class Extensible(Declaration):
     def model_post_init(self, context: Any, /) -> None:
         """Called when the constructor has finished."""
-
-    @classmethod
-    def __get_pydantic_core_schema__(cls, *_: Any) -> dict[str, Any]:
-        """So that a tool or a state can have a field of this class."""
-        return {"type": "is-instance", "cls": cls}
 
 
 def added_fields(owner: object) -> list[str]:

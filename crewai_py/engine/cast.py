@@ -48,8 +48,12 @@ class Worker:
     knowledge: Sequence[Knowledge]
     memory_scope: str = ""
     recall_tools: Sequence[Tool] = ()
-    """Those of its memory and knowledge. It has them in every task, like the next."""
+    """Those of its memory and knowledge. It has them even where a task has its own tools."""
     source_tools: Sequence[Tool] = ()
+
+    @property
+    def tools(self) -> Sequence[Tool]:
+        return [*self.agent.tools, *self.source_tools]
 
     def step(self, parent: Step, kind: StepKind, name: str, **scope: Any) -> Step:
         """A step in which this agent works. Pass it to `work` when its turn comes."""
@@ -97,7 +101,7 @@ class Job:
     output_file: Path | None
 
     def tools_of(self, worker: Worker) -> Sequence[Tool]:
-        return worker.agent.tools if self.tools is None else self.tools
+        return worker.tools if self.tools is None else self.tools
 
     def loop_of(self, worker: Worker) -> AgenticLoop | None:
         return self.loop or worker.agent.loop

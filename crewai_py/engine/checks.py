@@ -150,7 +150,7 @@ async def _evaluate(
             expected_output=output.expected_output,
             answer=output.raw,
         )
-        tools = [*loop.evaluator.tools, *evaluator.source_tools] if loop.evaluator else ()
+        tools = evaluator.tools if loop.evaluator else ()
         evaluation = await ask_for(
             step, evaluator, question, shape_of(Evaluation), "evaluate", tools
         )

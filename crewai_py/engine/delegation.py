@@ -35,7 +35,7 @@ def toolbox_for(
     Nobody in the chain is offered as a coworker, so there are no cycles.
     """
     worker = chain[-1]
-    tools = [*tools, *worker.source_tools, *worker.recall_tools]
+    tools = [*tools, *worker.recall_tools]
     if worker.agent.allow_delegation and len(chain) <= team.max_delegation_depth:
         coworkers = [each for each in team.coworkers if each not in chain]
         if coworkers:
@@ -87,9 +87,9 @@ class Delegate(AgentTool):
             return await delegation.commit_failure(_KEEP_FAILURE, Outcome(told, failed=True), error)
 
     async def _work(self, coworker: Worker, brief: Brief, step: Step) -> Outcome:
-        step.compare(lambda: coworker.given(coworker.agent.tools))
+        step.compare(lambda: coworker.given(coworker.tools))
         chain = [*self._chain, coworker]
-        toolbox = toolbox_for(self._team, chain, coworker.agent.tools, self._memory)
+        toolbox = toolbox_for(self._team, chain, coworker.tools, self._memory)
         brief = await informed(step, coworker, brief)
         feed = feed_for(step, coworker, aside=True)
         answer = await AgentLoop(step, coworker, brief, "delegation", toolbox, feed).answer()

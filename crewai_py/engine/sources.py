@@ -27,6 +27,12 @@ async def connect(step: Step, team: Team, jobs: Sequence[Job], closing: AsyncExi
     for worker in workers:
         offered = [(source, tool) for source in worker.agent.mcps for tool in tools[source]]
         worker.source_tools = _told_apart(offered, _taken_names(worker, jobs))
+        names = Counter((source.name, tool.name) for source, tool in offered)
+        if step.scope.record and (twins := [name for (name, _), n in names.items() if n > 1]):
+            step.warn(
+                f"Two servers are named {twins[0]!r}, so a resume can tell their tools apart only "
+                "by their order. Give each its own name=."
+            )
 
 
 async def _tools_of(source: ToolSource, parent: Step, closing: AsyncExitStack) -> Sequence[Tool]:

@@ -169,7 +169,7 @@ class Casting:
             from crewai_py.llm.defaults import default_llm
 
             model = default_llm()
-        return model or _NoModel(agent.role.strip())
+        return model or _NoModel(agent)
 
     def _with_judges(self, rules: Sequence[Any]) -> list[tuple[Guardrail, BaseLLM | None]]:
         guardrails = as_guardrails([rule for rule in rules if rule is not None], "guardrails=")
@@ -177,6 +177,8 @@ class Casting:
 
     def _check_tools(self, task: Task, agent: Agent) -> None:
         tools = agent.tools if task.tools is None else task.tools
+        if tools and agent._remote and task.agent is agent:
+            raise ConfigError(f"{task!r} has tools, which its remote agent cannot use. Drop them.")
         names = [tool.spec.name for tool in tools]  # Making a spec checks the signature.
         if agent.allow_delegation and DELEGATE in names:
             raise ConfigError(
@@ -199,8 +201,8 @@ class _NoModel(BaseLLM):
 
     native_tools = True
 
-    def __init__(self, role: str) -> None:
-        self._role = role
+    def __init__(self, agent: Agent) -> None:
+        self._role, self._is_remote = agent.role.strip(), agent._remote
 
     async def complete(self, request: Request) -> Reply:
         raise self._error()
@@ -209,6 +211,11 @@ class _NoModel(BaseLLM):
         raise self._error()
 
     def _error(self) -> ConfigError:
+        if self._is_remote:
+            return ConfigError(
+                f"The remote agent {self._role!r} only does tasks. To manage, plan or judge in "
+                "its place, the crew needs a model: Crew(llm=) or Guardrail(llm=)."
+            )
         return ConfigError(
             f'The agent {self._role!r} has no model. Give it one, as in llm="ollama/qwen3", or '
             "set MODEL or a key such as OPENAI_API_KEY. In tests, use crewai_py.testing.MockLLM."

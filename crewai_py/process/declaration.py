@@ -18,6 +18,7 @@ from crewai_py._checks import (
     expect_instance,
     expect_text,
 )
+from crewai_py._keywords import Declaration
 from crewai_py.agent import Agent
 from crewai_py.errors import ConfigError
 from crewai_py.guardrails import GuardrailLike, as_guardrails
@@ -45,7 +46,7 @@ class Process(enum.StrEnum):
 
 
 @dataclass(eq=False, repr=False)
-class CrewDeclaration:
+class CrewDeclaration(Declaration):
     agents: Sequence[Agent] = ()
     """Those that tasks name are part of the crew even when they are not listed."""
     tasks: Sequence[Task] = ()

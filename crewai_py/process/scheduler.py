@@ -184,8 +184,7 @@ class Scheduler:
         """What a task that the journal restored whole would have left behind by running."""
         traces = with_findings(output, step).tool_traces
         for worker in self.team.workers.values() if traces else ():
-            tools = [*worker.agent.tools, *job.tools_of(worker), *worker.source_tools]
-            memory.relearn(traces, worker.role, tools)
+            memory.relearn(traces, worker.role, [*worker.tools, *job.tools_of(worker)])
         if output.status == "completed" and (feed := feed_for(step, self._owner(job), aside=False)):
             feed.settle(output.raw)
 

@@ -207,6 +207,7 @@ async def _claim(step: Step, launch: Launch) -> Record:
         record = Record(journal, None, for_tests=True)
     step.rescope(record=record, nonce=record.header["nonce"])
     step.content["header"] = header
+    step.replayed = record.writer.read_only and not record.rehearsal
     return record
 
 

@@ -283,3 +283,13 @@ def test_an_answer_that_does_not_fit_is_asked_for_again():
     with A2AApp(Order).serving() as url:
         assert '"total": 60' in RemoteAgent(url).kickoff("lamps", reviewer=person).raw
     assert "expected integer" in asked[1]
+
+
+def test_what_a_remote_agent_cannot_do_is_said_before_it_is_called():
+    with peer() as (server, far):
+        with pytest.raises(ConfigError, match="cannot use"):
+            Crew([far], [Task("Go.", agent=far, tools=[frame])]).kickoff()
+        others = [Agent(role, llm=MockLLM()) for role in "AB"]
+        with pytest.raises(ConfigError, match=r"Crew\(llm=\)"):
+            Crew(others, [Task("Go.")], process="hierarchical", manager_agent=far).kickoff()
+    assert server.requests == []

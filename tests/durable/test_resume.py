@@ -292,3 +292,10 @@ def test_no_input_can_pose_as_the_list_of_trusted_paths(journal):
     crew = pipeline(MockLLM(), "Write {name}.", journal=journal)
     with pytest.raises(ConfigError, match="Rename that input"):
         crew.kickoff({"name": "../x", "$paths": ["name"]})
+
+
+def test_every_event_of_a_finished_run_says_that_it_is_replayed(journal):
+    crew, events = pipeline(MockLLM(["Done."]), "Go.", journal=journal), []
+    crew.kickoff(run_id="r")
+    crew.kickoff(run_id="r", on_event=events.append)
+    assert [event.replayed for event in events] == [True] * 4

@@ -192,3 +192,11 @@ def test_listed_tools_work_as_plain_tools():
         tools = MCPServerHTTP(http.url, tool_filter=["add"]).list_tools()
         result = Agent("Clerk", llm=MockLLM([ADD, "5"]), tools=tools).kickoff("Add.")
     assert outputs(result) == ["5"]
+
+
+def test_a_tasks_own_tools_replace_a_servers_and_namesakes_are_pointed_out(children, tmp_path):
+    agent = agent_of([children.server(name="s", tool_filter=["add"]) for _ in range(2)], "Done.")
+    with SQLiteJournal(tmp_path / "runs.db") as journal:
+        result = Crew([agent], [Task("Only think.", tools=[])], journal=journal).kickoff()
+    assert list(offered(agent)) == []
+    assert "Give each its own name=" in result.warnings[0]

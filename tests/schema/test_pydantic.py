@@ -8,6 +8,7 @@ from typing import Annotated, Literal, TypeVar
 
 import pytest
 
+from crewai_py import Agent
 from crewai_py.errors import ConfigError
 from crewai_py.schema import Field, InvalidValue, Shape, to_json
 
@@ -132,3 +133,11 @@ def test_typing_extensions_work():
     assert Shape(Row).schema["required"] == ["days"]
     given = {"days": ["0001-01-01"], "deep": [["1"]]}
     assert Shape(Row).load(given) == {"days": [date.min], "deep": [[1]]}
+
+
+def test_a_declaration_can_be_a_field_of_a_model(pydantic):
+    class Settings(pydantic.BaseModel):
+        agent: Agent
+
+    agent = Agent("Clerk")
+    assert Settings(agent=agent).agent is agent
