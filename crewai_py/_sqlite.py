@@ -43,7 +43,9 @@ def open_file(path: Path, kind: FileKind, timeout: float) -> sqlite3.Connection:
     # descriptor of it would drop the locks of this process's other connections.
     with _creating, contextlib.suppress(FileExistsError):
         path.touch(0o600, exist_ok=False)
-    db = _Connection(path, timeout=timeout, isolation_level=None, check_same_thread=False)
+    db = sqlite3.connect(
+        path, timeout=timeout, isolation_level=None, check_same_thread=False, factory=_Connection
+    )
     try:
         empty = _is_empty(db, path, kind)
         db.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")

@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 
 import pytest
 
@@ -37,3 +38,9 @@ def _forbid_skipping_in_ci(report):
     if report.skipped and os.environ.get("CI"):
         report.outcome = "failed"
         report.longrepr = f"CI must provide what this test needs: {report.longrepr}"
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, and so would the children that tests send it to."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
