@@ -5,9 +5,8 @@ import sys
 import zipfile
 
 listing = subprocess.check_output(["git", "ls-files", "crewai_py"], text=True)
-sources = {name for name in listing.splitlines() if name.endswith(".py")}
 with zipfile.ZipFile(sys.argv[1]) as wheel:
     packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
 
-if wrong := packed ^ {*sources, "crewai_py/py.typed"}:
+if wrong := packed ^ set(listing.splitlines()):
     sys.exit(f"Missing from the wheel, or stray in it: {', '.join(sorted(wrong))}")

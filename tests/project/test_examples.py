@@ -27,7 +27,13 @@ def assert_refused(done, cause):
     assert cause in last
 
 
-@pytest.mark.parametrize("name", sorted({p.stem for p in EXAMPLES.glob("*.py")} - {"report"}))
+EVERYDAY = ["ask_documents", "everyday_tools", "refund"]
+OTHERS = sorted({path.stem for path in EXAMPLES.glob("*.py")} - {"report", *EVERYDAY})
+
+
+@pytest.mark.parametrize(
+    "name", EVERYDAY + [pytest.param(name, marks=pytest.mark.slow) for name in OTHERS]
+)
 def test_every_example_runs_with_no_model_and_leaves_nothing_behind(name, tmp_path):
     done = python("-m", f"examples.{name}", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
