@@ -85,6 +85,8 @@ class Prompts:
         "{result}\n\n(You already made this same call, with this same result. "
         "Use it, or try something else.)"
     )
+    recap: str = "You already called {name} with {arguments}, and the result was: {result}"
+    recap_end: str = "Use what you have to give your answer."
     cut: str = "[... {count} characters cut ...]"
     steps_dropped: str = "[Earlier steps are left out to save room. You already called: {calls}.]"
 

@@ -28,6 +28,7 @@ from crewai_py.schema import InvalidValue, Shape
 
 MAX_MISSES = 3  # Replies in a row with nothing to act on.
 MAX_SHRINKS = 8
+_STUCK_REPEATS = 3
 _PROMPT_SHARE = 0.8  # Of a context window; the rest is for the reply and for a wrong estimate.
 _IMAGE_FAULTS = ("bad_request", "server", "overflow")  # How models that cannot see refuse.
 
@@ -59,7 +60,7 @@ class AgentLoop:
         self._room: int | None = None
         """The characters that the transcript may take, once the model has refused more."""
         self._warnings: set[str] = set()
-        self._replayed = False
+        self._replayed = self._is_stuck = self._was_stuck = False
         setting = (worker.system, brief.description, brief.expected_output, brief.instructions)
         self._told = [text for text in setting if text]
         """Since the last turn, apart from what other entries of the journal hold."""
@@ -199,6 +200,10 @@ class AgentLoop:
     async def _turn(self, schema: Schema | None, tools: bool) -> Turn:
         step = self._step.child("llm_call")
         step.name, step.attrs["purpose"] = self._worker.llm.model, self._purpose
+        repeats = self._toolbox.repeats
+        # With tools on it is tried once, since an agent that polls is right to repeat itself.
+        self._is_stuck = repeats >= _STUCK_REPEATS and not self._was_stuck if tools else repeats > 0
+        self._was_stuck |= self._is_stuck
         try:
             ask = functools.partial(self._ask, schema=schema, tools=tools)
             turn = await step.gate(ask, KEEP_TURN)
@@ -246,7 +251,7 @@ class AgentLoop:
             self._feed.begin_reply(react=isinstance(self._codec, ReactCodec))
         specs = offered or self._toolbox.everything()
         request = Request(
-            self._transcript.messages(),
+            self._transcript.recap() if self._is_stuck else self._transcript.messages(),
             tools=specs,
             tool_choice="none" if specs and not offered else "auto",
             # Some servers stop calling tools when they are given a schema as well.

@@ -55,6 +55,8 @@ class Toolbox:
         }
         self._seen: dict[tuple[str, str], str] = {}
         self.used = False
+        self.repeats = 0
+        """How many calls in a row have been repeats, with the same results."""
 
     def offered(self) -> list[ToolSpec]:
         return [spec for tool, spec in self._specs if tool.name not in self._memory.in_doubt]
@@ -183,6 +185,7 @@ class Toolbox:
             await notify(step, self._worker.step_callback, trace)
         key = (call.name, as_json(sorted(call.arguments.items())))
         repeated, self._seen[key] = self._seen.get(key) == outcome.text, outcome.text
+        self.repeats = self.repeats + 1 if repeated else 0
         if repeated and not outcome.final:
             text = render(self._worker.prompts.tool_repeated, result=outcome.text)
             outcome = dataclasses.replace(outcome, text=text)

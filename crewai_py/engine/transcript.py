@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from crewai_py.engine.codecs import joined
+from crewai_py.engine.codecs import as_json, joined
 from crewai_py.llm.images import Image
 from crewai_py.llm.messages import Message
 from crewai_py.prompts import Prompts, render
@@ -56,6 +56,20 @@ class Transcript:
         history = [self._shortened(message) for message in self._history]
         turns = [self._shortened(message) for turn in self._turns for message in turn]
         return joined([*system, *history, self._task_message(), *turns])
+
+    def recap(self) -> list[Message]:
+        """With the calls told in prose. A small model copies a call that it sees itself make."""
+        messages: list[Message] = []
+        told = ""
+        for message in self.messages():
+            if call := message.answers:
+                values = {"name": call.name, "arguments": as_json(call.arguments)}
+                line = render(self._prompts.recap, result=message.content, **values)
+                if not (told and line.startswith(told)):  # A repeat only adds a note to the result.
+                    messages.append(Message("user", told := line))
+            elif not message.tool_calls:
+                messages.append(message)
+        return joined([*messages, Message("user", render(self._prompts.recap_end))])
 
     def drop_tool_images(self) -> bool:
         """True if there were any."""

@@ -218,3 +218,15 @@ def test_the_mock_fails_on_an_unscripted_call_and_reports_unused_replies():
     assert llm.call("Hi") == "one"
     with pytest.raises(AssertionError, match="two"):
         llm.assert_finished()
+
+
+@pytest.mark.parametrize(("max_iter", "runs"), [(25, 4), (2, 2)])
+def test_a_model_that_copies_its_own_call_is_shown_the_result_without_it(max_iter, runs):
+    def copycat(request):
+        seen = any(message.tool_calls for message in request.messages)
+        return ADD if seen or "result was" not in request.text else request.messages[-1].content
+
+    tools, calls = spied_tools()
+    crew = crew_of(MockLLM(copycat, native_tools=True), tools, agent={"max_iter": max_iter})
+    assert crew.kickoff().raw.count('called add with {"a": 1, "b": 2}, and the result was: 3') == 1
+    assert len(calls) == runs
