@@ -16,7 +16,7 @@ from pathlib import Path
 if not __package__:  # Run as a file, in a clone that is not installed.
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from crewai_py import Agent, BaseLLM, Crew, CrewError, Hooks, ModelError, Task, TaskOutput
+from crewai_py import Agent, BaseLLM, Crew, CrewError, Hooks, ModelError, Task, TaskOutput, tool
 from crewai_py.llm import Ollama, Request, default_llm
 from crewai_py.testing import MockLLM, ToolCall
 from crewai_py.tools import FileReadTool
@@ -45,41 +45,52 @@ def report_crew(file: Path, llm: BaseLLM) -> Crew:
         listed = ", ".join(f"{word} ({count})" for word, count in common.most_common(5))
         return f"{lines} lines with text, {len(words)} words. Most common: {listed or 'none'}."
 
-    read_file = FileReadTool(file.parent, max_chars=8_000)
-    analyst = Agent(role="Analyst", goal="Measure files", tools=[count_words], max_iter=5)
-    writer = Agent(role="Writer", goal="Write short, true reports", tools=[read_file], max_iter=5)
+    def read_file(path: str) -> str:
+        """Read the text of a file."""
+        return FileReadTool(file.parent, max_chars=8_000)(path)
+
+    # Small models do best with one thing to do at a time, so each result is a task's whole answer.
+    count, read = (tool(each, result_as_answer=True) for each in (count_words, read_file))
+    analyst = Agent(role="Analyst", goal="Measure files", tools=[count], max_iter=5)
+    writer = Agent(role="Writer", goal="Report on files", tools=[read], max_iter=5)
     measure = Task(
         name="Figures",
         description="Count the lines and words of the file {name}.",
-        expected_output="The counts and the most common words.",
         agent=analyst,
+        guardrail=used_a_tool,
+    )
+    look = Task(
+        name="Contents",
+        description="Read the text of the file {name}.",
+        agent=writer,
+        context=[],
         guardrail=used_a_tool,
     )
     write = Task(
         name="Report",
-        description="Read the file {name}, then write a short report on what it says.",
+        description="Write a short report on what the file {name} says.",
         expected_output="A title, a summary in three sentences, and the figures.",
         agent=writer,
-        guardrail=used_a_tool,
+        tools=[],
         output_file=REPORT,
     )
     # Whatever path a model asks for, it gets the named file and none of its neighbours.
     only_this_file = Hooks(before_tool=lambda call: call.arguments | {"path": file.name})
-    return Crew([analyst, writer], [measure, write], llm=llm, hooks=only_this_file, verbose=True)
+    return Crew(
+        [analyst, writer], [measure, look, write], llm=llm, hooks=only_this_file, verbose=True
+    )
 
 
 def mock_llm(file: Path) -> MockLLM:
-    """It calls each agent's tool, and pastes the results together."""
-    results = {}
+    """It calls each agent's tool, and then repeats the start of what it was told."""
 
     def reply(request: Request) -> ToolCall | str:
-        if request.messages[-1].role != "tool":
+        if request.tools:
             return ToolCall(request.tools[0].name, {"path": file.name})
-        results[request.agent] = request.messages[-1].content
-        if request.agent == "Analyst":
-            return results["Analyst"]
-        opening = textwrap.indent("\n".join(results["Writer"][:600].splitlines()[:5]), "    ")
-        return f"# Report by the mock\n\n{results['Analyst']}\n\nThe file begins:\n\n{opening}"
+        told = request.messages[-1].content.partition("## Figures\n")[2]
+        figures, _, text = told.rpartition("\n\nWrite a short")[0].partition("\n\n## Contents\n")
+        opening = textwrap.indent("\n".join(text[:600].splitlines()[:5]), "    ")
+        return f"# Report by the mock\n\n{figures}\n\nThe file begins:\n\n{opening}"
 
     return MockLLM(reply, native_tools=True)
 

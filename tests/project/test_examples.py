@@ -64,8 +64,7 @@ def test_the_main_example_uses_the_model_at_hand_and_shows_it_one_file(server_ki
     script = [
         "A guess, which the guardrail sends back.",
         ToolCall("count_words", {"path": "notes.txt"}),
-        "Eight words.",
-        ToolCall("file_read", {"path": "diary.txt"}),
+        ToolCall("read_file", {"path": "diary.txt"}),
         "# Bees",
     ]
     with model_server(script) as server:
@@ -74,9 +73,9 @@ def test_the_main_example_uses_the_model_at_hand_and_shows_it_one_file(server_ki
         done = report(tmp_path, "notes.txt", **env)
     assert done.stdout.startswith(f"Model: {server_kind}('fake"), done.stderr
     told = [body["messages"][-1]["content"] for body in server.bodies]
-    assert FIGURES in told[2]
-    assert "Eight words." in told[3]
-    assert (told[4], saved(tmp_path)) == (NOTES, "# Bees")
+    assert FIGURES in told[3]
+    assert NOTES.strip() in told[3]
+    assert saved(tmp_path) == "# Bees"
 
 
 BAD_FILES = {
