@@ -28,7 +28,7 @@ def multiply(a: int, b: int) -> int:
     return a * b
 
 
-def clerk(api="ollama", tools=(stock,), **options):
+def clerk(api="ollama", tools=(stock, multiply), **options):
     return Agent("Clerk", "Answer questions", llm=model(api), tools=tools, **options)
 
 
@@ -52,7 +52,7 @@ def test_the_main_example_finds_ollama_and_reports_on_the_file(tmp_path):
     ids=["stock", "multiply"],
 )
 def test_an_agent_picks_the_right_tool_and_uses_its_result(mode, question, answer):
-    output = clerk(tools=[stock, multiply], tool_mode=mode).kickoff(question, limits=LIMITS)
+    output = clerk(tool_mode=mode).kickoff(question, limits=LIMITS)
     assert any(answer in result for result in results(output))
     assert answer in output.raw.replace(",", "")
 
@@ -85,7 +85,9 @@ def test_an_answer_comes_as_its_type():
 
 
 def test_a_typed_answer_can_come_from_a_tool():
-    output = clerk().kickoff("How many lamps are in stock?", output_type=Stock, limits=LIMITS)
+    output = clerk(tool_mode="react").kickoff(
+        "How many lamps are in stock?", output_type=Stock, limits=LIMITS
+    )
     assert output.value == Stock(412)
 
 
@@ -105,7 +107,9 @@ def test_a_rejected_answer_is_corrected_by_the_feedback():
 
 def test_a_manager_gives_a_task_to_the_agent_who_can_do_it():
     poet = Agent("Poet", "Write poems", llm=model())
-    keeper = Agent("Stock keeper", "Tell how many units are in stock", llm=model(), tools=[stock])
+    keeper = Agent(
+        "Stock keeper", "Tell how many units are in stock", llm=model(), tools=[stock, multiply]
+    )
     task = Task("How many lamps are in stock?", guardrail=grounded())
     output = Crew(
         [poet, keeper],
