@@ -6,7 +6,6 @@ save and its record saves nothing twice.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 
@@ -15,14 +14,13 @@ from crewai_py.engine.transcript import cut
 from crewai_py.prompts import render
 from crewai_py.run.outputs import TaskOutput
 from crewai_py.run.record import digest
-from crewai_py.run.step import PLAIN, Step
+from crewai_py.run.step import PLAIN_EFFECT, Step
 from crewai_py.run.trail import Note
 
 MAX_NOTE_CHARS = 100_000
 # A task's text helps to find its answer, but much of it is the same in every run.
 _DESCRIPTION_CHARS = 400
 _MESSAGE_CHARS = 4000
-_SAVED = dataclasses.replace(PLAIN, effect=True)
 
 
 def answer_id(step: Step, task: str) -> str:
@@ -50,9 +48,9 @@ async def memorize(parent: Step, task: Step, job: Job, team: Team, output: TaskO
     for role, own in itertools.groupby(notes, lambda note: note.agent):
         if worker := by_role.get(role):
             step = parent.child("save", job.name, task=job.name, agent=role)
-            again = step.will_replay(_SAVED) and _ends_with_its_process(worker)
+            again = step.will_replay(PLAIN_EFFECT) and _ends_with_its_process(worker)
             save = functools.partial(_save, worker, list(own))
-            await step.gate(save, None if again else _SAVED)
+            await step.gate(save, None if again else PLAIN_EFFECT)
 
 
 def _ends_with_its_process(worker: Worker) -> bool:

@@ -15,13 +15,11 @@ from crewai_py.engine.memorize import answer_id
 from crewai_py.engine.transcript import Brief
 from crewai_py.prompts import render
 from crewai_py.run.context import RunContext, call_function
-from crewai_py.run.step import PLAIN, Step
+from crewai_py.run.step import PLAIN_EFFECT, Step
 
 if TYPE_CHECKING:
     from crewai_py.knowledge.base import Knowledge
     from crewai_py.memory.base import Memory
-
-_LOOK_UP = dataclasses.replace(PLAIN, effect=True)
 
 
 async def prepare_recall(step: Step, team: Team) -> None:
@@ -29,8 +27,8 @@ async def prepare_recall(step: Step, team: Team) -> None:
     workers = list(team.workers.values())
     for knowledge in dict.fromkeys(each for worker in workers for each in worker.knowledge):
         ingest = step.child("ingest")
-        if ingest.will_replay(_LOOK_UP) or not step.is_only_read():
-            await ingest.gate(functools.partial(_ingest, knowledge), _LOOK_UP)
+        if ingest.will_replay(PLAIN_EFFECT) or not step.is_only_read():
+            await ingest.gate(functools.partial(_ingest, knowledge), PLAIN_EFFECT)
     memories = dict.fromkeys(worker.memory for worker in workers if worker.memory)
     if not memories or step.is_only_read():
         return
@@ -62,7 +60,7 @@ async def informed(step: Step, worker: Worker, brief: Brief) -> Brief:
     memories = await recall_memories(step, worker, query, shown)
     passages = [
         await step.child("recall", "knowledge").gate(
-            functools.partial(_search, knowledge, query), _LOOK_UP
+            functools.partial(_search, knowledge, query), PLAIN_EFFECT
         )
         for knowledge in worker.knowledge
         if knowledge.mode != "tool"
@@ -85,7 +83,7 @@ async def recall_memories(
         step.attrs["found"], step.content["output"] = len(texts), texts
         return texts
 
-    texts = await parent.child("recall", "memory").gate(recall, _LOOK_UP)
+    texts = await parent.child("recall", "memory").gate(recall, PLAIN_EFFECT)
     return "\n".join(render(worker.prompts.memory_item, memory=text) for text in texts)
 
 

@@ -63,7 +63,7 @@ async def hand_over(
         call, tool = step.child("call"), _sender(remote, images, reply_to, None if hooked else feed)
         try:
             box = Toolbox(worker, [tool], ToolMemory())
-            vetted = await box._vet(call, tool, ToolCall(tool.name, arguments))
+            vetted = await box.vet(call, tool, ToolCall(tool.name, arguments))
         except ToolError as refusal:
             return GuardrailError(f"A hook kept the message from {worker.role!r}. {refusal}")
         outcome, _, ran = await run_with_consent(call, worker, tool, vetted)

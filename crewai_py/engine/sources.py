@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Sequence
@@ -12,11 +11,9 @@ from contextlib import AsyncExitStack
 from crewai_py.engine.cast import Job, Team, Worker
 from crewai_py.engine.delegation import DELEGATE
 from crewai_py.run.asking import require_person
-from crewai_py.run.step import PLAIN, Step
+from crewai_py.run.step import PLAIN_EFFECT, Step
 from crewai_py.tools.base import Tool, loose_name, model_name
 from crewai_py.tools.source import ToolSource
-
-_CATALOG = dataclasses.replace(PLAIN, effect=True)
 
 
 async def connect(step: Step, team: Team, jobs: Sequence[Job], closing: AsyncExitStack) -> None:
@@ -39,9 +36,9 @@ async def _tools_of(source: ToolSource, parent: Step, closing: AsyncExitStack) -
     step = parent.child("connect", source.name)
     if not step.is_only_read():
         return await step.gate(functools.partial(_open, source, closing))
-    if not step.will_replay(_CATALOG):
+    if not step.will_replay(PLAIN_EFFECT):
         return ()
-    return source._rebuilt(await step.keep(_CATALOG, None))
+    return source._rebuilt(await step.keep(PLAIN_EFFECT, None))
 
 
 async def _open(source: ToolSource, closing: AsyncExitStack, step: Step) -> Sequence[Tool]:
@@ -52,8 +49,8 @@ async def _open(source: ToolSource, closing: AsyncExitStack, step: Step) -> Sequ
         if tool.requires_approval:
             require_person(step, f"The tool {tool.name!r} requires approval")
     step.attrs["tools"] = len(toolset.tools)
-    if not step.will_replay(_CATALOG):
-        await step.commit(_CATALOG, toolset.catalog)
+    if not step.will_replay(PLAIN_EFFECT):
+        await step.commit(PLAIN_EFFECT, toolset.catalog)
     return toolset.tools
 
 

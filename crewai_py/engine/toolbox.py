@@ -103,7 +103,7 @@ class Toolbox:
         try:
             if tool is None or tool.name in self._memory.in_doubt:
                 raise ToolError(self._unavailable(call.name, tool))
-            arguments = await self._vet(step, tool, call)
+            arguments = await self.vet(step, tool, call)
         except ToolError as refusal:
             step.compare(lambda: {"tool": step.name, "arguments": None})
             outcome = Outcome(str(refusal), failed=True)
@@ -125,7 +125,7 @@ class Toolbox:
         choices = ", ".join(spec.name for spec in self.offered()) or "none"
         return render(prompts.tool_unknown, name=repr(name[:100]), choices=choices)
 
-    async def _vet(self, step: Step, tool: Tool, call: ToolCall) -> Arguments:
+    async def vet(self, step: Step, tool: Tool, call: ToolCall) -> Arguments:
         """The arguments, valid and past the hooks; or `ToolError`."""
         arguments = self._read(tool, call.arguments)
         for hook in filter(None, (hooks.before_tool for hooks in self._worker.hooks)):

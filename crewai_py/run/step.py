@@ -45,6 +45,7 @@ class Keep(Generic[T]):
 
 
 PLAIN = Keep[Any](lambda value: value, lambda stored: stored)
+PLAIN_EFFECT = dataclasses.replace(PLAIN, effect=True)
 _KEEP_ERROR = Keep[CrewError](as_stored, lambda stored: rebuilt(*stored))
 
 
