@@ -1,0 +1,1 @@
+"""Bridges to outside services, a subpackage for each."""
