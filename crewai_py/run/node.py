@@ -13,6 +13,7 @@ Invariants:
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 import itertools
 import logging
@@ -38,6 +39,11 @@ LOGGER = logging.getLogger("crewai_py")
 _GROUPS = ("stage", "wave")
 _placing = threading.Lock()
 _ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "#": "%23"})
+
+watchers: contextvars.ContextVar[tuple[Callable[[Event, Node], None], ...]] = (
+    contextvars.ContextVar("crewai_py.watchers", default=())
+)
+"""The library's own listeners to whatever runs inside a `with` block. They must not raise."""
 
 
 class Sink(Protocol):
@@ -235,7 +241,7 @@ class Node:
 
     def emit(self, type: str, **details: Any) -> None:
         """Tell the listeners. By default the event describes this step as it now stands."""
-        if self.scope.listeners:
+        if self.scope.listeners or watchers.get():
             state = {
                 "duration": self.duration,
                 "usage": self.usage,
@@ -245,6 +251,8 @@ class Node:
             event = self.event(type, **state | details)
             for listener in self.scope.listeners:
                 listener(event)
+            for watcher in watchers.get():
+                watcher(event, self)
 
     def warn(self, text: str, detail: str = "") -> None:
         """Add a warning. `detail` may quote a body, so it goes to the result alone."""
