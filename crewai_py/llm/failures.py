@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import re
-import time
 from collections.abc import Mapping
 from typing import Any
 
 from crewai_py.errors import ModelFailure
+from crewai_py.net.retry_after import seconds_to_wait
 
 _MAX_MESSAGE = 2000
 
@@ -89,7 +89,7 @@ class Failure(Exception):
         advice = headers.get("x-should-retry")
         if advice in ("true", "false") and self.reason != "quota":
             self.retry = advice == "true"
-        self.wait = _seconds_to_wait(headers)
+        self.wait = seconds_to_wait(headers)
 
 
 def from_body(body: bytes, status: int) -> Failure:
@@ -139,18 +139,3 @@ def _words(value: Any) -> str:
 
 def _inside(error: dict[str, Any], outer: str, inner: str) -> Any:
     return error[outer].get(inner) if isinstance(error.get(outer), dict) else None
-
-
-def _seconds_to_wait(headers: Mapping[str, str]) -> float | None:
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-        if re.fullmatch(r"\d+(\.\d+)?", value := headers.get(name, "").strip()):
-            return float(value) * unit
-    if not value:
-        return None
-    from email.utils import mktime_tz, parsedate_tz
-
-    try:
-        date = parsedate_tz(value)
-        return max(0, mktime_tz(date) - time.time()) if date else None
-    except (ValueError, OverflowError):
-        return None

@@ -1,0 +1,276 @@
+"""A bounded queue that a background thread sends, in order, so that a run never waits for it.
+
+- `put` never blocks and never raises. When the queue is full, the new item is the one lost.
+- Every item ends up delivered or counted in `lost`, and a loss is logged.
+- One batch is under way at a time, and its retries hold back those behind it.
+- The end of the process waits for all outboxes together, `EXIT_SECONDS` at most.
+- A forked child starts empty: what was queued is the parent's to send.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import collections
+import functools
+import itertools
+import logging
+import math
+import os
+import random
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Generic, TypeVar
+
+from crewai_py._threads import on_worker
+from crewai_py.errors import CrewError
+from crewai_py.net.client import request
+from crewai_py.net.errors import NetError
+from crewai_py.net.retry_after import seconds_to_wait
+from crewai_py.net.url import parse_url
+
+T = TypeVar("T")
+
+EXIT_SECONDS = 5.0
+_MAX_BYTES = 32 * 2**20
+_BATCH_BYTES = 2**20  # Well under what servers take in one request.
+_FIRST_WAIT, _LONGEST_WAIT = 0.25, 8.0
+_IDLE_SECONDS = 20.0
+_LOG_EVERY = 60.0
+_LOGGER = logging.getLogger("crewai_py")
+
+
+class Undelivered(CrewError):
+    """What a sender raises. The message is logged, so it holds no key and no content."""
+
+    def __init__(
+        self, message: str, *, retry: bool = False, after: float = 0, count: int | None = None
+    ) -> None:
+        """`after` is the least wait before a retry; `count` the items lost, if not the batch."""
+        super().__init__(message)
+        self.retry, self.after, self.count = retry, after, count
+
+
+async def post(url: str, headers: Mapping[str, str], body: bytes, timeout: float) -> bytes:
+    """The body of a 2xx reply. Anything else is `Undelivered`, marked for a retry if it may pass."""
+    try:
+        async with request("POST", url, headers=headers, body=body, timeout=timeout) as reply:
+            if 200 <= reply.status < 300:
+                return await reply.read()
+    except NetError as error:
+        passing = error.reason in ("connect", "timeout", "closed", "proxy")
+        raise Undelivered(str(error), retry=passing) from error
+    raise Undelivered(
+        f"{parse_url(url).origin} answered with status {reply.status}.",
+        retry=reply.status in (429, 502, 503, 504),
+        after=seconds_to_wait(reply.headers) or 0,
+    )
+
+
+class Outbox(Generic[T]):
+    def __init__(
+        self,
+        what: str,
+        send: Callable[[list[T]], Awaitable[object]],
+        *,
+        capacity: int,
+        batch: int = 1,
+        linger: float = 0.0,
+        patience: float = 30.0,
+    ) -> None:
+        """`what` names the items in a log, such as "spans". `send` delivers up to `batch` of them.
+
+        A batch waits `linger` seconds to fill, and is retried for `patience` seconds.
+        """
+        self._what, self._send, self._capacity = what, send, capacity
+        self._batch, self._linger, self._patience = batch, linger, patience
+        self._closed = False
+        self._reset()
+        _outboxes.add(self)
+
+    def _reset(self) -> None:
+        self.lost = 0
+        self.reasons: collections.deque[str] = collections.deque(maxlen=256)
+        """Why the latest losses happened."""
+        self._changed = threading.Condition()
+        self._queue: collections.deque[tuple[T, int]] = collections.deque()
+        """With their sizes. An item stays here while it is being sent."""
+        self._bytes = self._settled = self._wanted = self._logged = 0
+        self._logged_at = -math.inf
+        self._deadline = math.inf
+        self._trouble = ""
+        self._sending = False
+
+    @property
+    def waiting(self) -> int:
+        return len(self._queue)
+
+    def put(self, item: T, size: int = 0) -> bool:
+        """False if it is lost. Give its rough `size` in bytes if it may be large."""
+        with self._changed:
+            refusal = self._refusal(size) or self._wake()
+            if not refusal:
+                self._queue.append((item, size))
+                self._bytes += size
+        if refusal:
+            self.lose(1, refusal)
+        return not refusal
+
+    def flush(self, timeout: float) -> bool:
+        """Wait until all that was put so far is delivered or lost. False if time ran out first."""
+        with self._changed:
+            wanted = self._hurry()
+            done = self._changed.wait_for(lambda: self._settled >= wanted, timeout)
+        self._log()
+        return done
+
+    def close(self, timeout: float) -> None:
+        """Flush for the last time. What is left after `timeout`, or put later, is lost."""
+        with self._changed:
+            self._closed, self._deadline = True, time.monotonic() + timeout
+            self._hurry()
+            self._changed.wait_for(lambda: not self._queue, timeout)
+            if left := len(self._queue):
+                self._settle(left, left, f"Time ran out at shutdown. {self._trouble}".rstrip())
+        self._log()
+
+    def lose(self, count: int, reason: str) -> None:
+        """Count items that never got as far as the queue."""
+        with self._changed:
+            self._settle(0, count, reason)
+        self._log(unless_within=_LOG_EVERY)
+
+    def _log(self, unless_within: float = 0) -> None:
+        with self._changed:
+            if self.lost == self._logged or time.monotonic() < self._logged_at + unless_within:
+                return
+            self._logged, self._logged_at = self.lost, time.monotonic()
+            details = self._what, self.lost, self.reasons[-1]
+        _LOGGER.warning("Some %s were not delivered (%d so far). %s", *details)
+
+    # With the lock held
+
+    def _refusal(self, size: int) -> str:
+        if self._closed:
+            return "They came after the shutdown."
+        full = len(self._queue) >= self._capacity or self._bytes + size > _MAX_BYTES
+        return f"The queue was full. {self._trouble}".rstrip() if full else ""
+
+    def _wake(self) -> str:
+        """Have the sender look at the item that is about to be added, or say why it cannot."""
+        if len(self._queue) in (0, self._batch - 1):
+            self._changed.notify_all()
+        try:
+            if not self._sending:
+                _close_with_worker_process(os.getpid())
+                on_worker(self._work)
+                self._sending = True
+            if not self._queue:
+                # Leaves a worker idle, to look up the host: Python 3.12 starts none during exit.
+                on_worker(lambda: None)
+        except RuntimeError:
+            return "" if self._sending else "No thread could be started to send them."
+        return ""
+
+    def _hurry(self) -> int:
+        self._wanted = self._settled + len(self._queue)
+        self._changed.notify_all()
+        return self._wanted
+
+    def _settle(self, count: int, lost: int, reason: str) -> None:
+        for _ in range(count):
+            self._bytes -= self._queue.popleft()[1]
+        self._settled += count
+        if lost:
+            self.lost += lost
+            self.reasons.append(reason)
+        if count:
+            self._changed.notify_all()
+
+    # On the sender's thread
+
+    def _work(self) -> None:
+        with asyncio.Runner() as runner:  # One loop throughout, which keeps the connection.
+            while batch := self._take():
+                first = self._settled
+                lost = self._deliver(runner, batch)
+                with self._changed:
+                    if self._queue and self._settled == first:  # Else `close` has counted them.
+                        self._settle(len(batch), lost, self._trouble)
+                self._log(unless_within=_LOG_EVERY)
+
+    def _take(self) -> list[T]:
+        def due() -> bool:
+            return self._wanted > self._settled or len(self._queue) >= self._batch
+
+        with self._changed:
+            if self._changed.wait_for(lambda: self._queue or self._closed, _IDLE_SECONDS):
+                self._changed.wait_for(lambda: due() or self._closed, self._linger)
+            batch, room = list[T](), _BATCH_BYTES
+            for item, size in itertools.islice(self._queue, self._batch):
+                if (room := room - size) < 0 and batch:
+                    break
+                batch.append(item)
+            self._sending = bool(batch)
+            return batch
+
+    def _deliver(self, runner: asyncio.Runner, batch: list[T]) -> int:
+        """How many items were lost."""
+
+        async def send() -> None:
+            await self._send(batch)
+
+        give_up, backoff = time.monotonic() + self._patience, _FIRST_WAIT
+        while True:
+            try:
+                runner.run(send())
+            except Undelivered as error:
+                self._trouble = str(error)
+                wait = max(error.after, backoff * random.uniform(0.5, 1))
+                if not (error.retry and self._wait_to_retry(time.monotonic() + wait, give_up)):
+                    return len(batch) if error.count is None else min(error.count, len(batch))
+                backoff = min(2 * backoff, _LONGEST_WAIT)
+            except Exception as error:  # Its message might quote the content.
+                self._trouble = f"Sending raised {type(error).__name__}."
+                return len(batch)
+            else:
+                self._trouble = ""
+                return 0
+
+    def _wait_to_retry(self, until: float, give_up: float) -> bool:
+        with self._changed:
+            return not self._changed.wait_for(
+                lambda: until > min(give_up, self._deadline), until - time.monotonic()
+            )
+
+
+_outboxes: weakref.WeakSet[Outbox[Any]] = weakref.WeakSet()
+
+
+def _close_all() -> None:
+    deadline, outboxes = time.monotonic() + EXIT_SECONDS, list(_outboxes)
+    for outbox in outboxes:  # All send at once, so that a stalled one takes no other's time.
+        with outbox._changed:
+            outbox._hurry()
+    for outbox in outboxes:
+        outbox.close(max(0, deadline - time.monotonic()))
+
+
+@functools.cache
+def _close_with_worker_process(pid: int) -> None:
+    """A child of `multiprocessing` ends without `atexit`. The cache makes this once a process."""
+    if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
+
+
+def _start_afresh() -> None:
+    for outbox in _outboxes:
+        outbox._reset()
+
+
+atexit.register(_close_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)
