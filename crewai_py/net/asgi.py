@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 
 from crewai_py._checks import expect, expect_count, expect_positive, expect_text
 from crewai_py._keywords import strict_keywords
+from crewai_py._trace_context import continue_trace
 from crewai_py.errors import ConfigError
 from crewai_py.net.asgi_access import Sites, Tokens, is_loopback
 from crewai_py.net.asgi_errors import HttpError
@@ -114,8 +115,9 @@ class App(ABC):
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
         else:
-            with contextlib.suppress(CallerLeft):
-                await self._exchange(Request(scope, receive, self._limits, self._owner_of), send)
+            request = Request(scope, receive, self._limits, self._owner_of)
+            with contextlib.suppress(CallerLeft), continue_trace(request.headers):
+                await self._exchange(request, send)
 
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
