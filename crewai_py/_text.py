@@ -20,3 +20,11 @@ def excerpt(text: str, length: int = 300) -> str:
     """One line, which ends in an ellipsis if there was more."""
     line = " ".join(text.split())
     return line if len(line) <= length else f"{line[:length]}…"
+
+
+def shortened(text: str, length: int) -> str:
+    """The start and the end of a long text, with a mark between them."""
+    if (left_out := len(text) - length) <= 0:
+        return text
+    head = length * 3 // 4
+    return f"{text[:head]}\n[… {left_out:,} characters left out …]\n{text[head + left_out :]}"

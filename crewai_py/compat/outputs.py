@@ -66,7 +66,10 @@ class _Result(Output, _Dumps):
             model = None
         fields = {each.name: getattr(output, each.name) for each in dataclasses.fields(output)}
         fields["token_usage"] = UsageMetrics.of(output.token_usage)
-        return cls(**fields, pydantic=model, json_dict=data if model is None else None)
+        made = cls(**fields, pydantic=model, json_dict=data if model is None else None)
+        if isinstance(made, core.RunOutput) and (history := getattr(output, "_history", None)):
+            made._keep(history)
+        return made
 
     def __setattr__(self, name: str, new: Any) -> None:
         # The core looks at `value` to see what a guardrail has made of an answer.

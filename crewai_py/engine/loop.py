@@ -17,7 +17,7 @@ from crewai_py.engine.remote import hand_over
 from crewai_py.engine.tool_memory import ToolMemory
 from crewai_py.engine.toolbox import Toolbox, listed
 from crewai_py.engine.transcript import Brief, Transcript, cut
-from crewai_py.engine.turns import KEEP_TURN, Turn
+from crewai_py.engine.turns import KEEP_TURN, Turn, opening
 from crewai_py.errors import CrewError, LimitExceeded, ModelError, OutputError, RunDiverged
 from crewai_py.llm.images import Image
 from crewai_py.llm.messages import Message, Purpose, Request, ToolCall
@@ -61,8 +61,7 @@ class AgentLoop:
         """The characters that the transcript may take, once the model has refused more."""
         self._warnings: set[str] = set()
         self._replayed = self._is_stuck = self._was_stuck = False
-        setting = (worker.system, brief.description, brief.expected_output, brief.instructions)
-        self._told = [text for text in setting if text]
+        self._told = opening(worker.system, brief)
         """Since the last turn, apart from what other entries of the journal hold."""
 
     def tell(self, text: str) -> None:
@@ -200,6 +199,7 @@ class AgentLoop:
     async def _turn(self, schema: Schema | None, tools: bool) -> Turn:
         step = self._step.child("llm_call")
         step.name, step.attrs["purpose"] = self._worker.llm.model, self._purpose
+        step.prompt = self._told
         repeats = self._toolbox.repeats
         # With tools on it is tried once, since an agent that polls is right to repeat itself.
         self._is_stuck = repeats >= _STUCK_REPEATS and not self._was_stuck if tools else repeats > 0

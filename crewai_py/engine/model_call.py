@@ -28,6 +28,8 @@ async def call_model(step: Step, worker: Worker, request: Request) -> Reply:
     for hook in filter(None, (hooks.after_model for hooks in worker.hooks)):
         reply = _as_reply(await call_back(step, "hook", hook, reply), reply, hook) or reply
     step.content |= {"text": reply.text, "tool_calls": reply.tool_calls}
+    if reply.reasoning:
+        step.content["reasoning"] = reply.reasoning
     step.attrs["finish_reason"] = reply.finish_reason
     return unless_refused(reply, worker.llm.model)
 

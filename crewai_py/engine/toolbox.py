@@ -112,7 +112,8 @@ class Toolbox:
         else:
             step.compare(lambda: {"tool": step.name, "arguments": arguments.json})
             outcome, trace = await self._perform(step, tool, arguments)
-        step.trail.append(dataclasses.replace(trace, agent=self._worker.role))
+        note = step.trail.append if trace.step else step.remark  # A tool that ran has its entry.
+        note(dataclasses.replace(trace, agent=self._worker.role))
         # Servers refuse a history with arguments that are not an object, or with an odd name.
         shown = trace.arguments if isinstance(trace.arguments, dict) else {}
         name = tool.spec.name if tool else model_name(call.name or "unknown")

@@ -10,9 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from crewai_py.engine.reading.decisions import Answer, AskAgain, Decision, UseTools
+from crewai_py.engine.transcript import Brief
 from crewai_py.llm.messages import ToolCall
 from crewai_py.run.step import Keep
 from crewai_py.schema import InvalidValue, to_json
+
+_NAMED = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +24,15 @@ class Turn:
     provider_data: Mapping[str, Any] | None = None
     prompt: Sequence[str] = ()
     """For a reader of the journal: what the model was told that no other entry holds."""
+
+
+def opening(system: str, brief: Brief) -> list[str]:
+    """The `prompt` of a first turn. Context is only named, or a long crew would be quadratic."""
+    names = [name for name, _ in brief.context[-_NAMED:]]
+    more = len(brief.context) - len(names)
+    context = ", ".join([f"{more} earlier tasks"] * (more > 0) + names)
+    given = (brief.description, brief.expected_output, brief.message, brief.instructions)
+    return [text for text in (system, context and f"[The answers of: {context}]", *given) if text]
 
 
 def _store(turn: Turn) -> dict[str, Any]:

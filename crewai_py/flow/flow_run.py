@@ -27,6 +27,7 @@ from crewai_py.journal.base import Journal
 from crewai_py.run.asking import require_person
 from crewai_py.run.context import RunContext, call_function
 from crewai_py.run.findings import with_findings
+from crewai_py.run.history import history_of
 from crewai_py.run.launch import Launch, as_listeners
 from crewai_py.run.listeners import Listener
 from crewai_py.run.outputs import Output
@@ -228,6 +229,7 @@ class FlowRun:
             steps=list(self._traces),
             skipped=[name for name in self._graph.steps if name not in started],
         )
+        self.output._keep(history_of(step))
         return with_findings(self.output, step)
 
 

@@ -37,3 +37,9 @@ class FlowOutput(RunOutput):
     def errors(self) -> dict[str, Exception]:
         """By step, its latest failure."""
         return {step.name: step.error for step in self.steps if step.error}
+
+    def _table(self) -> list[tuple[object, ...]]:
+        rows = [
+            (s.name, s.status, s.token_usage.total_tokens, s.error or s.result) for s in self.steps
+        ]
+        return [("Step", "Status", "Tokens", "Result"), *rows]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Awaitable, Callable
 
+from crewai_py._text import shortened
 from crewai_py.llm.messages import Reply, Request, unless_refused
 from crewai_py.llm.metering import count_reply
 from crewai_py.run.context import call_function, running_step
 from crewai_py.run.record import digest
 from crewai_py.run.step import Keep, Step
 
-_KEEP_TEXT = Keep[str](lambda text: {"answer": text}, lambda kept: kept["answer"], effect=True)
+_PROMPT_KEPT = 4000  # Characters of a message: a loop may send one growing text over and over.
 
 
 async def call_directly(
@@ -32,4 +34,17 @@ async def call_directly(
     step.name = model
     for budget, _ in step.scope.budgets:
         budget.require_price(model)
-    return await step.gate(work, _KEEP_TEXT)
+    if step.scope.record:
+        step.prompt = _what_is_new(request)
+    keep = Keep[str](
+        lambda text: {"answer": text, "prompt": step.prompt},
+        lambda kept: kept["answer"],
+        effect=True,
+    )
+    return await step.gate(work, keep)
+
+
+def _what_is_new(request: Request) -> list[str]:
+    """The messages since the model last spoke."""
+    new = itertools.takewhile(lambda each: each.role != "assistant", reversed(request.messages))
+    return [shortened(message.content, _PROMPT_KEPT) for message in new][::-1]

@@ -17,6 +17,7 @@ from crewai_py.process.casting import Casting
 from crewai_py.process.filling import team_and_jobs
 from crewai_py.process.scheduler import Scheduler
 from crewai_py.run.findings import with_findings
+from crewai_py.run.history import history_of
 from crewai_py.run.launch import Inputs, Launch, as_listeners
 from crewai_py.run.limits import Budget
 from crewai_py.run.listeners import Listener, ProgressListener
@@ -86,6 +87,7 @@ class CrewRun:
         final = self._final or next(completed, TaskOutput())
         output = CrewOutput(raw=final.raw, value=final.value, tasks_output=outputs)
         output.run_id, output.replayed = step.scope.run_id, step.is_only_read()
+        output._keep(history_of(step))
         self.casting.crew.usage_metrics = with_findings(output, step).token_usage
         return output
 

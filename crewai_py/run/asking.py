@@ -53,7 +53,7 @@ async def ask(parent: Step, kind: Any, **shown: Any) -> Decision:
     """`shown` are fields of the `Pending`. Raises `RunPaused` if the answer has to wait."""
     step = parent.child("decision", kind)
     scope = step.scope
-    pending = Pending(
+    pending = step.request = Pending(
         id=digest([scope.nonce, step.key]),
         kind=kind,
         run_id=scope.run_id,

@@ -31,12 +31,13 @@ from crewai_py.run.limits import Budget
 from crewai_py.run.outputs import TaskOutput
 from crewai_py.run.rates import RateLimit
 from crewai_py.run.record import Record
+from crewai_py.run.trail import store_findings
 from crewai_py.run.usage import Usage
 
 LOGGER = logging.getLogger("crewai_py")
 
 # Regrouping tasks must not change their keys, so these kinds add nothing to the path.
-_GROUPS = ("stage", "wave")
+GROUPS = ("stage", "wave")
 _placing = threading.Lock()
 _ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "#": "%23"})
 
@@ -122,7 +123,7 @@ class Node:
     def child(self, kind: StepKind, name: str = "", **changes: Any) -> Self:
         """The next step under this one; `changes` apply to its scope."""
         owner = self
-        while owner.kind in _GROUPS and owner.parent:
+        while owner.kind in GROUPS and owner.parent:
             owner = owner.parent
         part = label(kind, name)
         occurrence = next(owner._occurrences.setdefault(part, itertools.count(1)))
@@ -254,8 +255,15 @@ class Node:
             for watcher in watchers.get():
                 watcher(event, self)
 
+    def remark(self, finding: object) -> None:
+        """Add a finding, and tell the journal now: if the task fails, no other entry holds it."""
+        self.trail.append(finding)
+        if self.scope.record and not self.replayed:
+            found = store_findings([finding])
+            self.scope.record.add({"type": "remark", "step": self.key, "found": found})
+
     def warn(self, text: str, detail: str = "") -> None:
         """Add a warning. `detail` may quote a body, so it goes to the result alone."""
-        self.trail.append(f"{text} {detail}".rstrip())
+        self.remark(f"{text} {detail}".rstrip())
         self.scope.logger.warning("%s", text, extra={"run_id": self.scope.run_id})
         self.emit("warning", text=text, duration=None, attrs={}, content={"detail": detail})

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from crewai_py.facts import Fact
+from crewai_py.run.spans import Span
 from crewai_py.run.usage import Usage
 from crewai_py.schema import to_json
 
@@ -74,6 +75,20 @@ class Output:
     def __str__(self) -> str:
         return self.raw
 
+    def _repr_html_(self) -> str:
+        from crewai_py.run.notebook import summary
+
+        tokens = f"{self.token_usage.total_tokens:,} tokens"
+        title = " · ".join(filter(None, [*self._heading(), tokens, f"{self.duration:.2f} s"]))
+        return summary(title, self.raw, self.warnings, self._table())
+
+    def _heading(self) -> list[str]:
+        return []
+
+    def _table(self) -> list[tuple[object, ...]]:
+        rows = [(t.tool, t.arguments, "Failed: " * t.failed + t.output) for t in self.tool_traces]
+        return [("Tool", "Arguments", "Result"), *rows]
+
 
 @dataclass(kw_only=True)
 class TaskOutput(Output):
@@ -86,12 +101,25 @@ class TaskOutput(Output):
     """Only the answer of a completed task reaches other tasks."""
     error: Exception | None = field(default=None, compare=False)
 
+    def _heading(self) -> list[str]:
+        return [self.name, self.agent, self.status, str(self.error or "")]
+
 
 @dataclass(kw_only=True)
 class RunOutput(Output):
+    # A slot and not a field, so that no prompt goes along when a result is stored or sent as JSON.
+    __slots__ = ("_history",)
+
     run_id: str = ""
     replayed: bool = field(default=False, compare=False, repr=False)
     """The run had finished before, and this is its recorded result."""
+
+    def _keep(self, history: Span) -> None:
+        self._history = history
+
+    def _heading(self) -> list[str]:
+        history = getattr(self, "_history", None)
+        return [f"Run {self.run_id}", history.status if history else ""]
 
 
 @dataclass(kw_only=True)
@@ -104,3 +132,10 @@ class CrewOutput(RunOutput):
     @property
     def usage_by_task(self) -> dict[str, Usage]:
         return {output.name: output.token_usage for output in self.tasks_output}
+
+    def _table(self) -> list[tuple[object, ...]]:
+        rows = [
+            (t.name, t.agent, t.status, t.token_usage.total_tokens, t.error or t.raw)
+            for t in self.tasks_output
+        ]
+        return [("Task", "Agent", "Status", "Tokens", "Answer"), *rows]

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import dataclasses
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
@@ -20,7 +20,8 @@ from crewai_py.errors import (
     as_stored,
     rebuilt,
 )
-from crewai_py.run.node import Node
+from crewai_py.journal.decisions import Pending
+from crewai_py.run.node import GROUPS, Node
 from crewai_py.run.record import Body, Record, reading
 from crewai_py.run.trail import Spend, fields_of, load_findings, store_findings
 from crewai_py.run.usage import Usage
@@ -28,7 +29,6 @@ from crewai_py.schema import InvalidValue
 
 T = TypeVar("T")
 
-_WORK = ("llm_call", "tool", "task", "step")
 _COUNTERS = {"llm_call": "model_calls", "tool": "tool_calls"}
 
 
@@ -54,7 +54,13 @@ class Step(Node):
     """Set by work whose result is a failure, as when a tool has raised."""
     error = ""
     """With "failed", the name of the error's class."""
-    _started: float | None = None
+    started: float | None = None
+    """By `time.perf_counter`."""
+    result: Any = None
+    """For the run's report, as are the next two."""
+    request: Pending | None = None
+    prompt: Sequence[str] = ()
+    """What a model is told that no other entry of the journal holds."""
     _succeeded = _committed = False
 
     async def gate(self, work: Callable[[Step], Awaitable[T]], keep: Keep[T] | None = None) -> T:
@@ -80,7 +86,7 @@ class Step(Node):
             return self._restore(entry, keep)
         if self.kind in _COUNTERS:
             await self._admit(_COUNTERS[self.kind])
-        self._started = time.perf_counter()
+        self.started = time.perf_counter()
         self.emit(f"{self.kind}_started")
         try:
             interruptible = self._deadline or self.kind in ("kickoff", "flow", "batch")
@@ -94,28 +100,30 @@ class Step(Node):
             if isinstance(error, CrewError) and not isinstance(error, RunPaused | RunCancelled):
                 self._noted(error)
             raise
-        self.duration, self._succeeded = self.elapsed(), True
+        self.duration, self.result, self._succeeded = self.elapsed(), result, True
         self.emit(f"{self.kind}_{self.ending}", error=self.error)
         return result
 
     def elapsed(self) -> float:
-        if self.duration is not None or self._started is None:
+        if self.duration is not None or self.started is None:
             return self.duration or 0.0
-        return time.perf_counter() - self._started
+        return time.perf_counter() - self.started
 
     def _report_failure(self, error: BaseException) -> None:
         self.duration = self.elapsed()
         cause = error if isinstance(error, Exception) else self.stop_reason() or error
-        self.content["error"] = str(cause)
+        self.error, self.content["error"] = type(cause).__name__, str(cause)
         if isinstance(cause, RunPaused):
             self.emit(f"{self.kind}_paused")
             return
         # A write outlives the cancelling of its wait, and a second entry would count it twice.
-        if self.scope.record and self.kind in _WORK and not self._committed:
-            failure = self._entry("failed", error=f"{type(cause).__name__}: {cause}")
+        if self.scope.record and self.key and self.kind not in GROUPS and not self._committed:
+            failure = self._entry("failed", error=f"{self.error}: {cause}")
+            failure["duration"] = round(self.duration, 6)
+            failure |= {"prompt": self.prompt} if self.prompt else {}
             paid = {"found": store_findings(self.findings())} if self.usage else {}
-            self.scope.record.add(failure | paid)
-        self.emit(f"{self.kind}_failed", error=type(cause).__name__)
+            self.scope.record.add(self.scope.record.timed(failure | paid))
+        self.emit(f"{self.kind}_failed", error=self.error)
 
     def _noted(self, error: CrewError) -> CrewError:
         """A guest's failure, which is recorded if the function that started it goes on."""
@@ -288,7 +296,7 @@ class Step(Node):
             raise self.end_run(RunDiverged(message, step=self.key, field="type")) from None
 
     def _restore(self, entry: Body, keep: Keep[T]) -> T:
-        result = self._load(entry, keep)
+        result = self.result = self._load(entry, keep)
         self.replayed = self._succeeded = True
         self.attrs |= entry.get("attrs", {})
         self.emit(f"{self.kind}_started")
