@@ -17,6 +17,11 @@ def placeholders(template: str) -> list[str]:
     return [found["name"] for found in _PLACE.finditer(template) if found["name"]]
 
 
+def escaped(text: str) -> str:
+    """The template that gives exactly `text`."""
+    return _PLACE.sub(r"{\g<0>}", text)
+
+
 def fill(template: str, values: Mapping[str, Any], where: str) -> str:
     """One pass, so braces in a value stay text. `{{name}}` gives a literal `{name}`."""
 
