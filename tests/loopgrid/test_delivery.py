@@ -13,9 +13,8 @@ from crewai_py import ConfigError, Flow
 from crewai_py.flow import start
 from crewai_py.integrations.loopgrid import LoopGridError
 from tests.loopgrid.core import KEY
-from tests.loopgrid.shop import ALLOWED, ONE_RUN, bridge_to, decide, observe, shop
+from tests.loopgrid.shop import ALLOWED, ONE_RUN, bridge_to, decide, observe, refund_tool, shop
 from tests.project.programs import python
-from tests.support.crews import crew_of
 from tests.support.server import CLOSE, STALL, Response, refusing_url, serve
 
 
@@ -69,14 +68,14 @@ def test_memory_stays_bounded_however_much_is_captured():
         try:
             with bridge.decision_context("d"):
                 for _ in range(100):
-                    crew_of(["x" * 1_000_000]).kickoff()
+                    shop(refund_tool(lambda order: "x" * 1_000_000)).kickoff()
             gc.collect()
             held, _ = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()
             bridge.shutdown()
-    assert held < 50_000_000
-    with pytest.raises(LoopGridError, match="lost: 100"):
+    assert 30_000_000 < held < 50_000_000  # Of 100 MB, the queue takes 32 MiB.
+    with pytest.raises(LoopGridError, match="lost: 400"):
         bridge.assert_healthy()
 
 
