@@ -67,7 +67,7 @@ class _Result(Output, _Dumps):
         fields = {each.name: getattr(output, each.name) for each in dataclasses.fields(output)}
         fields["token_usage"] = UsageMetrics.of(output.token_usage)
         made = cls(**fields, pydantic=model, json_dict=data if model is None else None)
-        if isinstance(made, core.RunOutput) and (history := getattr(output, "_history", None)):
+        if isinstance(made, core.CrewOutput) and (history := getattr(output, "_history", None)):
             made._keep(history)
         return made
 
