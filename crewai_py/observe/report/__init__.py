@@ -1,0 +1,65 @@
+"""A run as one HTML file.
+
+A result or a journal is read into a tree of spans (`results`, `entries`), which is tidied and
+searched for the cause of a failure (`outline`), and then drawn (`page`, `timeline`, `steps`).
+"""
+
+from __future__ import annotations
+
+import os
+from html import escape
+from pathlib import Path
+
+from crewai_py._checks import expect
+from crewai_py._files import write_private
+from crewai_py._keywords import strict_keywords
+from crewai_py.errors import ConfigError
+from crewai_py.journal.base import Journal
+from crewai_py.observe.report.entries import read_journal
+from crewai_py.observe.report.page import page
+from crewai_py.observe.report.results import read_result
+from crewai_py.run.outputs import RunOutput
+
+
+@strict_keywords
+class RunReport:
+    """What a run did: from its result, from the error that ended it, or from a journal.
+
+    For a flow, the result is `flow.output`. `owner=` hides the journal's runs of other owners.
+    """
+
+    html: str
+    """The whole page. It has no script and loads nothing."""
+
+    def __init__(
+        self,
+        source: RunOutput | BaseException | Journal,
+        run_id: str | None = None,
+        *,
+        owner: str | None = None,
+    ) -> None:
+        if isinstance(source, Journal):
+            wanted = "the id of a run, from journal.runs()"
+            expect(isinstance(run_id, str), "RunReport(journal, run_id)", wanted, run_id)
+            self.html = page(read_journal(source, str(run_id), owner))
+            return
+        run = read_result(source)
+        if run_id is not None or owner is not None:
+            raise ConfigError("run_id= and owner= pick a run in a journal. A result needs neither.")
+        self.html = page(run)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the page, readable by its owner alone. Returns the file's absolute path."""
+        expect(isinstance(path, str | os.PathLike), "RunReport.save()", "a file's path", path)
+        target = Path(path).expanduser().absolute()
+        try:
+            write_private(target, self.html.encode())
+        except OSError as error:
+            raise ConfigError(f"Cannot save the report to {target}: {error.strerror}.") from error
+        return target
+
+    def _repr_html_(self) -> str:
+        # In a frame with no address of its own, "#step" would mean the notebook's page.
+        framed = escape(self.html.replace('href="#', 'href="about:srcdoc#'))
+        style = "width:100%;height:40em;border:1px solid #8886"
+        return f'<iframe title="Run report" sandbox="" style="{style}" srcdoc="{framed}"></iframe>'

@@ -1,0 +1,191 @@
+"""The page: first why the run ended, then when things happened, and last every step in full."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+
+from crewai_py.facts import Fact
+from crewai_py.observe.report.markup import (
+    Index,
+    badge,
+    block,
+    gist,
+    kind_of,
+    line,
+    seconds,
+    table,
+    title,
+)
+from crewai_py.observe.report.outline import TROUBLE, Run, cause_of, tidy
+from crewai_py.observe.report.steps import Cards, asked, failure_of
+from crewai_py.observe.report.style import STYLE
+from crewai_py.observe.report.timeline import Timeline
+from crewai_py.run.spans import Span
+from crewai_py.run.trail import Spend
+from crewai_py.run.usage import Usage
+
+_DIGEST = base64.b64encode(hashlib.sha256(STYLE.encode()).digest()).decode()
+_POLICY = f"default-src 'none'; style-src 'sha256-{_DIGEST}'; base-uri 'none'; form-action 'none'"
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0e-\x1f\x7f\ud800-\udfff]")
+_ENDINGS = {
+    "interrupted": "The run was stopped, or its process ended. Kick it off again to resume it.",
+    "cancelled": "The run was cancelled.",
+    "running": "The run is still going. This is what it has recorded so far.",
+    "paused": "Every request has been answered. Kick the run off again to go on.",
+}
+_ON_FIRST_SCREEN = 3
+
+
+def page(run: Run) -> str:
+    root = run.root
+    tidy(root)
+    index, cause = Index(root), cause_of(root)
+    problems = list(_problems(index))
+    sections = {
+        "Timeline": Timeline(root, index, cause).html() if root.children else "",
+        "Problems": table(("Step", "What happened"), problems, "list"),
+        "Approvals": table(("Step", "Request", "By", "Feedback"), _approvals(index), "list"),
+        "Facts": table(("Step", "Claim", "Source"), _facts(index), "list"),
+        "Tokens": _tokens(index),
+        "Inputs": block(inputs) if (inputs := root.content.get("inputs")) else "",
+        "Steps": Cards(index, cause).html(),
+    }
+    shown = {name: html for name, html in sections.items() if html}
+    name = line(root.name or kind_of(root).title(), 80)
+    document = (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        '<meta name="viewport" content="width=device-width,initial-scale=1">'
+        f"<title>{name}: {line(root.status)}</title><style>{STYLE}</style>"
+        '<nav><a href="#outcome">Outcome</a>'
+        + "".join(f'<a href="#{each.lower()}">{each}</a>' for each in shown)
+        + f'</nav><main><header id="outcome"><h1><bdi>{name}</bdi> {badge(root)}</h1>'
+        + f"<p>{_figures(run, index)}</p></header>"
+        + _outcome(root, index, cause, problems)
+        + "".join(f"<p><small>{line(note, 400)}</small></p>" for note in run.notes)
+        + "".join(f'<h2 id="{each.lower()}">{each}</h2>{html}' for each, html in shown.items())
+        + "</main></html>\n"
+    )
+    return _UNPRINTABLE.sub("\ufffd", document)
+
+
+def _figures(run: Run, index: Index) -> str:
+    usage = sum((spend.usage for _, spend in index.found(Spend)), Usage())
+    counts = {
+        "model call": sum(span.kind == "llm_call" for span in index.steps),
+        "tool call": sum(span.kind == "tool" for span in index.steps),
+        "token": usage.total_tokens,
+    }
+    figures = [f"<b>{seconds(run.root.duration)}</b>"]
+    figures += [f"<b>{count:,}</b> {what}{'s' * (count != 1)}" for what, count in counts.items()]
+    figures += [f"cost <b>{usage.cost:.4f}</b>"] * bool(usage.cost)
+    if began := run.root.content.get("time"):
+        figures.append(f"{datetime.fromtimestamp(began, UTC):%Y-%m-%d %H:%M:%S} UTC")
+    return " · ".join(figures + [f"run <code>{line(run.id)}</code>"] * bool(run.id))
+
+
+def _outcome(root: Span, index: Index, cause: Sequence[Span], problems: list[list[str]]) -> str:
+    waiting = [s for s in index.steps if s.kind == "decision" and s.status == "paused"]
+    if root.status == "paused" and waiting:
+        requests = "".join(_request(span, index) for span in waiting)
+        return f'<section class="wait"><h2>Waiting for a person</h2>{requests}</section>'
+    if root.status != "completed":
+        return _cause(root, index, cause)
+    answer = block(root.content.get("answer") or "(no answer)")
+    html = f'<section class="good"><h2>Answer</h2>{answer}</section>'
+    if problems:
+        heading = f"{len(problems):,} problem{'s' * (len(problems) > 1)} on the way"
+        first = table(("Step", "What happened"), problems[:_ON_FIRST_SCREEN], "list")
+        html += f'<section class="wait"><h2><a href="#problems">{heading}</a></h2>{first}</section>'
+    return html
+
+
+def _cause(root: Span, index: Index, cause: Sequence[Span]) -> str:
+    failed = root.status == "failed"
+    html = f'<section class="{"bad" if failed else "wait"}">'
+    html += f"<h2>{'Why it failed' if failed else 'Where it stands'}</h2>"
+    html += block(failure_of(root) or _ENDINGS.get(root.status, ""))
+    if frames := root.content.get("raised at"):
+        html += f"<small>Raised at</small>{block(frames)}"
+    if cause:
+        button = f'<a class="go" href="#s{index.number[cause[-1]]}">Go to the step</a>'
+        html += f"<p>{button} {' › '.join(map(title, cause))}</p>"
+    # A limit or a guardrail ends a task for what its last steps did.
+    last = cause[-1] if cause else root
+    before = last.children
+    if cause and not before:
+        siblings = index.parent[last].children
+        before = siblings[: siblings.index(last)]
+    rows = [(index.link(span), gist(span)) for span in before[-_ON_FIRST_SCREEN:]]
+    return html + table(("Just before", ""), rows, "list") + "</section>"
+
+
+def _request(span: Span, index: Index) -> str:
+    request = span.content["request"]
+    fields = (*asked(request), ("Request id", request.id))
+    rows = "".join(f"<dt>{name}<dd>{block(value)}" for name, value in fields if value)
+    button = f'<a class="go" href="#s{index.number[span]}">Go to the step</a>'
+    return f"<p>{button} {' › '.join(map(title, [*index.path(span), span]))}</p><dl>{rows}</dl>"
+
+
+def _problems(index: Index) -> Iterator[list[str]]:
+    for span in index.number:
+        error = span.content.get("error")
+        passed_up = any(
+            c.status in TROUBLE and c.content.get("error") == error for c in span.children
+        )
+        if span in index.parent and span.status in TROUBLE and not passed_up:
+            yield [index.link(span), line(failure_of(span), 400)]
+        for failure in span.content.get("earlier", ()):
+            if not any(failure in child.content.get("earlier", ()) for child in span.children):
+                yield [index.link(span), f"<i>Earlier attempt:</i> {line(failure, 400)}"]
+        for warning in (item for item in span.found if isinstance(item, str)):
+            yield [index.link(span), f"<i>Warning:</i> {line(warning, 1000)}"]
+
+
+def _approvals(index: Index) -> Iterator[list[str]]:
+    for span in index.steps:
+        if span.kind == "decision":
+            request, decision = span.content.get("request"), span.content.get("decision")
+            about = " ".join(line(value) for _, value in asked(request) if value) if request else ""
+            said = [line(decision.by), line(decision.feedback)] if decision else ["", ""]
+            yield [index.link(span), about, *said]
+
+
+def _facts(index: Index) -> Iterator[list[str]]:
+    seen = set()
+    for span, fact in index.found(Fact):
+        if (identity := (fact.payload_hash, fact.claim)) not in seen:
+            seen.add(identity)
+            source = f"{fact.source_org} {fact.source_url}"
+            yield [index.link(span), line(fact.claim, 1000), line(source, 1000)]
+
+
+def _tokens(index: Index) -> str:
+    totals: dict[tuple[str, str], Usage] = defaultdict(Usage)
+    for span, spend in index.found(Spend):
+        totals[line(spend.agent), line(span.name) if span.kind == "llm_call" else ""] += spend.usage
+    if len(totals) > 1:
+        totals["<b>All</b>", ""] = sum(totals.values(), Usage())
+    columns = {
+        "Replies": "successful_requests",
+        "Prompt": "prompt_tokens",
+        "Cached": "cached_prompt_tokens",
+        "Completion": "completion_tokens",
+        "Reasoning": "reasoning_tokens",
+        "Total": "total_tokens",
+        "Cost": "cost",
+    }
+    used = {
+        k: name for k, name in columns.items() if any(getattr(u, name) for u in totals.values())
+    }
+    rows = (
+        [*who, *(f"{getattr(usage, name):,.{4 * (name == 'cost')}f}" for name in used.values())]
+        for who, usage in totals.items()
+    )
+    return table(("Agent", "Model", *used), rows, "figures")

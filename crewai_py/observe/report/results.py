@@ -1,0 +1,102 @@
+"""Reads a run from its result, or from the error that ended it."""
+
+from __future__ import annotations
+
+import dataclasses
+import sysconfig
+import traceback
+from collections import defaultdict, deque
+from pathlib import Path
+
+from crewai_py.engine.turns import KEEP_TURN, Turn
+from crewai_py.errors import ConfigError, RunCancelled, RunPaused
+from crewai_py.flow.outputs import FlowOutput
+from crewai_py.observe.report.outline import Run, take_value
+from crewai_py.run.outputs import CrewOutput, RunOutput
+from crewai_py.run.spans import Span
+from crewai_py.run.trail import fields_of
+
+_MAX_FRAMES = 8
+
+
+def read_result(source: object) -> Run:
+    error = source if isinstance(source, BaseException) else None
+    output = getattr(error, "partial", None) if error else source
+    history: Span | None = getattr(output, "_history", None)
+    if history and isinstance(output, RunOutput):
+        run = Run(output.run_id, _copied(history))
+        _add_results(run.root, output)
+    elif error:
+        run = Run(getattr(error, "run_id", None) or "", Span("kickoff"))
+        run.notes.append("This error carries no steps: it came from outside a run, or a batch.")
+    else:
+        raise ConfigError(
+            "RunReport takes a kickoff's result, the error that it raised, or a journal and a run "
+            f"id; this {type(source).__name__} holds no run. For a flow, pass flow.output. For a "
+            "batch, pass a row's output or error."
+        )
+    if error:
+        _add_error(run.root, error)
+    if any(span.replayed for span in run.root.walk()):
+        run.notes.append(
+            "Some steps were restored from the journal, and their calls are not in this result. "
+            f"RunReport(journal, {run.id!r}) shows them."
+        )
+    return run
+
+
+def _copied(original: Span) -> Span:
+    """The result's own spans stay as they are, for the next report."""
+    children = [_copied(child) for child in original.children]
+    span = dataclasses.replace(original, content=dict(original.content), children=children)
+    if span.replayed:
+        span.start = None
+    if (result := span.content.pop("result", None)) is not None:
+        if isinstance(result, Turn):
+            result = KEEP_TURN.store(result)
+        elif dataclasses.is_dataclass(result):
+            result = fields_of(result)
+        take_value(span, {"answer": result} if isinstance(result, str) else result)
+    return span
+
+
+def _add_results(root: Span, output: RunOutput) -> None:
+    """What a flow's steps returned, and the answers of tasks that a journal restored."""
+    ends: dict[str, deque[tuple[object, Exception | None]]] = defaultdict(deque)
+    for task in output.tasks_output if isinstance(output, CrewOutput) else ():
+        ends[task.name].append((task.raw or None, task.error))
+    for step in output.steps if isinstance(output, FlowOutput) else ():
+        ends[step.name].append((step.result, step.error))
+    for span in root.walk():
+        is_own = span.kind in ("task", "step") and span.key.rpartition("/")[0] == root.key
+        if is_own and ends[span.name]:
+            result, error = ends[span.name].popleft()
+            span.content.setdefault("answer", result)
+            if error:
+                span.content.setdefault("error", str(error))
+                span.content["raised at"] = _frames(error)
+    root.content.setdefault("answer", output.raw if root.status == "completed" else "")
+
+
+def _add_error(root: Span, error: BaseException) -> None:
+    root.status = "paused" if isinstance(error, RunPaused) else "failed"
+    root.status = "cancelled" if isinstance(error, RunCancelled) else root.status
+    root.error = type(error).__name__
+    root.content |= {"error": str(error), "raised at": _frames(error)}
+
+
+def _frames(error: BaseException) -> str:
+    """Where in the user's code it began. No source line is shown, since one may hold a key."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) and cause not in chain:
+        chain.append(cause)
+    frames = list(traceback.walk_tb(chain[-1].__traceback__))
+    ours = (str(Path(__file__).parents[2] / "_")[:-1], sysconfig.get_path("stdlib"))
+    lines, inside = [], False
+    for frame, line in frames:  # Those above the library's only called the kickoff.
+        file = frame.f_code.co_filename
+        inside = inside or file.startswith(ours[0])
+        is_package = "site-packages" in file and not file.startswith(ours[0])
+        if inside and (is_package or not file.startswith(ours)):
+            lines.append(f"{file}:{line} in {frame.f_code.co_name}")
+    return "\n".join(lines[-_MAX_FRAMES:])
