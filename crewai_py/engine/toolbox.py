@@ -99,7 +99,7 @@ class Toolbox:
 
     async def _answer(self, step: Step, call: ToolCall) -> tuple[Step, ToolCall, Outcome]:
         """`step` holds the call's place. Its last finding will be the call's trace."""
-        tool = self._find(call.name)
+        tool, step.attrs["call_id"] = self._find(call.name), call.id
         try:
             if tool is None or tool.name in self._memory.in_doubt:
                 raise ToolError(self._unavailable(call.name, tool))
