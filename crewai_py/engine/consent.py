@@ -32,6 +32,7 @@ async def run_with_consent(
     step = call.child("tool", tool.name)
     while True:
         if tool.idempotent or not step.was_interrupted():
+            step.attrs |= call.attrs
             outcome = await run_tool(step, worker, tool, arguments)
             if not outcome.in_doubt:
                 return outcome, arguments, step
