@@ -61,6 +61,7 @@ async def hand_over(
     images, reply_to = [image for each in said for image in each.images], ""
     for _ in range(worker.agent.max_iter):
         call, tool = step.child("call"), _sender(remote, images, reply_to, None if hooked else feed)
+        call.attrs["remote"] = True
         try:
             box = Toolbox(worker, [tool], ToolMemory())
             vetted = await box.vet(call, tool, ToolCall(tool.name, arguments))
