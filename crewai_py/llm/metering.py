@@ -20,4 +20,6 @@ def count_reply(step: Step, model: str, request: Request, reply: Reply) -> None:
         if model not in budgets[-1].estimated:
             budgets[-1].estimated.add(model)
             step.warn(f"The model {model} reports no usage, so its tokens are estimated.")
+    if model != step.name:
+        step.attrs["answered_by"] = model
     step.spend(usage, model)
