@@ -18,6 +18,7 @@ import logging
 import math
 import os
 import random
+import ssl
 import sys
 import threading
 import time
@@ -47,17 +48,31 @@ class Undelivered(CrewError):
     """What a sender raises. The message is logged, so it holds no key and no content."""
 
     def __init__(
-        self, message: str, *, retry: bool = False, after: float = 0, count: int | None = None
+        self,
+        message: str,
+        *,
+        retry: bool = False,
+        after: float = 0,
+        count: int | None = None,
+        status: int | None = None,
     ) -> None:
         """`after` is the least wait before a retry; `count` the items lost, if not the batch."""
         super().__init__(message)
-        self.retry, self.after, self.count = retry, after, count
+        self.retry, self.after, self.count, self.status = retry, after, count, status
 
 
-async def post(url: str, headers: Mapping[str, str], body: bytes, timeout: float) -> bytes:
-    """The body of a 2xx reply. Anything else is `Undelivered`, marked for a retry if it may pass."""
+async def post(
+    url: str,
+    headers: Mapping[str, str],
+    body: bytes,
+    timeout: float,
+    tls: ssl.SSLContext | None = None,
+) -> bytes:
+    """The body of a 2xx reply. Anything else is `Undelivered`, to be retried if it may pass."""
     try:
-        async with request("POST", url, headers=headers, body=body, timeout=timeout) as reply:
+        async with request(
+            "POST", url, headers=headers, body=body, timeout=timeout, ssl_context=tls
+        ) as reply:
             if 200 <= reply.status < 300:
                 return await reply.read()
     except NetError as error:
@@ -67,6 +82,7 @@ async def post(url: str, headers: Mapping[str, str], body: bytes, timeout: float
         f"{parse_url(url).origin} answered with status {reply.status}.",
         retry=reply.status in (429, 502, 503, 504),
         after=seconds_to_wait(reply.headers) or 0,
+        status=reply.status,
     )
 
 

@@ -10,6 +10,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from typing import Any
 
 from crewai_py._text import excerpt
+from crewai_py._trace_context import trace_headers
 from crewai_py.a2a import wire
 from crewai_py.a2a.wire import Json
 from crewai_py.errors import CrewError, ToolError
@@ -111,6 +112,7 @@ class Client:
             "content-type": "application/json",
             "accept": "text/event-stream" if "Stream" in method else "application/json",
             "a2a-version": endpoint.version,
+            **trace_headers(),
         }
         options: Any = {"timeout": None, "max_bytes": MAX_REPLY_BYTES, "once": "Send" in method}
         exchange = self._request(

@@ -18,6 +18,13 @@ _TASK_ENDS = ("task_completed", "task_failed", "task_skipped")
 _PROGRESS = (*_TASK_ENDS, "task_started", "stage_started", "stage_completed", "tool_completed")
 
 
+class InlineListener:
+    """One of our own listeners, which needs each event in the context where it happens."""
+
+    def _hear(self, event: Event) -> None:
+        """It gets the content too. It must not block, nor raise."""
+
+
 class Listener:
     """One function of the user's, for one run.
 
@@ -28,6 +35,7 @@ class Listener:
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self._function = function
+        self._inline = function if isinstance(function, InlineListener) else None
         self._wants_content = getattr(function, "wants_content", False) is True
         self._is_async = is_async(function)
         self._caller = waiting_caller()
@@ -36,7 +44,16 @@ class Listener:
         self._last: concurrent.futures.Future[None] | None = None
 
     def __call__(self, event: Event) -> None:
-        self.send(event if self._wants_content else dataclasses.replace(event, content=None))
+        if self._inline:
+            self._inline._hear(event)
+        else:
+            self.send(event if self._wants_content else dataclasses.replace(event, content=None))
+
+    def __eq__(self, other: object) -> bool:
+        """A tracer that is given to a crew and to one nested in it must hear each event once."""
+        return self is other or (
+            isinstance(other, Listener) and bool(self._inline) and self._inline is other._inline
+        )
 
     def send(self, value: object) -> None:
         if self._is_async:

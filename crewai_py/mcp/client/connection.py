@@ -6,6 +6,7 @@ import asyncio
 import itertools
 from typing import Any
 
+from crewai_py._trace_context import trace_headers
 from crewai_py.mcp import protocol
 from crewai_py.mcp.client.errors import Fault
 from crewai_py.mcp.client.transport import Listener, Transport
@@ -107,6 +108,7 @@ class Connection:
     ) -> dict[str, Any]:
         id, headers = next(self._ids), {}
         meta: dict[str, Any] = {"progressToken": id} if listener else {}
+        meta |= trace_headers()
         if version in MODERN_VERSIONS:
             meta[protocol.META_VERSION] = headers[protocol.VERSION_HEADER] = version
             meta |= {protocol.META_CAPABILITIES: {}, protocol.META_CLIENT: _CLIENT}

@@ -100,7 +100,8 @@ class RemoteTool(Tool):
 
     async def run(self, /, **arguments: Any) -> ToolResult:
         # Not a `ToolContext` parameter, whose name one of the server's own could have.
-        step = enclosing_step.get()
+        if step := enclosing_step.get():
+            step.attrs["mcp_method"] = "tools/call"
 
         async def report(heard: Report) -> None:
             if step:

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Mapping
 
 from crewai_py._keywords import suggestion
+from crewai_py._trace_context import continue_trace
 from crewai_py.mcp import protocol
 from crewai_py.mcp.server.callers import Caller, Switchboard
 from crewai_py.mcp.server.calls import RESUME_LISTING, ToolCall
@@ -72,7 +73,8 @@ class Methods:
 
     async def _answer(self, call: Call, caller: Caller, modern: bool) -> Message:
         try:
-            result = await self._result(call, caller, modern)
+            with continue_trace(meta_of(call)):
+                result = await self._result(call, caller, modern)
         except RPCError as error:
             return Failure(call.id, error)
         except Exception:

@@ -1,0 +1,32 @@
+"""Seeing what a run did: OpenTelemetry spans, a trace file and an HTML report."""
+
+from typing import TYPE_CHECKING
+
+from crewai_py._lazy import lazy_names
+
+if TYPE_CHECKING:
+    from crewai_py._trace_context import continue_trace, trace_headers
+    from crewai_py.observe.bridge import OTelBridge
+    from crewai_py.observe.otlp import OTLPExporter
+    from crewai_py.observe.report import RunReport
+    from crewai_py.observe.trace_file import save_trace
+
+__all__ = [
+    "OTLPExporter",
+    "OTelBridge",
+    "RunReport",
+    "continue_trace",
+    "save_trace",
+    "trace_headers",
+]
+
+__getattr__, __dir__ = lazy_names(
+    __name__,
+    {
+        "crewai_py._trace_context": "continue_trace trace_headers",
+        ".bridge": "OTelBridge",
+        ".otlp": "OTLPExporter",
+        ".report": "RunReport",
+        ".trace_file": "save_trace",
+    },
+)
