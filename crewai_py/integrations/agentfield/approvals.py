@@ -1,0 +1,185 @@
+"""An execution that waits for a person, by way of the control plane.
+
+We poll and name no callback: the control plane refuses callbacks to private addresses, and does
+not sign those that it makes.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, cast
+
+from crewai_py._checks import expect_callable, expect_count, expect_positive, expect_text
+from crewai_py._keywords import strict_keywords
+from crewai_py.errors import ConfigError
+from crewai_py.integrations.agentfield.client import AgentFieldClient, blocking
+from crewai_py.integrations.agentfield.context import ExecutionContext, current
+from crewai_py.integrations.agentfield.plane import AgentFieldError
+from crewai_py.integrations.agentfield.wire import Json, text_in
+from crewai_py.journal.decisions import EXPIRY, Decision, Pending
+from crewai_py.net.jsonrpc import RPCError, parse_json
+from crewai_py.run.context import RunContext, call_function
+
+Status = Literal["pending", "approved", "rejected", "request_changes", "expired"]
+
+_HOURS = 72
+_STATUSES = ("pending", "approved", "rejected", "request_changes", "expired")
+_CHANGES = "approval_changes_requested"
+
+
+@dataclasses.dataclass(frozen=True)
+class Approval:
+    """Where a request for approval stands."""
+
+    status: Status
+    feedback: str = ""
+    response: Json = dataclasses.field(default_factory=dict)
+    """All that the person's form sent."""
+
+    @property
+    def approved(self) -> bool:
+        return self.status == "approved"
+
+
+class Approvals(AgentFieldClient):
+    """The part of a node that asks. `execution_id` is by default the one being served."""
+
+    node_id: str
+
+    @strict_keywords
+    async def request_approval_async(
+        self,
+        approval_request_id: str,
+        *,
+        approval_request_url: str | None = None,
+        expires_in_hours: int = _HOURS,
+        execution_id: str | None = None,
+    ) -> None:
+        """Mark the execution as waiting. The URL is where a person can see what is asked."""
+        expect_text(approval_request_id, "approval_request_id=", required=True)
+        expect_text(approval_request_url, "approval_request_url=")
+        expect_count(expires_in_hours, "expires_in_hours=", least=1)
+        body = {"approval_request_id": approval_request_id, "expires_in_hours": expires_in_hours}
+        body |= {"approval_request_url": approval_request_url} if approval_request_url else {}
+        path = self._path(execution_id)
+        try:
+            await self._plane.send(*path, "request-approval", body=body)
+        except AgentFieldError as error:
+            if not (error.status == 409 and await self._has(path, approval_request_id)):
+                raise
+
+    @strict_keywords
+    async def get_approval_status_async(self, execution_id: str | None = None) -> Approval:
+        """That of the execution's latest request."""
+        path = self._path(execution_id)
+        try:
+            return self._approval_in(await self._plane.send(*path, "approval-status"))
+        except AgentFieldError as error:
+            return await self._changes_behind(error, path[-1])
+
+    @strict_keywords
+    async def wait_for_approval_async(
+        self, execution_id: str | None = None, *, timeout: float = _HOURS * 3600
+    ) -> Approval:
+        """Until it is no longer pending. After `timeout` seconds, it counts as expired."""
+        expect_positive(timeout or 0, "timeout=")
+        path = self._path(execution_id)
+        replies = self._plane.poll(*path, "approval-status", seconds=timeout, longest_pause=5)
+        try:
+            async for reply in replies:
+                if (approval := self._approval_in(reply)).status != "pending":
+                    return approval
+        except AgentFieldError as error:
+            return await self._changes_behind(error, path[-1])
+        return Approval("expired")
+
+    request_approval = blocking(request_approval_async)
+    get_approval_status = blocking(get_approval_status_async)
+    wait_for_approval = blocking(wait_for_approval_async)
+
+    @strict_keywords
+    def reviewer(
+        self, publish: Callable[[Pending], Any] | None = None
+    ) -> Callable[[Pending, RunContext[Any]], Awaitable[Decision]]:
+        """A `reviewer=` that has the control plane wait for each decision, under the request's id.
+
+        The control plane is not told what is asked. `publish`, plain or async, gets each `Pending`
+        to show to a person, and may return the URL where it does.
+        """
+        expect_callable(publish, "reviewer(publish=)")
+
+        async def agentfield(pending: Pending, context: RunContext[Any]) -> Decision:
+            turn = _serving()._asking
+            while not turn.acquire(blocking=False):  # Its holder may be on another thread's loop.
+                await asyncio.sleep(0.05)
+            try:
+                url = await call_function(context._step, publish, pending) if publish else None
+                left = pending.expires_at - time.time() if pending.expires_at else _HOURS * 3600
+                hours = max(1, math.ceil(left / 3600))
+                await self.request_approval_async(
+                    pending.id,
+                    approval_request_url=url if isinstance(url, str) else None,
+                    expires_in_hours=hours,
+                )
+                return _decision(pending, await self.wait_for_approval_async(timeout=hours * 3600))
+            finally:
+                turn.release()
+
+        return agentfield
+
+    def _path(self, execution_id: str | None) -> tuple[str, ...]:
+        expect_text(execution_id, "execution_id=")
+        return "agents", self.node_id, "executions", execution_id or _serving().execution_id
+
+    async def _has(self, path: tuple[str, ...], approval_request_id: str) -> bool:
+        """A retry is refused if the first try did arrive."""
+        with contextlib.suppress(AgentFieldError):
+            latest = await self._plane.send(*path, "approval-status", tries=1)
+            return latest.get("approval_request_id") == approval_request_id
+        return False
+
+    def _approval_in(self, reply: Json) -> Approval:
+        if (status := reply.get("status")) not in _STATUSES:
+            raise self._plane.nonsense("an approval has a status that we do not know")
+        response = reply.get("response")
+        if isinstance(response, str):
+            with contextlib.suppress(RPCError):
+                response = parse_json(response)
+        if not isinstance(response, dict):
+            response = {} if response in (None, "") else {"feedback": str(response)}
+        feedback = text_in(reply, "feedback") or text_in(response, "feedback", "reason", "comment")
+        return Approval(cast(Status, status), feedback, response)
+
+    async def _changes_behind(self, error: AgentFieldError, execution_id: str) -> Approval:
+        """Asking for changes erases the request. Only the execution's reason still tells of it."""
+        if error._body.get("error") == "no_approval_request":
+            execution = await self._plane.send("executions", execution_id)
+            reason, _, feedback = text_in(execution, "status_reason").partition(": ")
+            if reason == _CHANGES:
+                return Approval("request_changes", feedback)
+        raise error
+
+
+def _serving() -> ExecutionContext:
+    if serving := current.get():
+        return serving
+    raise ConfigError(
+        "An AgentField approval belongs to an execution, and this code is not serving one. Ask "
+        "from a skill or a reasoner that was called through the control plane."
+    )
+
+
+def _decision(pending: Pending, approval: Approval) -> Decision:
+    if approval.status == "expired":
+        return Decision(False, by=EXPIRY, feedback="Nobody answered in time.")
+    edit = "arguments" if pending.kind == "approval" else "result"
+    edited = approval.response.get(edit)
+    if edited is None and pending.kind == "question" and not pending._is_yes_or_no():
+        edited = approval.feedback or None
+    edits = {edit: edited} if approval.approved else {}
+    return Decision(approval.approved, by="AgentField", feedback=approval.feedback, **edits)

@@ -1,0 +1,120 @@
+"""The calls that a node is working on: each runs once, can be cancelled, and is reported."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from typing import Any, NamedTuple
+
+from crewai_py.errors import CrewError, RunCancelled, ToolError
+from crewai_py.integrations.agentfield.context import ExecutionContext, current
+from crewai_py.integrations.agentfield.functions import FunctionOffer
+from crewai_py.integrations.agentfield.plane import AgentFieldError, ControlPlane, log
+from crewai_py.integrations.agentfield.wire import Json, now, packed
+from crewai_py.mcp.server.results import explanation
+from crewai_py.net.asgi import HttpError
+from crewai_py.offers.base import Answer, Offer
+from crewai_py.run.cancel import CancelToken
+from crewai_py.run.launch import Inputs, RunOptions
+
+_LAST_WORD_SECONDS = 5
+_REPORT_TRIES = 7  # With the pauses between them, an outage of a quarter of a minute.
+
+
+class Execution(NamedTuple):
+    ending: asyncio.Task[Json]
+    """Gives `status`, with `result` or `error`."""
+    token: CancelToken
+
+
+class Executions:
+    def __init__(self, plane: ControlPlane, max_calls: int) -> None:
+        self._plane, self._max_calls = plane, max_calls
+        self._running: dict[tuple[str | None, str], Execution] = {}
+        """By owner and id, so that one token's holder cannot touch another's."""
+        self.draining = False
+
+    def start(
+        self,
+        offer: Offer,
+        inputs: Inputs,
+        context: ExecutionContext,
+        owner: str | None,
+        *,
+        report: bool,
+    ) -> Execution:
+        """One that is delivered again while it runs is not started again."""
+        key = owner, context.execution_id
+        if key in self._running:
+            return self._running[key]
+        if self.draining or len(self._running) >= self._max_calls:
+            state = "shutting down" if self.draining else f"at max_calls={self._max_calls}"
+            raise HttpError(503, f"This node is {state}. Try again later.", {"retry-after": "1"})
+        token = CancelToken()
+        own: RunOptions = {"run_id": f"{context.target}-{key[1]}", "owner": owner, "cancel": token}
+        task = asyncio.create_task(self._see_through(offer, inputs, own, context, report))
+        task.add_done_callback(lambda _: self._running.pop(key))
+        self._running[key] = Execution(task, token)
+        return self._running[key]
+
+    def cancel(self, owner: str | None, execution_id: str) -> bool:
+        if execution := self._running.get((owner, execution_id)):
+            execution.token.cancel("The control plane cancelled it.")
+        return execution is not None
+
+    async def drain(self, seconds: float) -> None:
+        """Let them finish; after `seconds` cancel them, and let them say so."""
+        await self._wait(seconds)
+        for execution in self._running.values():
+            execution.token.cancel("The node shut down.")
+        await self._wait(_LAST_WORD_SECONDS)
+        for (_, execution_id), execution in self._running.items():
+            log.error("The node shut down before it could report the end of %s.", execution_id)
+            execution.ending.cancel()
+
+    async def _wait(self, seconds: float) -> None:
+        if self._running:
+            await asyncio.wait([each.ending for each in self._running.values()], timeout=seconds)
+
+    async def _see_through(
+        self, offer: Offer, inputs: Inputs, own: RunOptions, context: ExecutionContext, report: bool
+    ) -> Json:
+        current.set(context)
+        started = time.monotonic()
+        try:
+            answer = await offer.run(inputs, {**offer.options, **own})
+            result = packed(_value_of(answer, offer), as_object=report)
+            ending = {"status": "succeeded", "result": result}
+        except RunCancelled as error:
+            ending = {"status": "cancelled", "error": str(error)}
+        except (Exception, SystemExit) as error:
+            cause = None if isinstance(error, ToolError) else error
+            log.warning("%s failed. %s", context.target, error, exc_info=cause)
+            ending = {"status": "failed", "error": explanation(error, in_full=False)}
+        if report:
+            took = {"duration_ms": round((time.monotonic() - started) * 1000)}
+            await self._report(context, ending | took)
+        return ending
+
+    async def _report(self, context: ExecutionContext, ending: Json) -> None:
+        execution_id, name = context.execution_id, context.target.partition(".")[2]
+        body = ending | {"execution_id": execution_id, "reasoner": name, "completed_at": now()}
+        try:
+            await self._plane.send(
+                "executions", execution_id, "status", body=body, tries=_REPORT_TRIES
+            )
+        except CrewError as error:
+            status = error.status if isinstance(error, AgentFieldError) else None
+            if status != 409:  # It has ended the execution itself, as it does on a rejection.
+                log.error("The end of %s could not be reported. %s", execution_id, error)
+            if status in (400, 413) and "result" in ending:  # Or its caller would wait in vain.
+                refused = f"It ran, but its result was refused. {error}"
+                await self._report(context, {"status": "failed", "error": refused})
+
+
+def _value_of(answer: Answer, offer: Offer) -> Any:
+    if answer.failed_parts:
+        log.warning("%s went on without: %s.", offer.name, ", ".join(answer.failed_parts))
+    if isinstance(offer, FunctionOffer) or answer.value is not None:
+        return answer.value
+    return answer.text

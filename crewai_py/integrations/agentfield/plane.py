@@ -1,0 +1,171 @@
+"""Requests to the control plane: its key, retries, polling, and what its failures mean."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import logging
+import time
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from crewai_py._text import excerpt
+from crewai_py._trace_context import trace_headers
+from crewai_py.errors import OutcomeUnknown, ToolError
+from crewai_py.integrations.agentfield.wire import Json, text_in
+from crewai_py.llm.keys import Key, KeySource, scrub
+from crewai_py.llm.routing import from_environment
+from crewai_py.net import NetError, request
+from crewai_py.net.jsonrpc import RPCError, parse_json
+from crewai_py.net.retry_after import seconds_to_wait
+from crewai_py.net.url import parse_url
+from crewai_py.run.context import running_step
+
+MAX_REPLY_BYTES = 64 * 2**20
+
+log = logging.getLogger("crewai_py.agentfield")
+
+_REQUEST_SECONDS = 10.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
+_NOTHING_SENT = ("connect", "tls", "proxy")
+_BUSY = (429, 503)
+_CHECK_URL = " Check agentfield_server=, or AGENTFIELD_SERVER."
+_CHECK_KEY = " Check api_key=, or AGENTFIELD_API_KEY."
+
+
+class AgentFieldError(ToolError):
+    """The control plane could not be reached or refused, or an execution did not succeed."""
+
+    status: int | None = None
+    """The HTTP status of a refusal."""
+    execution_id: str | None = None
+
+    _passing = False
+    """The same request may work later."""
+    _undone = False
+    """The request is known to have had no effect."""
+    _pause: float | None = None
+    _body: Mapping[str, Any] = {}
+
+
+class InDoubt(AgentFieldError, OutcomeUnknown):
+    """The callee may have done its work, so a tool that lets this escape is not repeated."""
+
+
+class ControlPlane:
+    def __init__(self, url: str | None, api_key: KeySource | None, timeout: float) -> None:
+        url = url or from_environment(("AGENTFIELD_SERVER", "AGENTFIELD_SERVER_URL"))
+        url = url or "http://localhost:8080"
+        target = parse_url(url)
+        self.origin, self.timeout = target.origin, timeout
+        self._api = url.strip().rstrip("/").removesuffix("/api/v1") + "/api/v1"
+        self._key = Key(api_key, ("AGENTFIELD_API_KEY",))
+        self._key.check()
+
+    async def send(
+        self,
+        *path: str,
+        body: Json | None = None,
+        query: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        tries: int = 3,
+        once: bool = False,
+    ) -> Json:
+        """A POST of `body`, or else a GET. With `once`, it is repeated only if it had no effect."""
+        url = "/".join([self._api, *(quote(part, safe="", errors="replace") for part in path)])
+        url += f"?{urlencode(query)}" if query else ""
+        pause = _FIRST_PAUSE
+        while True:
+            try:
+                return await self._exchange(url, body, {**(headers or {}), **trace_headers()}, once)
+            except AgentFieldError as error:
+                tries -= 1
+                wait = pause if error._pause is None else error._pause
+                hopeful = error._passing and (error._undone or not once)
+                if not (tries and hopeful and wait <= min(_LONGEST_PAUSE, self.timeout)):
+                    raise
+            await asyncio.sleep(wait)
+            pause *= 2
+
+    async def poll(self, *path: str, seconds: float, longest_pause: float) -> AsyncIterator[Json]:
+        """What `path` says, again and again, until `seconds` are up.
+
+        An outage is waited out, and is the error if it lasts to the end.
+        """
+        deadline, pause = time.monotonic() + seconds, 0.02
+        while True:
+            outage = None
+            try:
+                yield await self.send(*path, tries=1)
+            except AgentFieldError as error:
+                if not error._passing:
+                    raise
+                outage = error
+            if (left := deadline - time.monotonic()) <= 0:
+                if outage:
+                    raise outage
+                return
+            asked = outage._pause if outage else None
+            await asyncio.sleep(min(max(pause, asked or 0), left))
+            pause = min(pause * 1.5, longest_pause)
+            if step := running_step():
+                step.check()  # Nothing else tells a plain function's thread of a cancellation.
+
+    def nonsense(self, fault: str) -> AgentFieldError:
+        return AgentFieldError(
+            f"{self.origin} does not answer as an AgentField control plane: {fault}.{_CHECK_URL}"
+        )
+
+    async def _exchange(self, url: str, body: Json | None, headers: Json, once: bool) -> Json:
+        key = await self._key.get()
+        headers = headers | ({"x-api-key": key} if key else {}) | {"accept": "application/json"}
+        exchange = request(
+            "GET" if body is None else "POST",
+            url,
+            headers=headers | ({} if body is None else {"content-type": "application/json"}),
+            body=b"" if body is None else json.dumps(body, allow_nan=False).encode(),
+            timeout=min(self.timeout, _REQUEST_SECONDS),
+            max_bytes=MAX_REPLY_BYTES,
+            once=once,
+        )
+        try:
+            async with exchange as response:
+                data = await response.read()
+        except NetError as error:
+            raise self._unanswered(error) from error
+        reply = None
+        with contextlib.suppress(RPCError):
+            # A server may quote the key. A short one is spared, or results would be garbled.
+            text = data.decode("utf-8-sig", "replace")
+            quoted = response.status >= 300 or len(key) >= 16
+            reply = parse_json(scrub(text, [json.dumps(key)[1:-1]] if quoted else []) or "{}")
+        if response.status >= 300:
+            raise self._refusal(response.status, response.headers, reply)
+        if not isinstance(reply, dict):
+            raise self.nonsense("its reply is not a JSON object")
+        return reply
+
+    def _unanswered(self, cause: NetError) -> AgentFieldError:
+        undone = cause.reason in _NOTHING_SENT
+        told = f"{self.origin} took too long." if cause.reason == "timeout" else str(cause)
+        error = AgentFieldError(
+            f"No answer from the AgentField control plane. {told}{_CHECK_URL if undone else ''}"
+        )
+        error._undone = undone
+        error._passing = cause.reason in ("connect", "proxy", "timeout", "closed")
+        return error
+
+    def _refusal(self, status: int, headers: Mapping[str, str], reply: Any) -> AgentFieldError:
+        body = reply if isinstance(reply, dict) else {}
+        said = excerpt(text_in(body, "message", "error", "detail")).removesuffix(".")
+        advice = _CHECK_KEY if status == 401 else "" if said or status >= 500 else _CHECK_URL
+        error = AgentFieldError(
+            f"The AgentField control plane at {self.origin} answered {status}"
+            f"{f': {said}' if said else ''}.{advice}"
+        )
+        error.status, error._body, error._pause = status, body, seconds_to_wait(headers)
+        error._passing = status >= 500 or status in (408, 429)
+        error._undone = status < 500 or status in _BUSY
+        return error

@@ -1,0 +1,29 @@
+import os
+
+import pytest
+
+from crewai_py.integrations.agentfield import AgentFieldClient, AgentFieldNode
+from tests.agentfield.control_plane import control_plane
+
+
+@pytest.fixture(autouse=True)
+def no_agentfield_of_the_machine(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("AGENTFIELD_", "AGENT_CALLBACK")):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def plane():
+    with control_plane() as plane:
+        yield plane
+
+
+@pytest.fixture
+def node(plane):
+    return AgentFieldNode("shop", plane.url, timeout=60)
+
+
+@pytest.fixture
+def client(plane):
+    return AgentFieldClient(plane.url, timeout=60)
