@@ -8,7 +8,7 @@ import ssl
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from crewai_py._checks import expect, expect_count, expect_positive, expect_text
 from crewai_py._keywords import strict_keywords
@@ -20,6 +20,7 @@ from crewai_py.net.asgi_messages import EventStream, Reply, Request
 from crewai_py.net.asgi_sending import CallerLeft, Sender, beside
 from crewai_py.net.host import hosting
 from crewai_py.net.host_exchange import FAILED, Event, Receive, Send, log
+from crewai_py.net.host_lifespan import on_closing
 from crewai_py.net.host_limits import MAX_BODY_BYTES, HostLimits
 from crewai_py.net.host_process import until_interrupted, wait_for
 
@@ -49,6 +50,13 @@ class App(ABC):
 
     def _refusal(self, error: HttpError) -> Reply:
         return Reply.json({"error": error.message}, error.status, error.headers)
+
+    def _startup(self) -> Callable[[], None] | None:
+        """Called before the first request, unless the app is mounted in another.
+
+        It may give a function, to be called as soon as the server begins to close.
+        """
+        return None
 
     async def _shutdown(self) -> None:  # noqa: B027
         """Called after the last request, unless the app is mounted in another."""
@@ -99,19 +107,22 @@ class App(ABC):
         for_servers = getattr(ssl_context, "protocol", None) not in (None, ssl.PROTOCOL_TLS_CLIENT)
         wanted = "a server's context, from ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)"
         expect(ssl_context is None or for_servers, "ssl_context=", wanted, ssl_context)
-        if not (is_loopback(host) or self._owner_of or allow_anonymous):
-            raise ConfigError(
-                f"On host={host!r}, anyone on the network could call this app. Give it tokens=, "
-                "or pass allow_anonymous=True if something in front of it checks callers."
-            )
+        self._check_exposure(host, allow_anonymous)
         self._limits = dataclasses.replace(
             self._limits, max_connections=max_connections, client_timeout=client_timeout
         )
         return hosting(self, host, port, ssl_context=ssl_context, limits=self._limits)
 
+    def _check_exposure(self, host: str, allow_anonymous: bool) -> None:
+        if not (is_loopback(host) or self._owner_of or allow_anonymous):
+            raise ConfigError(
+                f"On host={host!r}, anyone on the network could call this app. Give it tokens=, "
+                "or pass allow_anonymous=True if something in front of it checks callers."
+            )
+
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            await self._live(receive, send)
+            await self._live(scope, receive, send)
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
         else:
@@ -119,10 +130,11 @@ class App(ABC):
             with contextlib.suppress(CallerLeft), continue_trace(request.headers):
                 await self._exchange(request, send)
 
-    async def _live(self, receive: Receive, send: Send) -> None:
+    async def _live(self, scope: Event, receive: Receive, send: Send) -> None:
         await receive()
-        await send({"type": "lifespan.startup.complete"})
-        await receive()
+        with on_closing(scope, self._startup()):
+            await send({"type": "lifespan.startup.complete"})
+            await receive()
         try:
             await self._shutdown()
         except Exception:

@@ -52,6 +52,11 @@ class Request:
         return f"{scheme}://{self.headers['host']}{quote(self._mount)}"
 
     @property
+    def client(self) -> str:
+        """The caller's address; empty if the server does not know it."""
+        return str((self._scope.get("client") or [""])[0])
+
+    @property
     def query(self) -> dict[str, str]:
         text = self._scope.get("query_string", b"").decode("latin-1")
         return dict(parse_qsl(text, keep_blank_values=True))

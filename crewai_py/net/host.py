@@ -7,7 +7,7 @@ import contextlib
 import os
 import socket
 import ssl
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -79,12 +79,15 @@ class _Host:
         self._loop.call_soon_threadsafe(self._stopping.set)
 
     async def run(self, listener: socket.socket, started: Future[_Host]) -> None:
-        async with lifespan(self._app, self._state):
+        closing: list[Callable[[], None]] = []
+        async with lifespan(self._app, self._state, closing):
             accepting = asyncio.create_task(self._accept(listener))
             started.set_result(self)
             await self._stopping.wait()
             await self._cancel([accepting])
             listener.close()
+            for close in closing:
+                close()
             await self._cancel(list(self._idle))
             await self._wait(self._tasks)
             for caller in self._tasks.values():

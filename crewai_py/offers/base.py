@@ -13,6 +13,7 @@ from crewai_py.engine.toolbox import listed
 from crewai_py.errors import ToolError
 from crewai_py.journal.base import Journal
 from crewai_py.run.launch import Inputs, RunOptions, launch_of
+from crewai_py.run.outputs import RunOutput
 from crewai_py.schema import InvalidValue, Shape
 from crewai_py.tools.base import model_name
 
@@ -30,6 +31,11 @@ class Answer:
     """Content that is ready to send, in place of `text` and `images`."""
     failed_parts: Sequence[str] = ()
     """The tasks or steps that a run without `fail_fast` went on without."""
+    output: RunOutput | None = None
+
+
+class WrongInputs(ToolError):
+    problems: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,7 @@ def setting_of(
 
 
 class Offer(ABC):
+    kind = "tool"
     name: str
     description: str
     takes: Shape
@@ -88,9 +95,11 @@ class Offer(ABC):
     def _read(self, arguments: Json) -> Inputs:
         return {**self.takes.load(arguments), **self._setting.inputs}
 
-    def _wrong(self, problems: list[str]) -> ToolError:
+    def _wrong(self, problems: list[str]) -> WrongInputs:
         told = f"The tool {self.name} was not run, since its arguments are wrong:"
-        return ToolError(f"{told}\n{listed(problems)}")
+        wrong = WrongInputs(f"{told}\n{listed(problems)}")
+        wrong.problems = problems
+        return wrong
 
 
 def tool_name(title: str) -> str:

@@ -28,6 +28,8 @@ class _CastOffer(Offer):
 
 
 class CrewOffer(_CastOffer):
+    kind = "crew"
+
     def __init__(self, crew: Crew, setting: Setting) -> None:
         super().__init__(Casting(crew), setting)
         self._crew, tasks = crew, self._casting.schedule.tasks
@@ -38,10 +40,12 @@ class CrewOffer(_CastOffer):
     async def run(self, inputs: Inputs, options: RunOptions) -> Answer:
         output = await self._crew.kickoff_async(inputs, **options)
         failed = [each.name for each in output.tasks_output if each.status == "failed"]
-        return Answer(output.raw, to_json(output.value), failed_parts=failed)
+        return Answer(output.raw, to_json(output.value), failed_parts=failed, output=output)
 
 
 class AgentOffer(_CastOffer):
+    kind = "agent"
+
     def __init__(self, agent: Agent, setting: Setting) -> None:
         super().__init__(message_run(agent, "...", {}).casting, setting)
         self._agent = agent
@@ -52,4 +56,4 @@ class AgentOffer(_CastOffer):
 
     async def run(self, inputs: Inputs, options: RunOptions) -> Answer:
         output = await self._agent.kickoff_async(inputs["message"], inputs=inputs, **options)
-        return Answer(output.raw)
+        return Answer(output.raw, output=output)

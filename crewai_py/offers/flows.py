@@ -23,6 +23,8 @@ from crewai_py.schema.records import OPTIONAL, docstring, fields_of
 
 
 class FlowOffer(Offer):
+    kind = "flow"
+
     def __init__(self, given: Flow[Any] | type[Flow[Any]], setting: Setting) -> None:
         self._given, flow = given, _instance_of(given)
         super().__init__(setting, flow._settings)
@@ -46,7 +48,9 @@ class FlowOffer(Offer):
         data = None
         with contextlib.suppress(InvalidValue):  # A flow may return any object.
             data = to_json(value.value if isinstance(value, Output) else value)
-        return Answer(flow.output.raw, data, failed_parts=list(flow.output.errors))
+        return Answer(
+            flow.output.raw, data, failed_parts=list(flow.output.errors), output=flow.output
+        )
 
     def _copy_of(self, flow: Flow[Any]) -> Flow[Any]:
         """An instance is one run at a time, and callers do not take turns."""

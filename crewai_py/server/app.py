@@ -1,0 +1,198 @@
+"""The ASGI app: who may call, which route answers, and when its worker starts and stops."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from importlib import resources
+from typing import Any
+
+from crewai_py._checks import expect, expect_count, expect_positive
+from crewai_py._keywords import strict_keywords
+from crewai_py.errors import ConfigError, JournalError
+from crewai_py.journal.base import Journal
+from crewai_py.net import AddressGuard
+from crewai_py.net.asgi import App, EventStream, HttpError, Reply, Request
+from crewai_py.net.asgi_access import is_loopback
+from crewai_py.net.host_exchange import log
+from crewai_py.offers.base import setting_of
+from crewai_py.run.launch import OnEvent, as_listeners
+from crewai_py.run.limits import Limits
+from crewai_py.server import openapi
+from crewai_py.server.access import Allowance, Credentials
+from crewai_py.server.catalog import Catalog
+from crewai_py.server.ledger import Ledger, Refused
+from crewai_py.server.routes import PREFIX, ROUTES, Call, Route, health
+from crewai_py.server.schemas import parsed
+from crewai_py.server.webhooks import Webhooks
+from crewai_py.server.worker import Service, Worker
+
+_READS_PER_REQUEST = 100
+_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/page.css": ("page.css", "text/css"),
+}
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'; require-trusted-types-for 'script'",
+    "referrer-policy": "no-referrer",
+}
+
+
+@strict_keywords
+def create_app(
+    journal: Journal,
+    tokens: Mapping[str, str] | Iterable[str] | None = None,
+    crews: Mapping[str, Any] | None = None,
+    llm: Any = None,
+    *,
+    jwt_secret: str | bytes | None = None,
+    insecure_dev: bool = False,
+    limits: Limits | None = None,
+    on_event: OnEvent | Iterable[OnEvent] | None = None,
+    webhook_secret: str | Mapping[str, str] | None = None,
+    webhook_guard: AddressGuard | None = None,
+    requests_per_minute: int | None = 100,
+    max_running: int = 100,
+    max_running_per_owner: int = 10,
+    keep_seconds: float | None = 30 * 24 * 3600,
+    shutdown_seconds: float = 5,
+    allowed_hosts: Iterable[str] | None = None,
+    allowed_origins: Iterable[str] = (),
+    max_body_bytes: int = 2**20,
+) -> App:
+    """An ASGI app that runs crews for the holders of `tokens`. Any number may share `journal`.
+
+    `tokens` is a list, with a tenant for each, or a dict from each token to its owner. `crews`
+    has crews, agents, flows, or functions that make one, by name. `llm` is for agents that have
+    no model, and `limits` for each crew that a request defines.
+    """
+    expect(
+        isinstance(journal, Journal), "journal=", 'one such as SQLiteJournal("runs.db")', journal
+    )
+    credentials = Credentials(tokens, jwt_secret)
+    expect(isinstance(insecure_dev, bool), "insecure_dev=", "True or False", insecure_dev)
+    if bool(credentials) == insecure_dev:
+        raise ConfigError(
+            "create_app() needs tokens= or jwt_secret=, or anyone could run crews on it. To try it "
+            "on loopback with neither, pass insecure_dev=True in their place."
+        )
+    if requests_per_minute is not None:
+        expect_count(requests_per_minute, "requests_per_minute=", least=1)
+    expect_count(max_running, "max_running=", least=1)
+    expect_count(max_running_per_owner, "max_running_per_owner=", least=1)
+    expect_positive(keep_seconds, "keep_seconds=")
+    expect_positive(shutdown_seconds or None, "shutdown_seconds=")
+    service = Service(
+        Ledger(journal),
+        Catalog(crews, llm, limits, setting_of(None, bool(credentials), False, journal=journal)),
+        Webhooks(webhook_secret, webhook_guard),
+        as_listeners(on_event, "create_app"),
+        max_running,
+        max_running_per_owner,
+        keep_seconds,
+        shutdown_seconds or 0,
+    )
+    if allowed_hosts is None:  # A page that points its name at this server still has no token.
+        allowed_hosts = () if insecure_dev else ("*",)
+    sites = {"allowed_hosts": allowed_hosts, "allowed_origins": allowed_origins}
+    return CrewApp(
+        service, credentials, requests_per_minute, max_body_bytes=max_body_bytes, **sites
+    )
+
+
+class CrewApp(App):
+    def __init__(
+        self, service: Service, credentials: Credentials, per_minute: int | None, **options: Any
+    ) -> None:
+        super().__init__(**options)
+        self._service = service
+        self._owner_of = credentials.owner_of if credentials else None
+        self._requests = Allowance(per_minute)
+        self._reads = Allowance(per_minute and per_minute * _READS_PER_REQUEST)
+        self._workers: dict[asyncio.AbstractEventLoop, Worker] = {}
+
+    def _check_exposure(self, host: str, allow_anonymous: bool) -> None:
+        if not (self._owner_of or is_loopback(host)):
+            raise ConfigError(f"insecure_dev=True serves on loopback alone, not on host={host!r}.")
+
+    def _worker(self) -> Worker:
+        """Made at startup; or in a mounted app, which hears of none, by the first request."""
+        loop = asyncio.get_running_loop()
+        if loop not in self._workers:
+            self._workers = {k: v for k, v in self._workers.items() if not k.is_closed()}
+            self._workers[loop] = Worker(self._service)
+        return self._workers[loop]
+
+    def _startup(self) -> Callable[[], None]:
+        return self._worker().close
+
+    async def _shutdown(self) -> None:
+        await self._worker().stop()
+        del self._workers[asyncio.get_running_loop()]
+
+    async def _handle(self, request: Request) -> Reply | EventStream:
+        if not (self._owner_of or is_loopback(request.client)):
+            raise HttpError(403, "This server is in development mode, for loopback alone.")
+        if request.method in ("GET", "HEAD") and (public := _public(request)):
+            return public
+        try:
+            return await self._call(request)
+        except Refused as refusal:
+            return _refused(refusal)
+        except JournalError as error:
+            log.warning("The journal failed on a %s request: %s", request.method, error)
+            return _refused(Refused("The server cannot reach its journal. Try again.", status=503))
+
+    async def _call(self, request: Request) -> Reply | EventStream:
+        try:
+            owner = request.owner()
+        except HttpError:
+            if request.path != f"{PREFIX}/health":
+                self._requests.spend(f"address {request.client}")
+            raise
+        route, arguments = _route_for(request)
+        reads, caller = route.method == "GET", f"owner {owner}"
+        if route.handler is not health:
+            (self._reads if reads else self._requests).spend(caller)
+        body = parsed(await request.body(), route.takes) if route.takes else {}
+        try:
+            return await route.handler(Call(request, owner, body, self._worker()), **arguments)
+        except Refused:
+            if reads:  # Following a run of your own is cheap. Guessing is not.
+                self._requests.spend(caller)
+            raise
+
+
+def _route_for(request: Request) -> tuple[Route, dict[str, str]]:
+    matches = [(route, at) for route in ROUTES if (at := route.pattern.fullmatch(request.path))]
+    for route, at in matches:
+        if route.method == request.method.replace("HEAD", "GET"):
+            return route, at.groupdict()
+    if allowed := ", ".join(route.method for route, _ in matches):
+        raise HttpError(405, f"This route takes {allowed}.", {"allow": allowed})
+    raise HttpError(404, f"There is no such route. {PREFIX}/openapi.json lists them.")
+
+
+def _refused(refusal: Refused) -> Reply:
+    body = {"error": str(refusal), **refusal.fields}
+    if refusal.status == 404 and "session_id" in body:
+        body["status"] = "not_found"
+    again = {"retry-after": "1"} if refusal.status in (429, 503) else {}
+    return Reply.json(body, refusal.status, again)
+
+
+def _public(request: Request) -> Reply | None:
+    """What is the same on every server, and so needs no token."""
+    if request.path in ("/openapi.json", f"{PREFIX}/openapi.json"):
+        return Reply.json(openapi.document(request.base_url))
+    return _file(*_FILES[request.path]) if request.path in _FILES else None
+
+
+@functools.cache
+def _file(name: str, media_type: str) -> Reply:
+    body = (resources.files("crewai_py.server") / "page" / name).read_bytes()
+    return Reply(body, 200, f"{media_type}; charset=utf-8", _PAGE_HEADERS)

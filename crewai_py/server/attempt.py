@@ -1,0 +1,121 @@
+"""One worker's turn at one session: it runs the crew, and copies its events to the stream."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import contextlib
+import traceback
+from collections.abc import Callable, Sequence
+
+from crewai_py._trace_context import continue_trace
+from crewai_py.errors import JournalError, ModelError, RunBusy, RunCancelled, RunPaused
+from crewai_py.llm.keys import scrub
+from crewai_py.mcp.server.results import explanation
+from crewai_py.net.host_exchange import log
+from crewai_py.offers.base import Offer
+from crewai_py.run.cancel import CancelToken
+from crewai_py.run.events import Event
+from crewai_py.run.launch import OnEvent, RunOptions
+from crewai_py.server import sessions, views
+from crewai_py.server.catalog import Catalog
+from crewai_py.server.defined import Keys
+from crewai_py.server.frames import frames_of
+from crewai_py.server.ledger import Json, Ledger, Refused
+from crewai_py.server.sessions import Order
+from crewai_py.server.streams import wait
+
+_CHECK_SECONDS = 0.5
+_FOR_ANOTHER_WORKER = {"status": "running"}
+
+
+class Attempt:
+    def __init__(
+        self, ledger: Ledger, order: Order, epoch: int, keys: Keys, stir: Callable[[str], None]
+    ) -> None:
+        self._ledger, self._order, self._epoch, self._keys = ledger, order, epoch, keys
+        self._stir = stir
+        self._loop = asyncio.get_running_loop()
+        self._frames: collections.deque[Json] = collections.deque()
+        self._news = asyncio.Event()
+        self._token = CancelToken()
+
+    async def run(self, catalog: Catalog, listeners: Sequence[OnEvent]) -> None:
+        """Raises `RunBusy` if the session was lost meanwhile, and `JournalError`."""
+        id, epoch = self._order.id, self._epoch
+        work = asyncio.create_task(self._ending(catalog, listeners))
+        work.add_done_callback(lambda _: self._news.set())
+        try:
+            while True:
+                await wait(self._news, _CHECK_SECONDS)
+                if work.done():
+                    break
+                await self._copy_frames()
+            await self._ledger.write(sessions.leave, id, epoch, list(self._frames), work.result())
+        finally:
+            self.stop()
+            await asyncio.wait([work])
+            if not work.cancelled():
+                work.exception()  # It was raised above, or a greater one was.
+
+    def stop(self) -> None:
+        """Leave the run as it is, to be resumed unless it was cancelled."""
+        self._token.cancel()
+
+    async def _copy_frames(self) -> None:
+        frames = [self._frames.popleft() for _ in range(len(self._frames))]
+        note = self._ledger.write if frames else self._ledger.read
+        try:
+            await note(sessions.note, self._order.id, self._epoch, frames)
+        except JournalError:  # The run may outlast the outage, and is the judge of that.
+            self._frames.extendleft(reversed(frames))
+        if frames:
+            self._stir(self._order.id)
+
+    def _listen(self, event: Event) -> None:
+        """A crew inside a tool calls this from another thread."""
+        if frames := frames_of(event):
+            self._frames.extend(frames)
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._news.set)
+
+    async def _ending(self, catalog: Catalog, listeners: Sequence[OnEvent]) -> Json:
+        about, request = self._order.about, self._order.request
+        try:
+            if name := about["crew"]:
+                offer, inputs = await catalog.named(name), request["inputs"]
+            else:
+                offer, inputs = catalog.defined(request, self._keys), {}
+            with continue_trace(about["trace"]):
+                return await self._run(offer, inputs, listeners)
+        except JournalError:
+            raise
+        except RunCancelled as error:
+            ours = self._token.cancelled
+            return _FOR_ANOTHER_WORKER if ours else {"status": "cancelled", "error": str(error)}
+        except Exception as error:
+            if isinstance(error, RunPaused) and error.run_id == about["run_id"]:
+                return {"status": "paused", "pending": list(map(views.pending, error.pending))}
+            return {"status": "failed", "error": self._told(error)}
+
+    async def _run(self, offer: Offer, inputs: Json, listeners: Sequence[OnEvent]) -> Json:
+        about = self._order.about
+        own: RunOptions = {"run_id": about["run_id"], "owner": about["owner"]}
+        own |= {"cancel": self._token, "on_event": [self._listen, *listeners]}
+        while not self._token.cancelled:
+            try:
+                answer = await offer.run(inputs, offer.options | own)
+                return {"status": "completed", **views.result(answer)}
+            except RunBusy:  # A dead worker's lease on the run may outlast that on the session.
+                await asyncio.sleep(_CHECK_SECONDS)
+        return _FOR_ANOTHER_WORKER
+
+    def _told(self, error: Exception) -> str:
+        """What the session's owner may know. One who brought the model may know all about it."""
+        if isinstance(error, Refused):
+            return f"{error} {error.fields.get('message', '')}".strip()
+        about, keys = self._order.about, self._keys.values()
+        trace = scrub("".join(traceback.format_exception(error)), keys)
+        log.warning("The run %s failed.\n%s", about["run_id"], trace)
+        in_full = about["owner"] is None or bool(keys and isinstance(error, ModelError))
+        return scrub(explanation(error, in_full=in_full), keys)

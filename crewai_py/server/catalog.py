@@ -1,0 +1,91 @@
+"""What a server can run: the crews and flows registered with it, and those that requests define."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from crewai_py._checks import expect, expect_instance
+from crewai_py._threads import in_thread
+from crewai_py.crew import Crew
+from crewai_py.errors import ConfigError
+from crewai_py.llm.adapters import checked_llm
+from crewai_py.offers import offer_of
+from crewai_py.offers.base import Offer, Setting, WrongInputs
+from crewai_py.offers.crews import CrewOffer
+from crewai_py.run.launch import Inputs
+from crewai_py.run.limits import Limits
+from crewai_py.server.defined import Keys, crew_of
+from crewai_py.server.ledger import Json, Refused
+
+_NAME = re.compile(r"\w[\w .-]{0,127}")
+
+
+class Catalog:
+    def __init__(
+        self, crews: Mapping[str, Any] | None, llm: Any, limits: Limits | None, setting: Setting
+    ) -> None:
+        expect(isinstance(crews, Mapping | None), "crews=", 'a dict such as {"name": crew}', crews)
+        expect_instance(limits, Limits, "limits=")
+        self._llm, self._limits, self._setting = checked_llm(llm, "llm="), limits, setting
+        self._things = dict(crews or {})
+        for name in self._things:
+            ok = isinstance(name, str) and bool(_NAME.fullmatch(name))
+            expect(ok, "crews=", "names of up to 128 letters, digits, spaces, _, - and dots", name)
+        self._offers = {name: self._offer(name) for name in self._things}
+        self._factories = {n for n, thing in self._things.items() if not offer_of(thing, setting)}
+
+    def can_run(self, name: str) -> bool:
+        return not name or name in self._offers
+
+    def listing(self) -> list[Json]:
+        return [
+            {"name": name, "kind": each.kind, "description": each.description}
+            | {"inputs": each.takes.schema}
+            for name, each in self._offers.items()
+        ]
+
+    def inputs_for(self, name: str, given: Json) -> Inputs:
+        if name not in self._offers:
+            raise Refused("There is no such crew. GET /api/v1/crews lists them.", status=404)
+        try:
+            return self._offers[name].inputs_from(given)
+        except WrongInputs as wrong:
+            raise Refused(f"The inputs are wrong: {'; '.join(wrong.problems[:10])}") from None
+
+    def defined(self, definition: Json, keys: Keys) -> Offer:
+        try:
+            return CrewOffer(crew_of(definition, keys, self._llm, self._limits), self._setting)
+        except ConfigError as error:
+            raise Refused(str(error)) from None
+
+    async def named(self, name: str) -> Offer:
+        """A factory makes a new one for each run, off the loop since it is the user's code."""
+        if name in self._factories:
+            return await in_thread(lambda: self._offer(name))
+        return self._offers[name]
+
+    def _offer(self, name: str) -> Offer:
+        thing = self._things[name]
+        for _ in range(3):  # A function may give a @CrewBase object, whose method gives the crew.
+            if offer := offer_of(self._with_model(thing), self._setting):
+                return offer
+            make = thing if callable(thing) else getattr(thing, "crew", None)
+            if not callable(make):
+                break
+            try:
+                thing = make()
+            except TypeError as error:
+                raise ConfigError(f"Cannot make crews[{name!r}]: {error}.") from error
+        raise ConfigError(
+            f"crews[{name!r}] must be a crew, an agent, a flow or its class, or a plain function "
+            f"with no parameters that returns one; not a {type(thing).__name__}."
+        )
+
+    def _with_model(self, thing: Any) -> Any:
+        if isinstance(thing, Crew) and thing.llm is None and self._llm is not None:
+            thing = copy.copy(thing)
+            thing.llm = self._llm
+        return thing

@@ -1,0 +1,138 @@
+"""Crews that a request defines, in either of Gocrewwai's two shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from crewai_py._template import escaped
+from crewai_py.agent import Agent
+from crewai_py.crew import Crew
+from crewai_py.errors import ConfigError
+from crewai_py.llm.adapters import as_llm
+from crewai_py.llm.base import BaseLLM
+from crewai_py.llm.defaults import default_llm
+from crewai_py.llm.provider import LLM
+from crewai_py.llm.routing import from_environment, split_model
+from crewai_py.run.limits import Limits
+from crewai_py.server.ledger import Json, Refused
+from crewai_py.server.schemas import FLAT
+from crewai_py.task import Task
+from crewai_py.tools.builtin.json_tool import JSONTool
+from crewai_py.tools.builtin.text import RegexTool
+
+Keys = Mapping[str, str]
+"""A caller's model keys, by role. They live in one worker's memory alone."""
+
+_TOOLS = {"JSONTool": JSONTool(), "RegexTool": RegexTool()}
+_CONSENSUS = "Several agents have answered this task. Give the answer that they best agree on.\n\n"
+
+
+def definition_of(body: Json) -> tuple[Json, Keys]:
+    """In one shape, with the keys taken out, so that it can be stored."""
+    given = {name: value for name, value in body.items() if value}
+    agents, tasks = _listed(given) if "agents" in given or "tasks" in given else _flat(given)
+    roles = [agent["role"] for agent in agents]
+    if twins := [role for role in roles if roles.count(role) > 1]:
+        raise Refused(f"Two agents have the role {twins[0]!r}. Tasks name them by it.")
+    for index, task in enumerate(tasks):
+        if "agent_role" not in task and roles[1:]:
+            raise Refused(f"tasks[{index}] needs an agent_role, since there are several agents.")
+        if task.setdefault("agent_role", roles[0]) not in roles:
+            raise Refused(f"tasks[{index}]: no agent has the role {task['agent_role']!r}.")
+    keys = {}
+    for agent in agents:
+        agent.setdefault("max_iterations", given.get("max_iterations", 25))
+        if (key := agent.pop("api_key", "").strip()) and "model" in agent:
+            keys[agent["role"]] = key
+    process = given.get("crew_process", "sequential").replace("-", "_")
+    return {"agents": agents, "tasks": tasks, "process": process}, keys
+
+
+def _listed(given: Json) -> tuple[list[Json], list[Json]]:
+    if mixed := [name for name in FLAT if name in given]:
+        raise Refused(f"{mixed[0]} cannot be combined with agents and tasks. Use one shape.")
+    if not ("agents" in given and "tasks" in given):
+        raise Refused("agents and tasks go together. Give at least one of each.")
+    agents, tasks = (
+        [{name: value for name, value in each.items() if value} for each in given[part]]
+        for part in ("agents", "tasks")
+    )
+    return agents, tasks
+
+
+def _flat(given: Json) -> tuple[list[Json], list[Json]]:
+    for name in ("agent_role", "task_description"):
+        if not given.get(name, "").strip():
+            raise Refused(f"{name} is required, unless agents and tasks are given.")
+    agent, task = (
+        {name.removeprefix(part): given[name] for name in given if name.startswith(part)}
+        for part in ("agent_", "task_")
+    )
+    return [agent], [task]
+
+
+def crew_of(definition: Json, keys: Keys, llm: Any, limits: Limits | None) -> Crew:
+    """The caller's texts are escaped, since they are not templates."""
+    agents = {
+        each["role"]: Agent(
+            *(escaped(each.get(name, "")) for name in ("role", "goal", "backstory")),
+            llm=_model_for(each.get("model"), keys.get(each["role"]), llm),
+            system_prompt=escaped(each.get("system_prompt", "")) or None,
+            max_iter=int(each["max_iterations"]),
+        )
+        for each in definition["agents"]
+    }
+    team, process = list(agents.values()), definition["process"]
+    tasks: list[Task] = []
+    results: list[Task] = []
+    for number, each in enumerate(definition["tasks"], 1):
+        result = _task(each, f"Task {number}", agents[each["agent_role"]])
+        if process == "consensual" and team[1:]:
+            result.description = _CONSENSUS + result.description
+            votes = [_task(each, f"Task {number}.{n}", agent) for n, agent in enumerate(team, 1)]
+            for vote in votes:
+                vote.async_execution, vote.context = True, list(results)
+            result.context = list(votes)
+            tasks += votes
+        tasks.append(result)
+        results.append(result)
+    if process in ("hierarchical", "reflective"):
+        return Crew(team, tasks, limits=limits, process="hierarchical", manager_llm=team[0].llm)
+    return Crew(team, tasks, limits=limits)  # With no edges to follow, a graph is a sequence.
+
+
+def _task(given: Json, name: str, agent: Agent) -> Task:
+    texts = escaped(given["description"]), escaped(given.get("expected_output", ""))
+    tools = [_TOOLS[each] for each in dict.fromkeys(given.get("tools", ()))]
+    return Task(*texts, agent, name=name, tools=tools)
+
+
+def _model_for(name: str | None, key: str | None, llm: Any) -> BaseLLM:
+    own = as_llm(llm, "llm=")
+    if name is None or (own and not key and name == own.model):
+        model = own or default_llm()
+    else:
+        model = _named(name, key)
+    if model is None:
+        raise _unconfigured("This server has no model of its own. Give a model and an api_key.")
+    try:
+        model.check()
+    except ConfigError as error:
+        raise (Refused(str(error)) if key else _unconfigured(str(error))) from None
+    return model
+
+
+def _named(name: str, key: str | None) -> BaseLLM:
+    """A caller reaches no server on this machine, and spends no key of ours but OpenAI's."""
+    preset, _ = split_model(name, has_url=False)
+    if not (preset.hosted and preset.url):
+        raise Refused(f"A request cannot choose a model of {preset.name}.")
+    key = key or (from_environment(preset.key_variables) if preset.name == "openai" else None)
+    if not key:
+        raise _unconfigured(f"The model {name!r} needs an api_key, and this server has none.")
+    return LLM(name, api_key=key)
+
+
+def _unconfigured(why: str) -> Refused:
+    return Refused("api_provider_unconfigured", status=503, message=why)

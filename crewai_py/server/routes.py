@@ -1,0 +1,200 @@
+"""The API. Each route says here what it takes and gives, and the OpenAPI document is made of it."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from crewai_py._text import excerpt
+from crewai_py.journal.decisions import Decision
+from crewai_py.net.asgi import EventStream, Reply, Request
+from crewai_py.net.client import USER_AGENT
+from crewai_py.server import sessions, views
+from crewai_py.server.defined import Keys, definition_of
+from crewai_py.server.frames import timestamp
+from crewai_py.server.ledger import Json, Refused
+from crewai_py.server.worker import Worker
+
+PREFIX = "/api/v1"
+VERSION = USER_AGENT.partition("/")[2]
+MAX_KEY, MAX_PAGE = 255, 200
+
+_TITLE = 100
+_TRACE = ("traceparent", "tracestate")
+
+
+@dataclass(frozen=True)
+class Call:
+    request: Request
+    owner: str | None
+    body: Json
+    worker: Worker
+
+    async def session(self, session_id: str) -> Reply:
+        ledger = self.worker.service.ledger
+        return Reply.json(await ledger.read(views.session, self.owner, session_id))
+
+
+Handler = Callable[..., Awaitable[Reply | EventStream]]
+H = TypeVar("H", bound=Handler)
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    handler: Handler
+    gives: Mapping[int, str]
+    """By status, the name of a schema; or for a refusal, what it means."""
+    takes: str = ""
+    options: tuple[str, ...] = ()
+    """Its headers and query parameters."""
+    pattern: re.Pattern[str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        pattern = re.compile(re.sub(r"\{(\w+)\}", r"(?P<\1>[^/]+)", PREFIX + self.path))
+        object.__setattr__(self, "pattern", pattern)
+
+
+ROUTES: list[Route] = []
+
+
+def _route(method: str, path: str, gives: Mapping[int, str], **more: Any) -> Callable[[H], H]:
+    def register(handler: H) -> H:
+        ROUTES.append(Route(method, path, handler, gives, **more))
+        return handler
+
+    return register
+
+
+_NO_SESSION = {404: "There is no such session, or it is another owner's."}
+_KICKOFF = {
+    200: "Replay",
+    202: "Accepted",
+    409: "The key's or the id's session is still running.",
+    422: "The key was used for another request.",
+}
+_KICKOFF_OPTIONS = ("Idempotency-Key", "traceparent")
+
+
+@_route("GET", "/health", {200: "Health"})
+async def health(call: Call) -> Reply:
+    """Whether this worker is up."""
+    return Reply.json({"status": "ok", "version": VERSION, "time": timestamp()})
+
+
+@_route("GET", "/crews", {200: "Crews"})
+async def list_crews(call: Call) -> Reply:
+    """The registered crews and flows, with their inputs."""
+    return Reply.json({"crews": call.worker.service.catalog.listing()})
+
+
+@_route("POST", "/crews/kickoff", _KICKOFF, takes="Kickoff", options=_KICKOFF_OPTIONS)
+async def kickoff(call: Call) -> Reply:
+    """Start a crew that the request defines."""
+    definition, keys = definition_of(call.body)
+    call.worker.service.catalog.defined(definition, keys)
+    return await _start(call, "", definition["tasks"][0]["description"], definition, keys)
+
+
+@_route(
+    "POST",
+    "/crews/{name}/kickoff",
+    _KICKOFF | {404: "There is no such crew."},
+    takes="NamedKickoff",
+    options=_KICKOFF_OPTIONS,
+)
+async def kickoff_named(call: Call, name: str) -> Reply:
+    """Start a registered crew or flow."""
+    inputs = dict(call.worker.service.catalog.inputs_for(name, call.body.get("inputs", {})))
+    title = ", ".join(str(value) for value in inputs.values() if isinstance(value, str | int))
+    return await _start(call, name, title, {"inputs": inputs}, {})
+
+
+async def _start(call: Call, crew: str, title: str, request: Json, keys: Keys) -> Reply:
+    headers = call.request.headers
+    if len(key := headers.get("idempotency-key", "")) > MAX_KEY:
+        raise Refused(f"The Idempotency-Key is over {MAX_KEY} characters.")
+    if url := call.body.get("webhook_url", ""):
+        await call.worker.service.webhooks.check(url, call.owner)
+    session_id = call.body.get("session_id") or f"sess_{secrets.token_hex(12)}"
+    about = {
+        "session_id": session_id,
+        "run_id": secrets.token_hex(12),
+        "owner": call.owner,
+        "crew": crew,
+        "title": excerpt(title, _TITLE),
+        "needs_key": bool(keys),
+        "webhook_url": url,
+        "trace": {name: headers[name][:512] for name in _TRACE if name in headers},
+    }
+    if replay := await call.worker.start(about, request, key, keys):
+        return Reply.json(replay)
+    return Reply.json({"message": "Crew execution started", "session_id": session_id}, 202)
+
+
+@_route("GET", "/sessions", {200: "Sessions"}, options=("status", "limit", "before"))
+async def list_sessions(call: Call) -> Reply:
+    """Your sessions, newest first."""
+    query = call.request.query
+    if (status := query.get("status", "")) not in ("", *sessions.STATUSES):
+        raise Refused(f"status must be one of {', '.join(sessions.STATUSES)}.")
+    limit = _number(query.get("limit") or "50", "limit", least=1, most=MAX_PAGE)
+    before = _number(query["before"], "before", least=1) if query.get("before") else None
+    ledger = call.worker.service.ledger
+    return Reply.json(await ledger.read(views.page, call.owner, status, before, limit))
+
+
+@_route("GET", "/sessions/{id}", {200: "Session", **_NO_SESSION})
+async def get_session(call: Call, id: str) -> Reply:
+    """A session's status, with its open requests or its whole result."""
+    return await call.session(id)
+
+
+@_route("DELETE", "/sessions/{id}", {204: "", **_NO_SESSION, 409: "It has not ended."})
+async def delete_session(call: Call, id: str) -> Reply:
+    """Erase a session that has ended, and its run."""
+    await call.worker.service.ledger.run("erase", sessions.delete, call.owner, id)
+    return Reply(status=204)
+
+
+@_route("POST", "/sessions/{id}/cancel", {200: "Session", **_NO_SESSION, 409: "It has ended."})
+async def cancel_session(call: Call, id: str) -> Reply:
+    """End a session for good, whichever worker has it."""
+    call.worker.cancelled(await call.worker.service.ledger.write(sessions.cancel, call.owner, id))
+    return await call.session(id)
+
+
+@_route(
+    "POST",
+    "/sessions/{id}/approvals/{pending_id}",
+    {200: "Session", 404: "No such session or request.", 409: "It was decided, or has expired."},
+    takes="Decision",
+)
+async def decide(call: Call, id: str, pending_id: str) -> Reply:
+    """Answer one of a session's `pending` requests. The run then goes on by itself."""
+    decision, service = Decision(**call.body, by=call.owner or ""), call.worker.service
+    record, crew = await service.ledger.write(views.decide, call.owner, id, pending_id, decision)
+    if service.catalog.can_run(crew):
+        await call.worker.resume(record, call.owner)
+    return await call.session(id)
+
+
+@_route("GET", "/stream/{id}", {200: "Frame", 204: "", **_NO_SESSION}, options=("Last-Event-ID",))
+async def stream(call: Call, id: str) -> Reply | EventStream:
+    """A session's events from its start, until it ends. 204 if the last has been seen."""
+    head = await call.worker.service.ledger.read(sessions.find, call.owner, id)
+    seen = _number(call.request.headers.get("last-event-id") or "0", "Last-Event-ID", least=0)
+    if seen >= head.length and sessions.has_ended(head):
+        return Reply(status=204)  # Only this stops a browser from connecting again.
+    after = min(max(seen, sessions.FIRST_FRAME - 1), head.length)
+    return EventStream(call.worker.streams.follow(head.run_id, id, after))
+
+
+def _number(text: str, name: str, *, least: int, most: int = 2**53) -> int:
+    if not (re.fullmatch("[0-9]{1,16}", text) and least <= int(text) <= most):
+        raise Refused(f"{name} must be a whole number from {least} to {most}.")
+    return int(text)

@@ -1,0 +1,271 @@
+"""The life of a session: an accepted request, the frames of its stream, and how it ended.
+
+    running ──► completed, failed or cancelled
+      │  ▲
+      ▼  │
+     paused ──► cancelled
+
+A running session that no worker holds is waiting for one. Entry 1 says what the session is,
+entry 2 is the request, and the rest are frames. `head.outcome` is the frame that paused or ended
+it. Every id is derived from the owner, so no tenant can name a record of another's.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from dataclasses import dataclass
+
+from crewai_py.journal import reading, writing
+from crewai_py.journal.store import Head, Store
+from crewai_py.run.record import digest
+from crewai_py.server import webhooks
+from crewai_py.server.frames import frame
+from crewai_py.server.ledger import Json, Refused, add, create, entry, held, hold, is_held
+
+STATUSES = ("running", "paused", "completed", "failed", "cancelled")
+RUNNING, PAUSED = "session running", "session paused"
+FIRST_FRAME = 3
+KEY_SECONDS = 24 * 3600
+
+_MAX_CRASHES = 10
+
+
+@dataclass(frozen=True)
+class Order:
+    """All that a worker needs to run a session, short of the caller's model keys."""
+
+    id: str
+    """Of its record."""
+    about: Json
+    request: Json
+
+
+def shelf(owner: str | None) -> str:
+    """The owner of a tenant's sessions, apart from its runs so that each has its own index."""
+    return f"sessions-{digest(owner, 40)}"
+
+
+def status_of(head: Head) -> str:
+    return head.status.removeprefix("session ")
+
+
+def has_ended(head: Head) -> bool:
+    return head.status not in (RUNNING, PAUSED)
+
+
+def uses_of(store: Store, owner: str | None, session_id: str, limit: int | None) -> list[Head]:
+    """An id may be used again once its session has ended. The newest comes first."""
+    return store.heads({"batch": _alias(owner, session_id)}, None, limit)
+
+
+def find(store: Store, owner: str | None, session_id: str) -> Head:
+    for found in uses_of(store, owner, session_id, 1):
+        if head := store.head(found.run_id):  # By its id, which is what a transaction guards.
+            return head
+    raise Refused("There is no such session.", status=404, session_id=session_id)
+
+
+def _alias(owner: str | None, session_id: str) -> str:
+    return f"session-{digest([owner, session_id], 40)}"
+
+
+# Starting
+
+
+def admit(
+    store: Store, about: Json, request: Json, key: str, epoch: int, busy: str
+) -> Json | Order:
+    """Reserve the key and the session's id together, or neither. For a repeat, gives its answer."""
+    owner, fingerprint = about["owner"], digest([about["crew"], request], 32)
+    key_id = f"key-{digest([owner, key], 40)}"
+    key_head = store.head(key_id) if key else None
+    if key_head and (answer := _repeat(store, key_head, fingerprint)):
+        return answer
+    id = _free_id(store, owner, about["session_id"])
+    if busy:
+        raise Refused(busy, status=429)
+    head = create(store, id, "session", RUNNING, shelf(owner), _alias(owner, about["session_id"]))
+    hold(store, head, epoch)
+    bodies = [{"type": "session", **about}, {"type": "request", "request": request}]
+    add(store, head, *bodies, _stored(frame("crew.kickoff.started", source=about["crew"])))
+    if key:
+        use = {"type": "key", "session": id, "run_id": about["run_id"], "request": fingerprint}
+        add(store, key_head or create(store, key_id, "key", "key"), use)
+    return Order(id, about, request)
+
+
+def _repeat(store: Store, key: Head, fingerprint: str) -> Json | None:
+    use = entry(store, key, key.length)
+    head = store.head(use["session"]) if time.time() < use["time"] + KEY_SECONDS else None
+    if head is None or (about := entry(store, head, 1))["run_id"] != use["run_id"]:
+        return None  # The key has expired, or its session was deleted.
+    session_id = about["session_id"]
+    if use["request"] != fingerprint:
+        message = "This Idempotency-Key was used for another request. Give each its own."
+        raise Refused(message, status=422, session_id=session_id)
+    if not has_ended(head):
+        message = "The request with this Idempotency-Key is still running."
+        raise Refused(message, status=409, session_id=session_id)
+    message = "This request has been run before."
+    replay = {"session_id": session_id, "status": status_of(head), "idempotent_replay": True}
+    return {"message": message, **replay}
+
+
+def _free_id(store: Store, owner: str | None, session_id: str) -> str:
+    """Uses are numbered, so that rivals reach for the same record and only one can make it."""
+    latest = uses_of(store, owner, session_id, 1)
+    number = int(latest[0].run_id.rpartition("-")[2]) if latest else 1
+    while head := store.head(id := f"{_alias(owner, session_id)}-{number}"):
+        if not has_ended(head):
+            message = "A session with this id is still running."
+            raise Refused(message, status=409, session_id=session_id)
+        number += 1
+    return id
+
+
+# A worker's steps
+
+
+def take(store: Store, id: str, epoch: int) -> Order | None:
+    """Hold a session that waits for a worker, unless a sibling has been quicker."""
+    head = store.head(id)
+    if head is None or head.status != RUNNING or is_held(store, head):
+        return None
+    about = entry(store, head, 1)
+    crashes = json.loads(head.spent).get("crashes", 0) + bool(head.epoch)
+    if reason := _hopeless(store, about, crashes):
+        _end(store, head, "failed", error=reason)
+        return None
+    request = entry(store, head, 2)["request"]
+    resumed = _stored(frame("crew.kickoff.resumed")) | {"spent": {"crashes": int(head.epoch > 0)}}
+    hold(store, head, epoch)
+    add(store, head, resumed)
+    return Order(id, about, request)
+
+
+def _hopeless(store: Store, about: Json, crashes: int) -> str:
+    if about["needs_key"]:
+        return (
+            "The server restarted during this run, which needs the api_key of its request. "
+            "A caller's key is never stored: send the request again."
+        )
+    if (run := store.head(about["run_id"])) and run.status == "failed":  # To resume is to retry.
+        return f"The run failed with {entry(store, run, run.outcome)['error'].partition(':')[0]}."
+    return f"The run lost its worker {crashes} times." if crashes >= _MAX_CRASHES else ""
+
+
+def note(store: Store, id: str, epoch: int, frames: list[Json]) -> None:
+    """With no frames, it only checks that the session is still this worker's."""
+    head = held(store, id, epoch)
+    if frames:
+        add(store, head, *map(_stored, frames))
+
+
+def leave(store: Store, id: str, epoch: int, frames: list[Json], ending: Json) -> None:
+    """Let go of a session. With the status "running", it is for another worker to go on with."""
+    head = held(store, id, epoch)
+    head.epoch = 0
+    add(store, head, *map(_stored, frames))
+    if ending["status"] != "running":
+        _end(store, head, **ending)
+
+
+def wake(store: Store, id: str) -> bool:
+    """Have a paused session wait for a worker, if its run can go on."""
+    if (head := store.head(id)) is None or not can_go_on(store, head):
+        return False
+    head.status, head.outcome = RUNNING, 0
+    add(store, head)
+    return True
+
+
+def can_go_on(store: Store, head: Head) -> bool:
+    """Whether a request has been decided or has expired, here or through the journal itself."""
+    if head.status != PAUSED:
+        return False
+    run = store.head(entry(store, head, 1)["run_id"])
+    if run is None or run.status != "paused":
+        return True
+    waited = {
+        each["id"] for each in entry(store, head, head.outcome)["frame"]["payload"]["pending"]
+    }
+    return not waited <= {each.id for each in reading.open_requests(store, run)}
+
+
+def abandon(store: Store, id: str, reason: str) -> None:
+    if (head := store.head(id)) and head.status == RUNNING and not is_held(store, head):
+        _end(store, head, "failed", error=reason)
+
+
+# Ending
+
+
+def cancel(store: Store, owner: str | None, session_id: str) -> str:
+    head = find(store, owner, session_id)
+    about = entry(store, head, 1)
+    run = store.head(about["run_id"])
+    if status_of(head) != "cancelled":
+        if has_ended(head) or (run and run.status == "completed"):
+            message = "The session has ended, so there is nothing to cancel."
+            raise Refused(message, status=409, session_id=session_id)
+        writing.cancel(store, run or _stillborn(store, about))
+        _end(store, head, "cancelled", error="The run was cancelled.")
+    return head.run_id
+
+
+def _stillborn(store: Store, about: Json) -> Head:
+    """A run that its worker has yet to create, which would otherwise start after its cancel."""
+    header = {"kind": "crew", "name": about["crew"], "owner": about["owner"], "batch": None}
+    run = Head(about["run_id"], **header, created_at=time.time())
+    store.create(run)
+    add(store, run, {"type": "run", **header, "inputs": {}, "nonce": ""})
+    return run
+
+
+def _end(store: Store, head: Head, status: str, error: str = "", **payload: object) -> None:
+    """Or pause. To Gocrewwai's clients, which know two endings, a cancel is a failure."""
+    about = entry(store, head, 1)
+    event = f"kickoff.{'failed' if status == 'cancelled' else status}"
+    payload = {"status": status, **payload}
+    head.status, head.epoch, head.outcome = f"session {status}", 0, head.length + 1
+    last = frame(f"crew.{event}", source=about["crew"], payload=payload, error=error)
+    add(store, head, _stored(last))
+    if about["webhook_url"]:
+        told = {"event": event, "session_id": about["session_id"], "status": status}
+        told |= {"error": error} if error else {}
+        told |= {"result": payload["result"]} if "result" in payload else {}
+        webhooks.post(store, f"{about['run_id']}-{head.length}", about, told)
+
+
+def delete(store: Store, owner: str | None, session_id: str) -> None:
+    if not has_ended(find(store, owner, session_id)):
+        message = "The session has not ended. Cancel it first."
+        raise Refused(message, status=409, session_id=session_id)
+    uses = uses_of(store, owner, session_id, None)
+    doomed = [each for head in uses for each in _with_run(store, head)]
+    if any(is_held(store, each) for each in doomed):
+        message = "The session's worker has not stopped yet. Try again in a moment."
+        raise Refused(message, status=409, session_id=session_id)
+    store.remove(doomed)
+
+
+def expire(store: Store, ids: list[str], moment: float) -> None:
+    """Erase those of these records, of any kind, that have had no use since `moment`."""
+    heads = [head for id in ids if (head := store.head(id)) and is_stale(head, moment)]
+    groups = [_with_run(store, head) if head.kind == "session" else [head] for head in heads]
+    free = [group for group in groups if not any(is_held(store, each) for each in group)]
+    store.remove([head for group in free for head in group])
+
+
+def is_stale(head: Head, moment: float) -> bool:
+    return head.updated_at < moment and head.status not in (RUNNING, PAUSED, webhooks.DUE)
+
+
+def _with_run(store: Store, head: Head) -> list[Head]:
+    run = store.head(entry(store, head, 1)["run_id"])
+    return [head, run] if run else [head]
+
+
+def _stored(frame: Json) -> Json:
+    return {"type": "frame", "frame": frame}

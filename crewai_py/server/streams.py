@@ -1,0 +1,107 @@
+"""Streams of frames. They read the journal, so any worker can serve any session's."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator
+
+from crewai_py.errors import JournalError
+from crewai_py.journal.store import Store
+from crewai_py.net import ServerEvent
+from crewai_py.server import views
+from crewai_py.server.ledger import Json, Ledger
+
+_POLL_SECONDS = 0.2
+
+Place = tuple[str, int]
+"""A session's record, and the number of the last entry that a stream has sent."""
+News = tuple[list[Json], bool]
+
+
+class Streams:
+    """One poll serves all open streams, and those at the same place share what it read."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._waiting: dict[Place, set[asyncio.Future[News]]] = {}
+        self._stirred: set[str] = set()
+        self._stir = asyncio.Event()
+        self._closed = False
+
+    async def follow(self, id: str, session_id: str, after: int) -> AsyncIterator[ServerEvent]:
+        ended = False
+        while not (ended or self._closed):
+            frames, ended = await self._next((id, after))
+            for frame in frames:
+                after += 1
+                data = json.dumps(frame | {"session_id": session_id}, separators=(",", ":"))
+                yield ServerEvent("message", data, str(after))
+
+    def stir(self, id: str) -> None:
+        """Look at this session now, without waiting for the next poll."""
+        self._stirred.add(id)
+        self._stir.set()
+
+    async def poll(self) -> None:
+        """Until it is cancelled, which ends every stream. Clients resume on another worker."""
+        due = 0.0
+        try:
+            while True:
+                await wait(self._stir, due - time.monotonic() if self._waiting else None)
+                start, stirred, self._stirred = time.monotonic(), self._stirred, set()
+                await self._look([p for p in self._waiting if start >= due or p[0] in stirred])
+                if start >= due:  # With very many streams, it slows down to spare the journal.
+                    due = start + max(_POLL_SECONDS, 10 * (time.monotonic() - start))
+        finally:
+            self._closed = True
+            for place in list(self._waiting):
+                self._tell(place, ([], True))
+
+    async def _next(self, place: Place) -> News:
+        news: asyncio.Future[News] = asyncio.get_running_loop().create_future()
+        waiting = self._waiting.setdefault(place, set())
+        waiting.add(news)
+        self.stir(place[0])
+        try:
+            return await news
+        finally:
+            waiting.discard(news)
+            if not waiting and self._waiting.get(place) is waiting:
+                del self._waiting[place]
+
+    async def _look(self, places: list[Place]) -> None:
+        try:
+            found = await self._ledger.read(_news, places) if places else {}
+        except JournalError:  # The sweep logs it. Streams wait for the journal to come back.
+            return
+        for place, news in found.items():
+            self._tell(place, news)
+
+    def _tell(self, place: Place, news: News) -> None:
+        for each in self._waiting.pop(place, ()):
+            if not each.done():
+                each.set_result(news)
+
+
+def _news(store: Store, places: list[Place]) -> dict[Place, News]:
+    found = {}
+    for place in places:
+        try:
+            news = views.frames(store, *place)
+        except JournalError:  # One damaged session must not hold up the streams of others.
+            news = [], True
+        if any(news):
+            found[place] = news
+    return found
+
+
+async def wait(event: asyncio.Event, seconds: float | None) -> None:
+    """Until `event` is set or the time is up. It is then clear again."""
+    try:
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    except TimeoutError:
+        return
+    event.clear()

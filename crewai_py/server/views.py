@@ -1,0 +1,101 @@
+"""Sessions as their owners see them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+
+from crewai_py.errors import ConfigError
+from crewai_py.journal import reading, writing
+from crewai_py.journal.decisions import Decision, Pending
+from crewai_py.journal.store import Head, Store
+from crewai_py.offers.base import Answer
+from crewai_py.run.outputs import CrewOutput, RunOutput
+from crewai_py.schema import InvalidValue, to_json
+from crewai_py.server import sessions
+from crewai_py.server.frames import timestamp
+from crewai_py.server.ledger import Json, Refused, entry
+
+_FRAMES_AT_ONCE = 200
+
+
+def summary(store: Store, head: Head) -> Json:
+    about = entry(store, head, 1)
+    shown = {name: about[name] for name in ("session_id", "run_id", "crew", "title")}
+    shown |= {"status": sessions.status_of(head), "started_at": timestamp(head.created_at)}
+    return shown | ({"finished_at": timestamp(head.updated_at)} if sessions.has_ended(head) else {})
+
+
+def session(store: Store, owner: str | None, session_id: str) -> Json:
+    head = sessions.find(store, owner, session_id)
+    shown = summary(store, head)
+    if not sessions.has_ended(head):
+        run = store.head(shown["run_id"])
+        waiting = reading.open_requests(store, run) if run else []
+        # A session is paused only while there is something to decide.
+        status = shown["status"] if waiting else "running"
+        return shown | {"status": status, "pending": [pending(each) for each in waiting]}
+    last = entry(store, head, head.outcome)["frame"]
+    error = {"error": last["error"]} if "error" in last else {}
+    return {**shown, **last["payload"], **error, "pending": []}
+
+
+def page(store: Store, owner: str | None, status: str, before: int | None, limit: int) -> Json:
+    equal = {"owner": sessions.shelf(owner)} | ({"status": f"session {status}"} if status else {})
+    heads = store.heads(equal, before, limit + 1)
+    shown = [summary(store, head) for head in heads[:limit] if _is_latest(store, head)]
+    return {"sessions": shown, "next": str(heads[limit - 1].position) if heads[limit:] else None}
+
+
+def _is_latest(store: Store, head: Head) -> bool:
+    alias, _, number = head.run_id.rpartition("-")
+    return head.kind == "session" and not store.head(f"{alias}-{int(number) + 1}")
+
+
+def frames(store: Store, id: str, after: int) -> tuple[list[Json], bool]:
+    """Those that follow the entry `after`, and whether there will be no more."""
+    if (head := store.head(id)) is None:
+        return [], True
+    last = min(head.length, after + _FRAMES_AT_ONCE)
+    found = [entry(store, head, number)["frame"] for number in range(after + 1, last + 1)]
+    return found, last == head.length and sessions.has_ended(head)
+
+
+def decide(
+    store: Store, owner: str | None, session_id: str, id: str, decision: Decision
+) -> tuple[str, str]:
+    """Store the decision in the session's run. Gives the session's record and its crew."""
+    head = sessions.find(store, owner, session_id)
+    about = entry(store, head, 1)
+    run = store.head(about["run_id"])
+    asked, decided = store.request(run, id) if run else (0, 0)
+    if not (run and asked):
+        raise Refused("The session has no such request.", status=404)
+    late = decided or reading.has_expired(reading.pending_at(store, run, asked))
+    try:
+        writing.decide(store, run, id, decision)
+    except ConfigError as error:
+        raise Refused(str(error), status=409 if late else 400) from None
+    return head.run_id, about["crew"]
+
+
+def pending(request: Pending) -> Json:
+    shown = {name: held for name, held in vars(request).items() if held not in (None, "")}
+    expiry = {"expires_at": timestamp(request.expires_at)} if request.expires_at else {}
+    return shown | expiry
+
+
+def result(answer: Answer) -> Json:
+    assert answer.output
+    return {"result": answer.text, "output": _details(answer.output) | {"value": answer.value}}
+
+
+def _details(output: RunOutput) -> Json:
+    usage = output.token_usage
+    shown: Json = {"usage": dataclasses.asdict(usage) | {"total_tokens": usage.total_tokens}}
+    shown |= {"warnings": output.warnings, "facts": [], "tasks": []}
+    with contextlib.suppress(InvalidValue):
+        shown["facts"] = to_json(output.facts)
+    for task in output.tasks_output if isinstance(output, CrewOutput) else ():
+        shown["tasks"].append({k: getattr(task, k) for k in ("name", "agent", "status", "raw")})
+    return shown

@@ -1,0 +1,249 @@
+"""What an app does in the background, on one event loop. None of its state has to survive it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from crewai_py.errors import JournalError, RunBusy
+from crewai_py.journal.store import Head, Store
+from crewai_py.net.host_exchange import log
+from crewai_py.run.launch import OnEvent
+from crewai_py.server import sessions, webhooks
+from crewai_py.server.attempt import Attempt
+from crewai_py.server.catalog import Catalog
+from crewai_py.server.defined import Keys
+from crewai_py.server.ledger import Json, Ledger, Refused, entry, is_held, older_than
+from crewai_py.server.sessions import Order
+from crewai_py.server.streams import Streams, wait
+
+_SWEEP_SECONDS = 1.0
+_SWEPT_AT_ONCE = 100
+_MAX_DELIVERIES = 50
+_ORPHAN_SECONDS = 600
+"""How long a session may wait for a worker that has its crew, as during a deployment."""
+_STOP_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Service:
+    """What an app was made with."""
+
+    ledger: Ledger
+    catalog: Catalog
+    webhooks: webhooks.Webhooks
+    listeners: Sequence[OnEvent]
+    max_running: int
+    max_running_per_owner: int
+    keep_seconds: float | None
+    shutdown_seconds: float
+
+
+class Worker:
+    def __init__(self, service: Service) -> None:
+        self.service, self._ledger = service, service.ledger
+        self.streams = Streams(service.ledger)
+        self._closing = False
+        self._running: Counter[str | None] = Counter()
+        self._attempts: dict[str, Attempt] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._delivering: set[str] = set()
+        self._doors = weakref.WeakValueDictionary[str | None, asyncio.Lock]()
+        self._cursors: dict[str, int | None] = {}
+        self._hurry = asyncio.Event()
+        self._chores = [self._spawn(each) for each in (self.streams.poll(), self._keep_sweeping())]
+        if service.keep_seconds:
+            self._chores.append(self._spawn(self._keep_expiring(service.keep_seconds)))
+
+    # What requests ask for. Each goes on if its caller leaves, so nothing is left half done.
+
+    async def start(self, about: Json, request: Json, key: str, keys: Keys) -> Json | None:
+        """Accept a session and run it; or for a repeated key, give the answer to the repeat."""
+        answer: asyncio.Future[Json | Order | Exception] = asyncio.Future()
+        self._spawn(self._start(about, request, key, keys, answer))
+        if isinstance(outcome := await asyncio.shield(answer), Exception):
+            raise outcome
+        return None if isinstance(outcome, Order) else outcome
+
+    async def resume(self, id: str, owner: str | None) -> None:
+        """Go on with a paused session, if it can. If this worker is full, any other may."""
+        await asyncio.shield(self._spawn(self._resume(id, owner)))
+
+    def cancelled(self, id: str) -> None:
+        if attempt := self._attempts.get(id):
+            attempt.stop()
+        self.streams.stir(id)
+        self._hurry.set()
+
+    # Running sessions
+
+    async def _start(
+        self, about: Json, request: Json, key: str, keys: Keys, answer: asyncio.Future[Any]
+    ) -> None:
+        with contextlib.ExitStack() as stack:
+            epoch = stack.enter_context(self._ledger.epoch())
+            try:
+                # In turn, or repeats of one request would fill the places and be told "busy".
+                async with self._doors.setdefault(about["owner"], asyncio.Lock()):
+                    if self._closing:
+                        raise Refused("This server is shutting down. Try again.", status=503)
+                    busy = self._why_busy(about["owner"])
+                    stack.enter_context(self._place(about["owner"]))
+                    admit = sessions.admit, about, request, key, epoch, busy
+                    outcome: Json | Order | Exception = await self._ledger.write(*admit)
+            except Exception as error:
+                outcome = error
+            answer.set_result(outcome)
+            if isinstance(outcome, Order):
+                await self._attend(outcome, epoch, keys)
+
+    async def _resume(self, id: str, owner: str | None) -> None:
+        if await self._ledger.write(sessions.wake, id):
+            self._pick_up(id, owner)
+
+    def _pick_up(self, id: str, owner: str | None) -> None:
+        self._spawn(self._take(id, owner))
+
+    async def _take(self, id: str, owner: str | None) -> None:
+        if self._closing or self._why_busy(owner):
+            return
+        with self._place(owner), self._ledger.epoch() as epoch:
+            if order := await self._ledger.write(sessions.take, id, epoch):
+                await self._attend(order, epoch, {})
+
+    async def _attend(self, order: Order, epoch: int, keys: Keys) -> None:
+        attempt = Attempt(self._ledger, order, epoch, keys, self.streams.stir)
+        self._attempts[order.id] = attempt
+        try:
+            await attempt.run(self.service.catalog, self.service.listeners)
+        finally:
+            if self._attempts.get(order.id) is attempt:
+                del self._attempts[order.id]
+            self.streams.stir(order.id)
+        if order.about["webhook_url"]:
+            self._hurry.set()
+
+    def _why_busy(self, owner: str | None) -> str:
+        if self._running[owner] >= (limit := self.service.max_running_per_owner):
+            return f"You have {limit} crews running, which is the limit. Wait for one to end."
+        if self._running.total() >= self.service.max_running:
+            return "The server is busy with other crews. Try again soon."
+        return ""
+
+    @contextlib.contextmanager
+    def _place(self, owner: str | None) -> Iterator[None]:
+        self._running[owner] += 1
+        try:
+            yield
+        finally:
+            self._running -= Counter([owner])  # Which also forgets an owner at zero.
+
+    # Finding work that nobody is doing: after a restart, a sibling's death or a decision
+
+    async def _keep_sweeping(self) -> None:
+        while True:
+            start = time.monotonic()
+            await _logged(self._sweep())
+            rest = min(10 * (time.monotonic() - start), 10 * _SWEEP_SECONDS)
+            await asyncio.sleep(rest)  # So that sweeping takes a small share of the journal.
+            await wait(self._hurry, _SWEEP_SECONDS)
+
+    async def _sweep(self) -> None:
+        for head, _ in await self._next(sessions.PAUSED, sessions.can_go_on):
+            await self._ledger.write(sessions.wake, head.run_id)
+        for head, about in await self._next(sessions.RUNNING, lambda *at: not is_held(*at)):
+            if self.service.catalog.can_run(about["crew"]):
+                self._pick_up(head.run_id, about["owner"])
+            elif time.time() > head.updated_at + _ORPHAN_SECONDS:
+                reason = f"No worker has a crew named {about['crew']!r} any more."
+                await self._ledger.write(sessions.abandon, head.run_id, reason)
+        for head, _ in await self._next(webhooks.DUE, webhooks.is_due):
+            if len(self._delivering) < _MAX_DELIVERIES and head.run_id not in self._delivering:
+                self._delivering.add(head.run_id)
+                self._spawn(self._deliver(head.run_id))
+
+    async def _next(
+        self, status: str, wanted: Callable[[Store, Head], bool]
+    ) -> list[tuple[Head, Json]]:
+        """The wanted ones of the next page of records, with their first entries. It goes round."""
+
+        def look(store: Store, before: int | None) -> tuple[list[tuple[Head, Json]], int | None]:
+            heads, found = store.heads({"status": status}, before, _SWEPT_AT_ONCE), []
+            for head in reversed(heads):
+                with contextlib.suppress(JournalError):  # A damaged one must not hide the rest.
+                    found += [(head, entry(store, head, 1))] if wanted(store, head) else []
+            return found, heads[-1].position if len(heads) == _SWEPT_AT_ONCE else None
+
+        found, self._cursors[status] = await self._ledger.read(look, self._cursors.get(status))
+        if self._cursors[status]:
+            self._hurry.set()
+        return found
+
+    async def _deliver(self, id: str) -> None:
+        try:
+            await self.service.webhooks.deliver(self._ledger, id)
+        finally:
+            self._delivering.remove(id)
+            self._hurry.set()
+
+    async def _keep_expiring(self, seconds: float) -> None:
+        while True:
+            await _logged(self._expire(time.time() - seconds))
+            await asyncio.sleep(min(seconds, 3600))
+
+    async def _expire(self, moment: float) -> None:
+        before = None
+        while heads := await self._ledger.read(older_than, moment, before):
+            if stale := [head.run_id for head in heads if sessions.is_stale(head, moment)]:
+                await self._ledger.run("erase", sessions.expire, stale, moment)
+            before = heads[-1].position
+
+    # Stopping
+
+    def close(self) -> None:
+        """Take no more work, and end the streams, which would keep a host from stopping."""
+        self._closing = True
+        for chore in self._chores:
+            chore.cancel()
+
+    async def stop(self) -> None:
+        """Let the runs finish for a while, then hand the rest to whichever worker comes next."""
+        self.close()
+        await self._wait(self.service.shutdown_seconds)
+        for attempt in self._attempts.values():
+            attempt.stop()
+        await self._wait(_STOP_SECONDS if self._attempts else 0)
+        for task in self._tasks:
+            task.cancel()
+        await self._wait(_STOP_SECONDS)
+
+    async def _wait(self, seconds: float) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=seconds)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        # In a context of its own: it outlives the request, or the tool, that led to it.
+        task = asyncio.create_task(_logged(work), context=contextvars.Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: work.close())  # In case it was cancelled unstarted.
+        return task
+
+
+async def _logged(work: Coroutine[Any, Any, None]) -> None:
+    """Whatever it leaves undone is in the journal, where a later sweep finds it."""
+    try:
+        await work
+    except RunBusy:
+        log.debug("A record has passed to another worker, or was cancelled.")
+    except JournalError as error:
+        log.warning("The journal failed, and the work will be tried again: %s", error)
+    except Exception:
+        log.exception("The server's background work failed.")
