@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -25,7 +25,7 @@ class Span:
     replayed: bool = False
     attrs: Mapping[str, Any] = field(default_factory=dict)
     content: dict[str, Any] = field(default_factory=dict)
-    found: Sequence[Any] = ()
+    found: list[Any] = field(default_factory=list)
     """Its own facts, traces, `Spend`s and warnings."""
     children: list[Span] = field(default_factory=list)
 

@@ -23,6 +23,11 @@ from crewai_py.run.usage import Usage
 
 _HOLDERS = ("call", "delegation", "plan", "assignment", "connect", "kickoff", "flow", "batch")
 _NAMED_BY_DIGEST = ("kickoff", "flow", "batch", "llm_call")
+_ABOUT_PROMPTS = (
+    "A journal keeps what was new in each prompt. The earlier answers, tool results and recalls "
+    "that a model also saw are at their own steps."
+)
+_LISTED = 2000  # Characters of the answer in `RunInfo.raw`.
 _USAGE = [each.name for each in dataclasses.fields(Usage)]
 
 
@@ -34,8 +39,8 @@ def read_journal(journal: Journal, run_id: str, owner: str | None) -> Run:
         with reading(entry):
             tree.add(entry, now)
     _complete(tree.root, info.status)
-    tree.root.start = 0.0
-    run = Run(run_id, tree.root)
+    tree.root.content["answer"] = _whole_answer(tree.root, info.raw)
+    run = Run(run_id, tree.root, [_ABOUT_PROMPTS] * bool(info.model_calls))
     if info.kind in ("batch", "conversation"):
         run.notes.append(f"Its parts are runs of their own: see journal.runs(batch={run_id!r}).")
     if source := entries[0].get("forked_from"):
@@ -45,9 +50,9 @@ def read_journal(journal: Journal, run_id: str, owner: str | None) -> Run:
 
 def _root(info: RunInfo, entries: Sequence[Body]) -> Span:
     root = Span("kickoff" if info.kind == "crew" else info.kind, info.name, status=info.status)
-    root.duration = max(entry.get("active", 0.0) for entry in entries)
+    root.start, root.duration = 0.0, max(entry.get("active", 0.0) for entry in entries)
     inputs = {name: value for name, value in info.inputs.items() if name != "$paths"}
-    root.content = {"inputs": inputs, "time": info.created_at, "answer": info.raw}
+    root.content = {"inputs": inputs, "time": info.created_at}
     if info.status == "failed":
         set_error(root, info.error)
     return root
@@ -55,14 +60,20 @@ def _root(info: RunInfo, entries: Sequence[Body]) -> Span:
 
 def _clock(entries: Sequence[Body]) -> list[float]:
     """An entry with no working time was stored together with the next one that has it."""
-    times = []
-    active, at = 0.0, entries[0].get("time", 0.0)
-    for entry in entries:  # For those at the end, that no such entry follows.
-        active, at = (entry["active"], entry["time"]) if "active" in entry else (active, at)
+    times, active, at = [], 0.0, 0.0
     for entry in reversed(entries):
-        active, at = (entry["active"], entry["time"]) if "active" in entry else (active, at)
-        times.append(max(0.0, active - max(0.0, at - entry.get("time", at))))
+        if "active" in entry:
+            active, at = entry["active"], entry["time"]
+        times.append(max(0.0, active - max(0.0, at - entry["time"])))
     return times[::-1]
+
+
+def _whole_answer(root: Span, start: str) -> str:
+    """A run's last entry has only the start of a long answer, and its last task has it all."""
+    if len(start) < _LISTED:
+        return start
+    answers = (span.content.get("answer") for span in reversed(root.children))
+    return next((a for a in answers if isinstance(a, str) and a.startswith(start)), f"{start}…")
 
 
 class _Tree:
@@ -136,20 +147,18 @@ class _Tree:
         span.start = None if "inherited" in entry else max(0.0, now - span.duration)
         if "model_calls" in (spent := entry.get("spent", {})):
             usage = Usage(**{name: spent[name] for name in _USAGE if name in spent})
-            span.found = [*span.found, Spend(span.agent, usage)]
+            span.found.append(Spend(span.agent, usage))
         return span
 
     def _take(self, span: Span, stored: Sequence[Body], own: bool) -> None:
         """A finished step repeats what its children found, and a resume repeats its remarks."""
-        found = list(span.found)
         for item in load_findings(stored):
             if isinstance(item, Fact | str):
                 if (span.key, item) not in self._seen and (own or item not in self._seen):
-                    found.append(item)
+                    span.found.append(item)
                 self._seen |= {item, (span.key, item)}
             elif own:
-                found.append(item)
-        span.found = found
+                span.found.append(item)
 
 
 def _complete(span: Span, run_status: str) -> None:

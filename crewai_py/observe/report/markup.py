@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from crewai_py._text import excerpt, shortened
 from crewai_py.engine.tool_values import as_text
+from crewai_py.llm.messages import ToolCall
 from crewai_py.observe.report.outline import TROUBLE
 from crewai_py.run.spans import Span
 from crewai_py.run.trail import Spend
@@ -40,12 +41,14 @@ def block(value: object, length: int = MAX_TEXT) -> str:
     return f"<pre>\n{escape(shortened(text_of(value), length))}</pre>"
 
 
-def table(heads: Sequence[str], rows: Iterable[Sequence[str]], style: str = "") -> str:
-    """Cells are HTML. With no rows there is no table."""
-    body = "".join(f"<tr><td>{'<td>'.join(row)}" for row in rows)
-    return (
-        body and f'<table class="{style}"><thead><tr><th>{"<th>".join(heads)}<tbody>{body}</table>'
-    )
+def table(heads: Sequence[str], rows: Iterable[Sequence[str]], style: str = "list") -> str:
+    """Cells are HTML. A column with nothing in it is left out, and so is such a table."""
+    columns = [each for each in zip(heads, *rows, strict=True) if any(each[1:])]
+    if not columns:
+        return ""
+    names, *cells = zip(*columns, strict=True)
+    body = "".join(f"<tr><td>{'<td>'.join(row)}" for row in cells)
+    return f'<table class="{style}"><thead><tr><th>{"<th>".join(names)}<tbody>{body}</table>'
 
 
 def tone(span: Span) -> str:
@@ -67,12 +70,21 @@ def title(span: Span) -> str:
     return f"<i>{line(kind_of(span))}</i> <bdi>{line(span.name, 80)}</bdi> {' '.join(marks)}"
 
 
-def gist(span: Span) -> str:
+def call_text(call: ToolCall) -> str:
+    return f"{call.name}({as_text(call.arguments)})"
+
+
+def gist(span: Span, length: int = 200) -> str:
     """What came of a step, in one line."""
     content = span.content
-    calls = [f"{call.name}({as_text(call.arguments)})" for call in content.get("tool_calls", ())]
-    ends = (content.get(name) for name in ("error", "text", "output", "answer"))
-    return line(next(filter(None, ends), ", ".join(calls)))
+    calls = ", ".join(map(call_text, content.get("tool_calls", ())))
+    ends = (content.get("error"), calls, *map(content.get, ("text", "output", "answer")))
+    return line(next((each for each in ends if not is_blank(each)), ""), length)
+
+
+def is_blank(value: object) -> bool:
+    """A flow's step may return an array, which has no truth value."""
+    return value is None or (isinstance(value, str) and not value)
 
 
 def seconds(amount: float) -> str:
@@ -99,9 +111,16 @@ class Index:
             (span, item) for span in self.number for item in span.found if isinstance(item, kind)
         )
 
-    def link(self, span: Span, html: str = "") -> str:
-        number = self.number[span]
-        return f'<a href="#s{number}">{html or title(span)}</a>' if number else "the run"
+    def link(self, span: Span, html: str) -> str:
+        return f'<a href="#s{self.number[span]}">{html}</a>'
+
+    def mention(self, span: Span) -> str:
+        """A link that says which step it is, away from the timeline."""
+        if span not in self.parent:
+            return "The run"
+        tasks = [each for each in self.path(span) if each.kind in ("task", "step")]
+        where = f" <small>in {line(tasks[-1].name, 40)}</small>" if tasks else ""
+        return self.link(span, f"<small>{self.number[span]}</small> {title(span)}") + where
 
     def path(self, span: Span) -> list[Span]:
         """The steps above `span`, from the top."""

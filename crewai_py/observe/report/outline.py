@@ -38,7 +38,8 @@ def take_value(span: Span, value: Any) -> None:
     new: dict[str, Any] = {}
     match span.kind, value:
         case "llm_call", dict():
-            new["text"] = value.get("answer", value.get("said"))
+            # A result has the reply as it came, and a journal only what was made of it.
+            new["text"] = span.content.get("text") or value.get("answer", value.get("said"))
             new["tool_calls"] = [ToolCall(**call) for call in value.get("calls", ())]
             new["prompt"] = value.get("prompt")
             if reason := value.get("ask_again"):
@@ -51,7 +52,7 @@ def take_value(span: Span, value: Any) -> None:
             new = {"answer": raw, "error": value.get("error", ("", ""))[1]}
         case "step", dict():
             new = {
-                "answer": value.get("result"),
+                "answer": _unpacked(value.get("result")),
                 "error": value.get("error", "").partition(": ")[2],
             }
         case "check", {"passed": False}:
@@ -63,7 +64,19 @@ def take_value(span: Span, value: Any) -> None:
             span.status = "approved" if decision.approve else "denied"
         case _:
             new["output"] = value
-    span.content = new | {name: held for name, held in span.content.items() if held is not None}
+    span.content |= {name: held for name, held in new.items() if held not in (None, "")}
+
+
+def _unpacked(value: Any) -> Any:
+    """A flow's stored value, less the tags that keep its types."""
+    match value:
+        case {"$": "record", "value": {"raw": raw, "token_usage": _}}:  # A crew's result.
+            return raw
+        case {"$": _, "value": inner}:
+            return _unpacked(inner)
+        case dict():
+            return {name: _unpacked(item) for name, item in value.items()}
+    return [*map(_unpacked, value)] if isinstance(value, list) else value
 
 
 def tidy(span: Span) -> None:

@@ -6,7 +6,7 @@ import base64
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
 from crewai_py.facts import Fact
@@ -46,13 +46,14 @@ def page(run: Run) -> str:
     tidy(root)
     index, cause = Index(root), cause_of(root)
     problems = list(_problems(index))
+    all_on_top = root.status == "completed" and len(problems) <= _ON_FIRST_SCREEN
     sections = {
         "Timeline": Timeline(root, index, cause).html() if root.children else "",
-        "Problems": table(("Step", "What happened"), problems, "list"),
-        "Approvals": table(("Step", "Request", "By", "Feedback"), _approvals(index), "list"),
-        "Facts": table(("Step", "Claim", "Source"), _facts(index), "list"),
+        "Problems": "" if all_on_top else table(("Step", "What happened"), problems),
+        "Approvals": table(("Step", "Request", "By", "Feedback"), _approvals(index)),
+        "Facts": table(("Step", "Claim", "Source"), _facts(index)),
         "Tokens": _tokens(index),
-        "Inputs": block(inputs) if (inputs := root.content.get("inputs")) else "",
+        "Inputs": _fields(root.content.get("inputs", {}).items()),
         "Steps": Cards(index, cause).html(),
     }
     shown = {name: html for name, html in sections.items() if html}
@@ -85,7 +86,7 @@ def _figures(run: Run, index: Index) -> str:
     figures += [f"<b>{count:,}</b> {what}{'s' * (count != 1)}" for what, count in counts.items()]
     figures += [f"cost <b>{usage.cost:.4f}</b>"] * bool(usage.cost)
     if began := run.root.content.get("time"):
-        figures.append(f"{datetime.fromtimestamp(began, UTC):%Y-%m-%d %H:%M:%S} UTC")
+        figures.append(_date(began))
     return " · ".join(figures + [f"run <code>{line(run.id)}</code>"] * bool(run.id))
 
 
@@ -100,8 +101,9 @@ def _outcome(root: Span, index: Index, cause: Sequence[Span], problems: list[lis
     html = f'<section class="good"><h2>Answer</h2>{answer}</section>'
     if problems:
         heading = f"{len(problems):,} problem{'s' * (len(problems) > 1)} on the way"
-        first = table(("Step", "What happened"), problems[:_ON_FIRST_SCREEN], "list")
-        html += f'<section class="wait"><h2><a href="#problems">{heading}</a></h2>{first}</section>'
+        first = table(("Step", "What happened"), problems[:_ON_FIRST_SCREEN])
+        more = '<a href="#problems">See all</a>' * (len(problems) > _ON_FIRST_SCREEN)
+        html += f'<section class="wait"><h2>{heading}</h2>{first}{more}</section>'
     return html
 
 
@@ -113,24 +115,36 @@ def _cause(root: Span, index: Index, cause: Sequence[Span]) -> str:
     if frames := root.content.get("raised at"):
         html += f"<small>Raised at</small>{block(frames)}"
     if cause:
-        button = f'<a class="go" href="#s{index.number[cause[-1]]}">Go to the step</a>'
-        html += f"<p>{button} {' › '.join(map(title, cause))}</p>"
+        html += _way_to(cause[-1], index)
     # A limit or a guardrail ends a task for what its last steps did.
     last = cause[-1] if cause else root
     before = last.children
     if cause and not before:
         siblings = index.parent[last].children
         before = siblings[: siblings.index(last)]
-    rows = [(index.link(span), gist(span)) for span in before[-_ON_FIRST_SCREEN:]]
-    return html + table(("Just before", ""), rows, "list") + "</section>"
+    rows = [(index.mention(span), gist(span)) for span in before[-_ON_FIRST_SCREEN:]]
+    return html + table(("Just before", ""), rows) + "</section>"
 
 
 def _request(span: Span, index: Index) -> str:
     request = span.content["request"]
-    fields = (*asked(request), ("Request id", request.id))
-    rows = "".join(f"<dt>{name}<dd>{block(value)}" for name, value in fields if value)
+    expiry = request.expires_at and _date(request.expires_at)
+    fields = (*asked(request), ("Request id", request.id), ("Expires", expiry))
+    return _way_to(span, index) + _fields(field for field in fields if field[1])
+
+
+def _fields(fields: Iterable[tuple[str, object]]) -> str:
+    rows = "".join(f"<dt>{line(name)}<dd>{block(value)}" for name, value in fields)
+    return rows and f"<dl>{rows}</dl>"
+
+
+def _way_to(span: Span, index: Index) -> str:
     button = f'<a class="go" href="#s{index.number[span]}">Go to the step</a>'
-    return f"<p>{button} {' › '.join(map(title, [*index.path(span), span]))}</p><dl>{rows}</dl>"
+    return f"<p>{button} {' › '.join(map(title, [*index.path(span), span]))}</p>"
+
+
+def _date(time: float) -> str:
+    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def _problems(index: Index) -> Iterator[list[str]]:
@@ -140,12 +154,12 @@ def _problems(index: Index) -> Iterator[list[str]]:
             c.status in TROUBLE and c.content.get("error") == error for c in span.children
         )
         if span in index.parent and span.status in TROUBLE and not passed_up:
-            yield [index.link(span), line(failure_of(span), 400)]
+            yield [index.mention(span), line(failure_of(span), 400)]
         for failure in span.content.get("earlier", ()):
             if not any(failure in child.content.get("earlier", ()) for child in span.children):
-                yield [index.link(span), f"<i>Earlier attempt:</i> {line(failure, 400)}"]
+                yield [index.mention(span), f"<i>Earlier attempt:</i> {line(failure, 400)}"]
         for warning in (item for item in span.found if isinstance(item, str)):
-            yield [index.link(span), f"<i>Warning:</i> {line(warning, 1000)}"]
+            yield [index.mention(span), f"<i>Warning:</i> {line(warning, 1000)}"]
 
 
 def _approvals(index: Index) -> Iterator[list[str]]:
@@ -154,7 +168,7 @@ def _approvals(index: Index) -> Iterator[list[str]]:
             request, decision = span.content.get("request"), span.content.get("decision")
             about = " ".join(line(value) for _, value in asked(request) if value) if request else ""
             said = [line(decision.by), line(decision.feedback)] if decision else ["", ""]
-            yield [index.link(span), about, *said]
+            yield [index.mention(span), about, *said]
 
 
 def _facts(index: Index) -> Iterator[list[str]]:
@@ -163,7 +177,7 @@ def _facts(index: Index) -> Iterator[list[str]]:
         if (identity := (fact.payload_hash, fact.claim)) not in seen:
             seen.add(identity)
             source = f"{fact.source_org} {fact.source_url}"
-            yield [index.link(span), line(fact.claim, 1000), line(source, 1000)]
+            yield [index.mention(span), line(fact.claim, 1000), line(source, 1000)]
 
 
 def _tokens(index: Index) -> str:

@@ -8,7 +8,17 @@ from crewai_py.engine.tool_values import as_text
 from crewai_py.facts import Fact
 from crewai_py.journal.decisions import Decision, Pending
 from crewai_py.llm.messages import Message
-from crewai_py.observe.report.markup import Index, line, seconds, text_of, title, tokens, tone
+from crewai_py.observe.report.markup import (
+    Index,
+    call_text,
+    is_blank,
+    line,
+    seconds,
+    text_of,
+    title,
+    tokens,
+    tone,
+)
 from crewai_py.observe.report.repeats import Repeats
 from crewai_py.run.outputs import ToolTrace
 from crewai_py.run.spans import Span
@@ -48,7 +58,7 @@ class Cards:
 
     def _row(self, number: int, field: Field, style: str, fold: bool = False) -> str:
         label, value = field
-        if value is None or (isinstance(value, str) and not value):
+        if is_blank(value):
             return ""
         shown = self._repeats.show(text_of(value), number, fold)
         return f'<dt>{line(label)}<dd class="{style}">{shown}'
@@ -101,7 +111,7 @@ def _given(span: Span) -> Iterator[Field]:
 
 
 def _as_field(message: Message) -> Field:
-    calls = [f"→ {call.name}({as_text(call.arguments)})" for call in message.tool_calls]
+    calls = [f"→ {call_text(call)}" for call in message.tool_calls]
     images = ["[an image]"] * len(message.images)
     return message.role.title(), "\n".join(filter(None, [message.content, *calls, *images]))
 
@@ -118,7 +128,7 @@ def _came_of(span: Span) -> Iterator[Field]:
     yield "Reasoning", content.get("reasoning")
     yield "Reply", content.get("text")
     for call in content.get("tool_calls", ()):
-        yield "Calls", f"{call.name}({as_text(call.arguments)})"
+        yield "Calls", call_text(call)
     if isinstance(decision := content.get("decision"), Decision):
         yield "By", decision.by
         yield "Feedback", decision.feedback

@@ -36,7 +36,7 @@ pre small { display: inline-block; padding: 0 .4rem; border: 1px dashed var(--ot
 section, article { margin: .75rem 0; padding: .6rem .9rem; border: 1px solid var(--rule);
   border-radius: 6px }
 section, article.bad, article.wait { border-left: 4px solid var(--tone) }
-section h2 { margin: 0 0 .4rem } section h2, section h2 a { color: var(--tone) }
+section h2 { margin: 0 0 .4rem; color: var(--tone) }
 section > pre { max-height: 11rem; font-size: 13.5px }
 .go { display: inline-block; margin-right: .6rem; padding: .25rem .8rem; border-radius: 4px;
   background: var(--tone); color: var(--page); font-weight: 600 }
@@ -53,17 +53,18 @@ dd.sent pre { background: none; box-shadow: inset 0 0 0 1px var(--rule) }
 table { width: 100%; border-collapse: collapse }
 th, td { padding: .25rem .75rem .25rem 0; text-align: left; vertical-align: top }
 td { border-top: 1px solid var(--rule) }
-.list :is(th, td):first-child { width: 28% }
+.list :is(th, td):first-child { width: 32% }
 .figures :is(th, td):nth-child(n + 3) { text-align: right; overflow-wrap: normal }
 
 .row { display: flex; gap: .75rem; align-items: center; height: 1.65rem; white-space: nowrap }
 .row:not(.head):hover { background: var(--well) }
 .row > :first-child { flex: 1; min-width: 0; overflow: hidden; text-overflow: ellipsis }
 .row > :first-child::before { content: ""; display: inline-block; width: 1rem; color: var(--soft) }
-.row > :nth-child(2) { flex: none; width: min(50vw, 40rem) }
+.row > :nth-child(2) { flex: none; width: min(42vw, 34rem) }
 .row > :nth-child(n + 3) { flex: none; width: 4.2rem; text-align: right; color: var(--soft);
   font-size: 12.5px }
-.row a { color: inherit } .row svg { height: .75rem } path { fill: var(--tone) }
+.row small { margin-left: .4rem } .row a { color: inherit }
+.row svg { height: .75rem } path { fill: var(--tone) }
 summary { cursor: pointer } summary.row > :first-child::before { content: "▸" }
 [open] > summary.row > :first-child::before { content: "▾" }
 summary bdi { font-weight: 600 } details > div { margin-left: 1rem }

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from crewai_py.observe.report.markup import Index, seconds, title, tokens, tone
+from crewai_py.observe.report.markup import Index, gist, line, seconds, title, tokens, tone
 from crewai_py.observe.report.outline import TROUBLE
 from crewai_py.run.spans import Span
 
 _OPEN_UP_TO = 60  # Steps in a run. In a longer one, only the way to the cause is unfolded.
-_FOLD_OVER = 40  # Steps with one parent.
-_WIDTH = 1000
+_FOLD_OVER = 50  # Steps with one parent.
+_WIDTH = 10_000
+_VISIBLE = 40
 _COLOURS = {"llm_call": "model", "tool": "tool", "decision": "wait"}
 
 
@@ -36,13 +37,18 @@ class Timeline:
     def _rows(self, spans: Sequence[Span]) -> str:
         if len(spans) <= _FOLD_OVER:
             return "".join(map(self._step, spans))
-        size = 25
+        size = _FOLD_OVER
         while len(spans) > size * _FOLD_OVER:
-            size *= 10
-        return "".join(self._fold(spans[n : n + size]) for n in range(0, len(spans), size))
+            size *= _FOLD_OVER
+        parts = (spans[n : n + size] for n in range(0, len(spans), size))
+        return "".join(self._fold(part) if part[1:] else self._step(part[0]) for part in parts)
 
     def _step(self, span: Span) -> str:
-        label = self._index.link(span, title(span))
+        if span.kind == "tool" and (arguments := span.content.get("arguments")):
+            about = line(arguments, 70)
+        else:
+            about = line(span.agent, 70) if span.kind == "task" else gist(span, 70)
+        label = self._index.link(span, f"{title(span)} <small>{about}</small>")
         if not span.children:
             return f'<div class="row">{self._cells(label, [span])}</div>'
         alone = len(self._index.parent[span].children) == 1
@@ -53,7 +59,7 @@ class Timeline:
         *_, last = spans[-1].walk()
         label = f"Steps {self._index.number[spans[0]]:,} to {self._index.number[last]:,}"
         if count := sum(each.status in TROUBLE for span in spans for each in span.walk()):
-            label += f' <b class="badge bad">{count:,} in trouble</b>'
+            label += f' <b class="badge bad">{count:,} problem{"s" * (count > 1)}</b>'
         return self._group(label, spans, spans, not self._cause.isdisjoint(spans))
 
     def _group(self, label: str, spans: Sequence[Span], inner: Sequence[Span], open: bool) -> str:
@@ -69,11 +75,15 @@ class Timeline:
     def _bars(self, spans: Sequence[Span]) -> str:
         """A step that holds others is a pale bar with theirs upon it."""
         shapes: dict[str, set[str]] = defaultdict(set)
+        tops = set(spans)
         for span in (each for top in spans for each in top.walk()):
-            if span.start is not None and (span in spans or not span.children):
-                width = min(max(round(span.duration * self._scale), 3), _WIDTH)
+            if span.start is not None and (span in tops or not span.children):
+                colour = _colour(span)
+                # Among many bars, widening the short ones would hide where the time went.
+                least = _VISIBLE if [span] == spans or colour in ("bad", "wait") else 1
+                width = min(max(round(span.duration * self._scale), least), _WIDTH)
                 left = min(max(round((span.start - self._origin) * self._scale), 0), _WIDTH - width)
-                shapes[_colour(span)].add(f"M{left} 0h{width}v1h-{width}z")
+                shapes[colour].add(f"M{left} 0h{width}v1h-{width}z")
         order = ("whole", "other", "model", "tool", "wait", "bad")
         paths = (
             f'<path class="{c}" d="{"".join(sorted(shapes[c]))}"/>' for c in order if shapes[c]
