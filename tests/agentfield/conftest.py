@@ -1,16 +1,7 @@
-import os
-
 import pytest
 
 from crewai_py.integrations.agentfield import AgentFieldClient, AgentFieldNode
 from tests.agentfield.control_plane import control_plane
-
-
-@pytest.fixture(autouse=True)
-def no_agentfield_of_the_machine(monkeypatch):
-    for name in list(os.environ):
-        if name.startswith(("AGENTFIELD_", "AGENT_CALLBACK")):
-            monkeypatch.delenv(name)
 
 
 @pytest.fixture

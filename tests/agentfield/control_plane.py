@@ -188,7 +188,8 @@ class ControlPlane:
             return 400, {"error": "cannot unmarshal the result into a map"}
         if execution_id not in self.executions:
             return 404, {"error": "execution not found"}
-        ended = self._end(self.executions[execution_id], request.json)
+        kept = request.json | {"result": request.json.get("result") or None}
+        ended = self._end(self.executions[execution_id], kept)
         return (200, {}) if ended else (409, {"error": "it has ended"})
 
     @_route("POST", "/executions/*/cancel")

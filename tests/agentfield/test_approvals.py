@@ -56,8 +56,10 @@ def test_a_wait_outlasts_an_outage_but_not_its_timeout_nor_nonsense():
         wait(Response(503), 0.01)
     with pytest.raises(AgentFieldError, match="status that we do not know"):
         wait(Response(json={"status": ["approved"]}))
+    erased = [Response(404, {"error": "no_approval_request"}), Response(json={})]
+    assert wait([Response(json={"status": "pending"}), *erased]) == Approval("request_changes")
     with pytest.raises(AgentFieldError, match="no_approval_request"):
-        wait([Response(404, {"error": "no_approval_request"}), Response(json={})])
+        wait(erased)
 
 
 @pytest.mark.slow

@@ -11,10 +11,11 @@ from crewai_py.flow import Flow, start
 from crewai_py.integrations.agentfield import AgentFieldClient, AgentFieldError, AgentFieldNode
 from crewai_py.journal import SQLiteJournal
 from crewai_py.net.host import hosting
+from crewai_py.observe import OTLPExporter
 from crewai_py.testing import MockLLM
 from tests.agentfield.control_plane import ask, control_plane, until
 from tests.support.peers import free_port
-from tests.support.server import CLOSE, Response, refusing_url
+from tests.support.server import CLOSE, Response, refusing_url, serve
 
 
 def add(a: int, b: int = 1) -> int:
@@ -138,6 +139,22 @@ def test_a_call_from_a_reasoner_is_its_child(plane, node):
     }
     assert plane.seen("shop.inner")[0].headers["x-caller-agent-id"] == "shop"
     assert node.ctx is None
+
+
+@pytest.mark.slow
+def test_the_callers_trace_goes_on_through_the_node(plane):
+    trace_id = "ab" * 16
+    with serve(Response(json={})) as collector:
+        exporter = OTLPExporter(endpoint=collector.url)
+        node = AgentFieldNode("shop", plane.url, on_event=exporter)
+        node.skill(add)
+        node.reasoner(lambda: node.call("shop.add", a=1), name="outer")
+        with node.serving():
+            headers = {"traceparent": f"00-{trace_id}-{'cd' * 8}-01"}
+            assert plane.ended(plane.start("shop.outer", {}, headers))["status"] == "succeeded"
+        exporter.flush()
+    _, passed_on, span_id, _ = plane.seen("shop.add")[0].headers["traceparent"].split("-")
+    assert (passed_on, span_id == "cd" * 8) == (trace_id, False)
 
 
 def test_a_skill_asks_a_model_within_its_own_run(plane, client):

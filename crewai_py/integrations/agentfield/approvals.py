@@ -90,12 +90,13 @@ class Approvals(AgentFieldClient):
         expect_positive(timeout or 0, "timeout=")
         path = self._path(execution_id)
         replies = self._plane.poll(*path, "approval-status", seconds=timeout, longest_pause=5)
+        approval = None
         try:
             async for reply in replies:
                 if (approval := self._approval_in(reply)).status != "pending":
                     return approval
         except AgentFieldError as error:
-            return await self._changes_behind(error, path[-1])
+            return await self._changes_behind(error, path[-1], was_pending=approval is not None)
         return Approval("expired")
 
     request_approval = blocking(request_approval_async)
@@ -155,13 +156,15 @@ class Approvals(AgentFieldClient):
         feedback = text_in(reply, "feedback") or text_in(response, "feedback", "reason", "comment")
         return Approval(cast(Status, status), feedback, response)
 
-    async def _changes_behind(self, error: AgentFieldError, execution_id: str) -> Approval:
-        """Asking for changes erases the request. Only the execution's reason still tells of it."""
+    async def _changes_behind(
+        self, error: AgentFieldError, execution_id: str, *, was_pending: bool = False
+    ) -> Approval:
+        """Asking for changes erases the request. Some versions tell of it in the execution."""
         if error._body.get("error") == "no_approval_request":
             execution = await self._plane.send("executions", execution_id)
             reason, _, feedback = text_in(execution, "status_reason").partition(": ")
-            if reason == _CHANGES:
-                return Approval("request_changes", feedback)
+            if reason == _CHANGES or was_pending:
+                return Approval("request_changes", feedback if reason == _CHANGES else "")
         raise error
 
 

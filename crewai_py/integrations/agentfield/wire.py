@@ -18,8 +18,11 @@ def now() -> str:
 
 
 def packed(value: Any, *, as_object: bool) -> Any:
-    """Callers take `{"result": x}` to mean x, so a value that really is one is wrapped again."""
-    needs_wrapping = _is_wrapper(value) or (as_object and not isinstance(value, dict))
+    """Callers take `{"result": x}` to mean x, so a value that really is one is wrapped again.
+
+    `as_object` is for a reported result: the control plane keeps only an object that has a field.
+    """
+    needs_wrapping = _is_wrapper(value) or (as_object and not (isinstance(value, dict) and value))
     return {"result": value} if needs_wrapping else value
 
 
