@@ -1,11 +1,12 @@
-"""Lets a package import each of its public names on first use."""
+"""Work that is put off until first use, so that a program pays only for what it needs."""
 
 from __future__ import annotations
 
 import importlib
+import re
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 
 def lazy_names(
@@ -22,3 +23,17 @@ def lazy_names(
         return value
 
     return get, lambda: sorted({*vars(sys.modules[package]), *home_of})
+
+
+def regex(source: str, flags: int = 0) -> re.Pattern[str]:
+    """As `re.compile`, which takes about as long as importing a module."""
+    return cast("re.Pattern[str]", _Uncompiled(source, flags))
+
+
+class _Uncompiled:
+    def __init__(self, source: str, flags: int) -> None:
+        self.pattern, self._flags = source, flags
+
+    def __getattr__(self, name: str) -> Any:
+        found = vars(self)[name] = getattr(re.compile(self.pattern, self._flags), name)
+        return found

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from crewai_py._checks import expect, expect_count
+from crewai_py._frozen import frozen
 from crewai_py._keywords import strict_keywords
 
 
 @strict_keywords
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class AgenticLoop:
     """Plan, execute, evaluate, refine. An agent or a task takes it as `loop=`; the task's wins."""
 

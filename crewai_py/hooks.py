@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from crewai_py._checks import expect_callable
+from crewai_py._frozen import frozen
 from crewai_py._keywords import strict_keywords
 
 
 @strict_keywords
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Hooks:
     """Plain or async functions. Each may take a `RunContext` second; None changes nothing."""
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from dataclasses import dataclass
 
 from crewai_py._checks import expect
+from crewai_py._frozen import frozen
 from crewai_py._keywords import strict_keywords, suggestion
 from crewai_py._template import fill, placeholders
 from crewai_py.errors import ConfigError
 
 
 @strict_keywords
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Prompts:
     """Replace any part: `Prompts(task="...")`, given to an agent or a crew as `prompts=`.
 

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Worker:
     """An agent in one run."""
 
@@ -79,7 +79,7 @@ class Worker:
         return await step.gate(work, keep)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Job:
     """A task in one run."""
 
@@ -107,7 +107,7 @@ class Job:
         return self.loop or worker.agent.loop
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False)
 class Team:
     """What the jobs of one run share."""
 

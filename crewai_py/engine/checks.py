@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
+from crewai_py._frozen import frozen
 from crewai_py._threads import in_thread
 from crewai_py.agent import Agent
 from crewai_py.agentic import AgenticLoop
@@ -26,7 +27,7 @@ from crewai_py.run.trail import fields_of
 from crewai_py.schema import InvalidValue, to_json
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Verdict:
     passed: bool
     feedback: str = ""
@@ -37,7 +38,7 @@ class Verdict:
 KEEP_VERDICT = Keep[Verdict](fields_of, lambda stored: Verdict(**stored))
 
 
-@dataclass(eq=False, frozen=True, slots=True)
+@frozen(eq=False)
 class Check:
     name: str
     judge: Callable[[TaskOutput, Step], Awaitable[Verdict]]

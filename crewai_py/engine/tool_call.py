@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
+from crewai_py._frozen import frozen
 from crewai_py.engine.tool_values import Question, as_result, as_text, draining
 from crewai_py.errors import (
     ConfigError,
@@ -32,7 +32,7 @@ from crewai_py.tools.context import ToolContext
 from crewai_py.tools.signature import Arguments
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Outcome:
     text: str
     failed: bool = False

@@ -13,7 +13,7 @@ from crewai_py.run.outputs import ToolTrace
 from crewai_py.tools.base import Tool
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False)
 class ToolMemory:
     cache_all: bool = False
     in_doubt: set[str] = field(default_factory=set)

@@ -6,9 +6,9 @@ It keeps the decision and not the raw reply, so a paused run survives a change t
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from crewai_py._frozen import frozen
 from crewai_py.engine.reading.decisions import Answer, AskAgain, Decision, UseTools
 from crewai_py.engine.transcript import Brief
 from crewai_py.llm.messages import ToolCall
@@ -18,7 +18,7 @@ from crewai_py.schema import InvalidValue, to_json
 _NAMED = 5
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Turn:
     decision: Decision
     provider_data: Mapping[str, Any] | None = None

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal
 
 from crewai_py._checks import expect, expect_text
+from crewai_py._frozen import frozen
 from crewai_py._keywords import strict_keywords
 from crewai_py.errors import ConfigError
 from crewai_py.schema import InvalidValue, Shape, to_json
@@ -15,7 +16,7 @@ EXPIRY = "(expired)"
 """The `by` of the denial that an unanswered request turns into."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Pending:
     """A request for a decision. Its fields are plain JSON."""
 
@@ -60,7 +61,7 @@ class Pending:
 
 
 @strict_keywords
-@dataclass(frozen=True)
+@frozen
 class Decision:
     approve: bool | None = None
     """For a call in doubt, True runs it again, unless `result` is given. By default true, unless

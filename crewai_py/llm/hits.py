@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from crewai_py._frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class SearchHit:
     """One page. Some providers give no title or no snippet."""
 

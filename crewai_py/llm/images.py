@@ -6,10 +6,11 @@ import base64
 import binascii
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import TypeAlias
 
+from crewai_py._frozen import frozen
 from crewai_py.errors import ConfigError
 
 MAX_IMAGE_BYTES = 20 * 1024 * 1024
@@ -24,7 +25,7 @@ _SIGNATURES = {
 ImageSource: TypeAlias = "Image | bytes | str | os.PathLike[str]"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Image:
     """An image's bytes, or a URL that the model's server fetches. Make one with `Image.load`."""
 

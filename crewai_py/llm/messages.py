@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal
 
+from crewai_py._frozen import frozen
 from crewai_py.errors import ModelError
 from crewai_py.llm.images import Image
 from crewai_py.run.usage import Usage
@@ -16,7 +17,7 @@ FinishReason = Literal["stop", "tool_calls", "length", "refusal", "other"]
 Purpose = Literal["task", "delegation", "plan", "judge", "evaluate", "assign", "review"]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ToolCall:
     """A model's request to run a tool."""
 
@@ -27,7 +28,7 @@ class ToolCall:
     """May be empty or repeated in a reply. The engine makes ids unique before it sends them."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ToolSpec:
     """A tool as a model sees it. `parameters` is a JSON Schema."""
 
@@ -36,7 +37,7 @@ class ToolSpec:
     parameters: Mapping[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Message:
     role: Role
     content: str = ""
@@ -51,7 +52,7 @@ class Message:
     """On an assistant message: the reply's `provider_data`, unchanged."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Delta:
     """A piece of a reply on its way. "restart" withdraws all before it: the call is retried."""
 
@@ -59,7 +60,7 @@ class Delta:
     kind: Literal["text", "reasoning", "restart"] = "text"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Request:
     messages: Sequence[Message]
     tools: Sequence[ToolSpec] = ()
@@ -82,7 +83,7 @@ class Request:
         return "\n\n".join(message.content for message in self.messages)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Reply:
     text: str = ""
     tool_calls: Sequence[ToolCall] = ()

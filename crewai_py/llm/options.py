@@ -5,14 +5,15 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from crewai_py._checks import as_list, expect, expect_count, expect_text
+from crewai_py._frozen import frozen
 from crewai_py.errors import ConfigError
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Options:
     """None leaves the choice to the server."""
 

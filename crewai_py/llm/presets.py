@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, Literal
+
+from crewai_py._frozen import frozen
 
 Api = Literal["completions", "responses", "messages", "ollama"]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Preset:
     name: str
     url: str

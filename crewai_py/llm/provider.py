@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 from crewai_py._checks import expect_count
 from crewai_py._keywords import suggestion
+from crewai_py._lazy import regex
 from crewai_py.errors import ConfigError
 from crewai_py.llm import routing
 from crewai_py.llm.base import BaseLLM
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     import ssl
 
 # The server will not take back its own reasoning, as after an edit of the history.
-_STALE_REASONING = re.compile(
+_STALE_REASONING = regex(
     r"bound to a different conversation|invalid.{0,5}signature|encrypted.content"
     r"|required following item|not persisted|reasoning_content|messages\W+\d+\W.{0,20}reasoning",
     re.IGNORECASE,

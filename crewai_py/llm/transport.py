@@ -14,6 +14,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from crewai_py import net
 from crewai_py._checks import expect_count, expect_positive
+from crewai_py._lazy import regex
 from crewai_py.errors import ConfigError, ModelError, ModelFailure
 from crewai_py.llm import failures
 from crewai_py.llm.base import refuse_if_forbidden
@@ -33,7 +34,7 @@ MAX_BACKOFF = 8.0
 MAX_WAIT = 120.0
 MAX_REPLY_BYTES = 256 * 1024 * 1024  # A stream spends some 300 bytes on each token.
 
-_SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|sig|code", re.IGNORECASE)
+_SECRET_NAME = regex(r"auth|key|token|secret|cookie|sig|code", re.IGNORECASE)
 _NET_REASONS: dict[str, ModelFailure] = {
     "timeout": "timeout",
     "protocol": "server",

@@ -8,10 +8,10 @@ from __future__ import annotations
 import asyncio
 import inspect
 import ipaddress
-import re
 from collections.abc import Awaitable, Callable, Iterable
 
 from crewai_py._keywords import strict_keywords
+from crewai_py._lazy import regex
 from crewai_py._threads import in_thread
 from crewai_py.errors import ConfigError
 from crewai_py.net.errors import NetError
@@ -39,11 +39,11 @@ _KINDS = {
 }
 _RANGES = [(ipaddress.ip_network(each), kind) for kind in _KINDS for each in _KINDS[kind].split()]
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
-_METADATA_NAMES = re.compile(
+_METADATA_NAMES = regex(
     r"metadata(\.google\.internal|\.goog|\.tencentyun\.com)?|instance-data(\..*\.internal)?"
 )
 # Resolvers read such a name as an IPv4 address, and not all as the same one: 010.0.0.1, 0x7f.1.
-_ENDS_IN_NUMBER = re.compile(r"(.*\.)?([0-9]+|0x[0-9a-f]*)")
+_ENDS_IN_NUMBER = regex(r"(.*\.)?([0-9]+|0x[0-9a-f]*)")
 
 
 @strict_keywords

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import ipaddress
 import os
-import re
 
+from crewai_py._lazy import regex
 from crewai_py.errors import ConfigError
 from crewai_py.net.errors import NetError
 from crewai_py.net.url import Target, parse_url
 
-_HOST_AND_PORT = re.compile(r"(\[.*\]|[^:]*):([0-9]+)")
+_HOST_AND_PORT = regex(r"(\[.*\]|[^:]*):([0-9]+)")
 
 
 def proxy_for(target: Target) -> Target | None:

@@ -6,12 +6,13 @@ import re
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator
 
+from crewai_py._lazy import regex
 from crewai_py.net.connection import Connection
 from crewai_py.net.errors import NetError
 from crewai_py.net.url import Target
 from crewai_py.net.wire import ReplyParser
 
-_CHARSET = re.compile(r""";\s*charset\s*=\s*["']?([^\s"';,]+)""", re.IGNORECASE)
+_CHARSET = regex(r""";\s*charset\s*=\s*["']?([^\s"';,]+)""", re.IGNORECASE)
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _SLICE = 4096  # zlib copies the input that it leaves over, so give it little at a time.
 

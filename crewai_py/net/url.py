@@ -7,9 +7,10 @@ import contextlib
 import functools
 import ipaddress
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit
 
+from crewai_py._frozen import frozen
 from crewai_py.errors import ConfigError
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
@@ -20,7 +21,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _UNQUOTED = "%/?:@!$&'()*+,;=[]"
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen(eq=False)
 class Target:
     """A URL in the ASCII form that goes on the wire."""
 

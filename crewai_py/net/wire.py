@@ -12,6 +12,7 @@ from collections.abc import Generator, Iterable, Mapping
 from http import HTTPStatus
 from typing import TypeVar
 
+from crewai_py._lazy import regex
 from crewai_py.errors import ConfigError
 from crewai_py.net.asgi_errors import HttpError
 from crewai_py.net.errors import NetError
@@ -25,12 +26,12 @@ MAX_HEADERS = 200
 _SPACE = " \t\r"
 _LINE_END = re.compile(rb"\n")
 _BLANK_LINE = re.compile(rb"\n\r?\n")
-_TOKEN = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
-_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
-_STATUS_LINE = re.compile(r"HTTP/(1\.[01]) ([1-9][0-9][0-9])(?: .*)?")
-_REQUEST_LINE = re.compile(rf"({_TOKEN.pattern}) ([!-~]+) HTTP/(1\.[01])")
-_ABSOLUTE = re.compile(r"https?://([^/?@]+)(.*)", re.IGNORECASE)
-_LENGTH = re.compile(r"([0-9]{1,18})(?: *, *\1)*")
+_TOKEN = regex(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
+_VALUE = regex(r"[\t\x20-\x7e\x80-\xff]*")
+_STATUS_LINE = regex(r"HTTP/(1\.[01]) ([1-9][0-9][0-9])(?: .*)?")
+_REQUEST_LINE = regex(rf"({_TOKEN.pattern}) ([!-~]+) HTTP/(1\.[01])")
+_ABSOLUTE = regex(r"https?://([^/?@]+)(.*)", re.IGNORECASE)
+_LENGTH = regex(r"([0-9]{1,18})(?: *, *\1)*")
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 

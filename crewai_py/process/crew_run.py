@@ -28,7 +28,7 @@ from crewai_py.run.start import as_recorded, conduct, open_run, set_limits, set_
 from crewai_py.run.step import Step
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class CrewRun:
     casting: Casting
     launch: Launch

@@ -5,14 +5,14 @@ from __future__ import annotations
 import graphlib
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from crewai_py._frozen import frozen
 from crewai_py._keywords import suggestion
 from crewai_py.errors import ConfigError
 from crewai_py.task import Stage, Task
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Group:
     """Tasks, by index, that may overlap: a stage, a run of async tasks, or one plain task."""
 

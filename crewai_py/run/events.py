@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal
 
+from crewai_py._frozen import frozen
 from crewai_py.journal.decisions import Pending
 from crewai_py.run.outputs import RunOutput
 from crewai_py.run.usage import Usage
@@ -41,7 +42,7 @@ StepKind = Literal[
 ]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Event:
     """Something that happened in a run. It holds no prompt, reply, argument or result."""
 
@@ -85,7 +86,7 @@ class Event:
 
     def to_dict(self) -> dict[str, Any]:
         """The fields that are set, as JSON data. Tool traces stay out of a result."""
-        data = {name: getattr(self, name) for name in Event.__slots__}
+        data = dict(vars(self))
         if self.output is not None:
             shown = ("raw", "token_usage", "facts", "warnings")
             data["output"] = {name: getattr(self.output, name) for name in shown}
@@ -102,7 +103,7 @@ class Event:
         return f"data: {self.to_json()}\n\n"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Progress:
     """How far a run has come: `done` of `total` tasks, as of `event`."""
 

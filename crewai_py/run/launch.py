@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -16,6 +16,7 @@ from crewai_py._checks import (
     expect_positive,
     expect_text,
 )
+from crewai_py._frozen import frozen
 from crewai_py._keywords import suggestion
 from crewai_py.errors import ConfigError
 from crewai_py.journal.base import Journal
@@ -50,7 +51,7 @@ class RunOptions(TypedDict, total=False):
     decision_timeout: float | None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Launch:
     inputs: Inputs
     options: RunOptions

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from crewai_py._checks import expect, expect_count, expect_positive
+from crewai_py._frozen import frozen
 from crewai_py._keywords import strict_keywords
 from crewai_py.errors import ConfigError, LimitExceeded
 from crewai_py.run.usage import Usage
 
 
 @strict_keywords
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Limits:
     """Bounds on a whole run: its tasks, delegations, checks and nested crews."""
 

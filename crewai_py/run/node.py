@@ -14,15 +14,15 @@ Invariants:
 from __future__ import annotations
 
 import contextvars
-import dataclasses
 import itertools
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Protocol, Self
 
+from crewai_py._frozen import changed, frozen
 from crewai_py.errors import CrewError, LimitExceeded, RunPaused
 from crewai_py.run.blocking import BlockingCall
 from crewai_py.run.events import Event, StepKind
@@ -59,9 +59,9 @@ class Sink(Protocol):
         """Wait until the reader has caught up."""
 
 
-@dataclass(slots=True)
+@frozen(eq=False)
 class Scope:
-    """What a step inherits from its parent. Replaced, never changed."""
+    """What a step inherits from its parent."""
 
     run_id: str
     owner: str | None = None
@@ -127,7 +127,7 @@ class Node:
             owner = owner.parent
         part = label(kind, name)
         occurrence = next(owner._occurrences.setdefault(part, itertools.count(1)))
-        scope = dataclasses.replace(self.scope, **changes) if changes else self.scope
+        scope = changed(self.scope, **changes) if changes else self.scope
         return self._adopt(scope, kind, name, f"{owner.prefix}/{part}#{occurrence}")
 
     def guest(self, kind: StepKind, name: str, identity: str) -> Self:
@@ -154,7 +154,7 @@ class Node:
 
     def rescope(self, **changes: Any) -> None:
         """Change what this step, and the children that it has yet to make, inherit."""
-        self.scope = dataclasses.replace(self.scope, **changes)
+        self.scope = changed(self.scope, **changes)
 
     def lineage(self) -> Iterator[Self]:
         """This step, then its ancestors."""

@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from crewai_py._frozen import frozen
 from crewai_py.facts import Fact
 from crewai_py.run.spans import Span
 from crewai_py.run.usage import Usage
 from crewai_py.schema import to_json
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ToolTrace:
     """One tool call that a model asked for, whether or not the tool ran."""
 

@@ -55,7 +55,7 @@ class RateLimit:
         return self._window[-1]
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False)
 class Ticket:
     """One request's place in a `RateLimit`'s window."""
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import os
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
+from crewai_py._frozen import changed
 from crewai_py.errors import (
     CrewError,
     LimitExceeded,
@@ -37,6 +37,7 @@ from crewai_py.run.tape import Tape
 T = TypeVar("T")
 
 _RAW_IN_LISTING = 2000
+_OUTSIDE = Scope(run_id="")
 
 
 async def as_recorded(launch: Launch) -> Launch:
@@ -52,7 +53,7 @@ async def as_recorded(launch: Launch) -> Launch:
             stored = dict(run.inputs)
         if stored and run.owner != launch.owner:
             raise not_found(run_id)
-    return dataclasses.replace(launch, inputs=loaded_inputs(stored))
+    return changed(launch, inputs=loaded_inputs(stored))
 
 
 def open_run(
@@ -64,10 +65,10 @@ def open_run(
     """
     options = launch.options
     parent = launch.batch or _joinable(launch)
-    outer = parent.scope if parent else Scope(run_id="")
+    outer = parent.scope if parent else _OUTSIDE
     caller = waiting_caller()
     interruptible = options.get("cancel") or launch.sink
-    scope = dataclasses.replace(
+    scope = changed(
         outer,
         owner=launch.owner,
         deps=options.get("deps", outer.deps),
@@ -86,9 +87,8 @@ def open_run(
         step = parent.guest(kind, asked, digest([identity(), scope.owner]))
         step.scope, step.name = scope, name
     else:
-        scope.nonce, scope.record = os.urandom(12).hex(), None
-        scope.run_id = options.get("run_id") or os.urandom(12).hex()
-        step = Step(scope, kind, name, "", parent)
+        run_id, nonce = options.get("run_id") or os.urandom(12).hex(), os.urandom(12).hex()
+        step = Step(changed(scope, run_id=run_id, nonce=nonce, record=None), kind, name, "", parent)
     if launch.sink:
         add_listener(step, launch.sink.put)
     return step

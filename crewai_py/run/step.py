@@ -7,9 +7,9 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
+from crewai_py._frozen import frozen
 from crewai_py.errors import (
     CrewError,
     JournalError,
@@ -32,7 +32,7 @@ T = TypeVar("T")
 _COUNTERS = {"llm_call": "model_calls", "tool": "tool_calls"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Keep(Generic[T]):
     """How a step's result goes into the journal, as JSON, and comes back."""
 

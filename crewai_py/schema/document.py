@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin
 
+from crewai_py._lazy import regex
 from crewai_py.errors import ConfigError
 from crewai_py.schema.patterns import compile_pattern
 from crewai_py.schema.problems import excerpt, listing
@@ -25,11 +26,11 @@ SCHEMA_MAP = frozenset({
     "$defs", "definitions", "dependentSchemas", "patternProperties", "properties",
 })  # fmt: skip
 
-_DRAFTS = re.compile(r"https?://json-schema\.org/(draft-0[467]/|draft/20(19-09|20-12)/)?schema#?")
+_DRAFTS = regex(r"https?://json-schema\.org/(draft-0[467]/|draft/20(19-09|20-12)/)?schema#?")
 _NEVER_FETCHED = "This validator never fetches a schema"
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Node:
     """One subschema. `keywords` holds prepared values: nodes for schemas and references."""
 

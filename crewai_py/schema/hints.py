@@ -38,7 +38,7 @@ _USE = (
 )
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Named:
     key: Any
     part: Part | None = None  # None while it is being read

@@ -8,11 +8,13 @@ import re
 import sys
 import unicodedata
 
+from crewai_py._lazy import regex
+
 _ESCAPE = (
     r"\\(?:[pPu]\{[^}]*\}|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|u\w{4}|x\w\w|c[A-Za-z]|k<\w+>|.)"
 )
-_TOKEN = re.compile(rf"{_ESCAPE}|\[(?:\\.|[^]\\])*\]|\(\?<(?![=!])|\{{,|[$.]", re.DOTALL)
-_CLASS_MEMBER = re.compile(rf"({_ESCAPE}|.)(?:-({_ESCAPE}|.))?", re.DOTALL)
+_TOKEN = regex(rf"{_ESCAPE}|\[(?:\\.|[^]\\])*\]|\(\?<(?![=!])|\{{,|[$.]", re.DOTALL)
+_CLASS_MEMBER = regex(rf"({_ESCAPE}|.)(?:-({_ESCAPE}|.))?", re.DOTALL)
 _SETS = tuple(rf"\{letter}" for letter in "dDwWsSpP")
 
 _REWRITES = {

@@ -11,10 +11,11 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+from crewai_py._lazy import regex
 from crewai_py.schema.encoding import to_json
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,999})(\.[0-9]{1,999})?([eE][+-]?[0-9]{1,3})?")
+_NUMBER = regex(r"-?(0|[1-9][0-9]{0,999})(\.[0-9]{1,999})?([eE][+-]?[0-9]{1,3})?")
 _MAX_LITERAL = 100_000  # Python's parser takes far more memory than the text
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from crewai_py._checks import as_list, expect
+from crewai_py._frozen import frozen
 from crewai_py._keywords import strict_keywords
 from crewai_py.facts import Fact
 from crewai_py.llm.images import Image, ImageSource
@@ -51,7 +51,7 @@ class ToolContext(RunContext[Deps]):
 
 
 @strict_keywords
-@dataclass(frozen=True)
+@frozen
 class ToolResult:
     """Return it from a tool to give more than a value."""
 

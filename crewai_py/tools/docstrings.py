@@ -6,9 +6,11 @@ import inspect
 import re
 from collections.abc import Collection
 
-_HEADING = re.compile(r"(?:keyword )?(?:args|arguments|parameters|params):?", re.IGNORECASE)
-_SPHINX = re.compile(r":(?:param|parameter|arg) (?:[^:]* )?(\w+):(.*)")
-_ENTRY = re.compile(r"(?:[-*] )?`?(\w+)`?\s*(?:\(.*?\))?\s*(?:[:-](.*))?")
+from crewai_py._lazy import regex
+
+_HEADING = regex(r"(?:keyword )?(?:args|arguments|parameters|params):?", re.IGNORECASE)
+_SPHINX = regex(r":(?:param|parameter|arg) (?:[^:]* )?(\w+):(.*)")
+_ENTRY = regex(r"(?:[-*] )?`?(\w+)`?\s*(?:\(.*?\))?\s*(?:[:-](.*))?")
 
 
 def read_docstring(docstring: str | None, names: Collection[str]) -> tuple[str, dict[str, str]]:

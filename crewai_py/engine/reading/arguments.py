@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from crewai_py._lazy import regex
 from crewai_py.engine.reading.loose_json import NotJSON, parse, parse_call
 from crewai_py.llm.messages import ToolSpec
 from crewai_py.schema import InvalidValue
@@ -15,7 +16,7 @@ MAX_ARGUMENT_CHARACTERS = 1024 * 1024
 
 _WRAPPERS = ("properties", "arguments", "parameters", "args", "kwargs", "input")
 _LABELS = {"type", "name", "title", "description", "required", "additionalProperties", "default"}
-_NOTHING = re.compile(r"\W*+(?:none|null|n/?a|no (?:input|arguments?)\b.*+)?\W*", re.IGNORECASE)
+_NOTHING = regex(r"\W*+(?:none|null|n/?a|no (?:input|arguments?)\b.*+)?\W*", re.IGNORECASE)
 _NOT_AN_OBJECT = "the arguments must be a JSON object"
 
 

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
 
+from crewai_py._frozen import frozen
 from crewai_py.llm.messages import ToolCall
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Answer:
     text: str
     cut_off: bool = False
     """The model ran out of tokens while writing it."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class UseTools:
     calls: Sequence[ToolCall]
     said: str = ""
     """What the model wrote before the calls. Whatever it wrote after them is dropped."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class AskAgain:
     reason: Literal["empty", "unreadable", "bad_call", "cut_off", "answer_now"]
     """The part of `Prompts` that tells the model."""

@@ -12,21 +12,23 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from crewai_py._lazy import regex
+
 MAX_DEPTH = 100
 
-_SPACE = re.compile(r"(?:\s|//[^\n]*|/\*(?:[^*]|\*(?!/))*+\*/|#[^\n]*)*+")
+_SPACE = regex(r"(?:\s|//[^\n]*|/\*(?:[^*]|\*(?!/))*+\*/|#[^\n]*)*+")
 _STRINGS = {
-    '"': re.compile(r'"((?:[^"\\]|\\.)*+)"', re.DOTALL),
-    "'": re.compile(r"'((?:[^'\\]|\\.)*+)'", re.DOTALL),
-    "“": re.compile(r"“((?:[^“”\\]|\\.)*+)”", re.DOTALL),
+    '"': regex(r'"((?:[^"\\]|\\.)*+)"', re.DOTALL),
+    "'": regex(r"'((?:[^'\\]|\\.)*+)'", re.DOTALL),
+    "“": regex(r"“((?:[^“”\\]|\\.)*+)”", re.DOTALL),
 }
-_ESCAPE = re.compile(r"(?:\\u[0-9a-fA-F]{4})+|\\[\"'\\/bfnrt]")
-_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,999})(\.[0-9]+)?([eE][+-]?[0-9]+)?(?![\w.])")
-_WORD = re.compile(r"[^\W\d][\w-]*")
+_ESCAPE = regex(r"(?:\\u[0-9a-fA-F]{4})+|\\[\"'\\/bfnrt]")
+_NUMBER = regex(r"-?(?:0|[1-9][0-9]{0,999})(\.[0-9]+)?([eE][+-]?[0-9]+)?(?![\w.])")
+_WORD = regex(r"[^\W\d][\w-]*")
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
-_OPENER = re.compile(r"[{\[]")
-_LOOKS_LIKE_JSON = re.compile(r"""\{\s*(?:["'“]|\w+\s*:)|\[\s*(?:["'“{\[]|-?\d[\d.]*\s*,)""")
-_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|[{}\[\]]', re.DOTALL)
+_OPENER = regex(r"[{\[]")
+_LOOKS_LIKE_JSON = regex(r"""\{\s*(?:["'“]|\w+\s*:)|\[\s*(?:["'“{\[]|-?\d[\d.]*\s*,)""")
+_BRACKET = regex(r'"(?:[^"\\]|\\.)*+"?|[{}\[\]]', re.DOTALL)
 
 
 class NotJSON(ValueError):

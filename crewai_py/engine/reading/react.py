@@ -10,20 +10,21 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from crewai_py._lazy import regex
 from crewai_py.engine.reading.decisions import Answer, AskAgain, Decision, UseTools
 from crewai_py.engine.reading.loose_json import NotJSON, parse_at, parse_call
 from crewai_py.llm.messages import ToolCall
 
-KEYWORD = re.compile(
+KEYWORD = regex(
     r"""(?P<line> ^[ \t>\#`-]{0,12} (?:\d\.\ )? )?
         (?P<bold> [*_]{0,3} ) (?<![^\W_])
         (?P<word> thought | (?:action[ _]?)?input | action | observation | final[ _]?answer )
         (?:\ \d\d?)? (?P<closed> [*_]{0,3} ) \ ?[:：]""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
-_NO_TOOL = re.compile(r"\W*(?:none|n/?a|null|no (?:tool|action)s?|final answer)\b.*|\W*", re.I)
-_FENCE = re.compile(r"\s*```[\w-]*[ \t]*\r?\n?|\s*`|\s*")
-_IN_A_SENTENCE = re.compile(r"(?<=[a-z] )")
+_NO_TOOL = regex(r"\W*(?:none|n/?a|null|no (?:tool|action)s?|final answer)\b.*|\W*", re.I)
+_FENCE = regex(r"\s*```[\w-]*[ \t]*\r?\n?|\s*`|\s*")
+_IN_A_SENTENCE = regex(r"(?<=[a-z] )")
 
 Keywords = list[tuple[str, re.Match[str]]]
 

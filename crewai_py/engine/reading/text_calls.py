@@ -6,28 +6,29 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from crewai_py._lazy import regex
 from crewai_py.engine.reading.decisions import AskAgain, Decision, UseTools
 from crewai_py.engine.reading.loose_json import CutOff, NotJSON, parse_at, parse_call
 from crewai_py.llm.messages import ToolCall
 
-CALL_TAG = re.compile(
+CALL_TAG = regex(
     r"(?<!`)(?:<(?:tool_call|function_call|tool_use)s?>|\[TOOL_CALLS\]|<\|python_tag\|>)"
     r"(?:\s*```(?:json)?)?"
     r"(?=\s*(?:[{\[]|\Z|<function=|<invoke |[\w.-]+(?:\[ARGS\]|\(|\s*(?:\{|<arg_key>|</tool_))))"
     r"|(?<!`)(?=<function=[\w.-]+>)|(?<=</invoke>)\s*(?=<invoke )|\A<tool_call>"
 )
 # Each family of models has its own way to name the tool, and to mark an argument.
-_NAME = re.compile(r'\s*(?:<function=|<invoke name=")?([\w.-]+)(?:"?>|\[ARGS\])?\s*')
-_ARGUMENT = re.compile(
+_NAME = regex(r'\s*(?:<function=|<invoke name=")?([\w.-]+)(?:"?>|\[ARGS\])?\s*')
+_ARGUMENT = regex(
     r'(?:<parameter(?:=| name=")|<arg_key>)([\w.-]+)(?:"?>|</arg_key>\s*<arg_value>)'
     r"(?:\r?\n)?(.*?)(?:\r?\n)?</(?:parameter|arg_value)>\s*",
     re.DOTALL,
 )
-_END_OF_CALL = re.compile(r"</(?:function|invoke|tool_call)>")
-_BETWEEN_CALLS = re.compile(r"(?:\s*(?:```|</\w+>))*+(?:\s*(?=<tool_|<function|\[|<\|))?")
-_BETWEEN_VALUES = re.compile(r"[\s;]*")
-_FENCED = re.compile(r"```[\w-]*\s(.*?)(?:```)?", re.DOTALL)
-_UNTAGGED = re.compile(
+_END_OF_CALL = regex(r"</(?:function|invoke|tool_call)>")
+_BETWEEN_CALLS = regex(r"(?:\s*(?:```|</\w+>))*+(?:\s*(?=<tool_|<function|\[|<\|))?")
+_BETWEEN_VALUES = regex(r"[\s;]*")
+_FENCED = regex(r"```[\w-]*\s(.*?)(?:```)?", re.DOTALL)
+_UNTAGGED = regex(
     r'\[?(?:(?P<function>[\w.-]+)(?=\((?:\w+=|\)))|\{\s*"name":\s*"(?P<json>[^"]+)",\s*"(?:argum|param))'
 )
 _NAMES = ("name", "tool", "tool_name", "function", "action")

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 
+from crewai_py._lazy import regex
+
 # A quote that follows a digit, as in 5", or that its line does not close, quotes nothing.
-_TOKEN = re.compile(
+_TOKEN = regex(
     r"""<(?P<closes>/?)think(?:ing)?> | (?P<fence>\n```) | \\. | `[^`\n]++`
         | (?<!\w)"(?:[^"\\\n]|\\.)*+" """,
     re.IGNORECASE | re.VERBOSE,
 )
-_CLOSING = re.compile(r"</think(?:ing)?>", re.IGNORECASE)
+_CLOSING = regex(r"</think(?:ing)?>", re.IGNORECASE)
 
 
 def without_thinking(text: str) -> str | None:

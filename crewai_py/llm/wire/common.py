@@ -6,9 +6,11 @@ import contextlib
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal, NoReturn, TypeAlias
 
+from crewai_py._frozen import frozen
+from crewai_py._lazy import regex
 from crewai_py.llm.failures import Failure, from_document
 from crewai_py.llm.messages import Delta, FinishReason, Message, Reply, Request, ToolCall, ToolSpec
 from crewai_py.llm.options import Options
@@ -17,12 +19,12 @@ from crewai_py.llm.presets import Preset
 Json: TypeAlias = dict[str, Any]
 
 # A value out of range is the user's mistake, which dropping the parameter would hide.
-_OUT_OF_RANGE = re.compile(
+_OUT_OF_RANGE = regex(
     r"_(min|max)_value|\brange\b|between|(less|greater) than|must be (at|in|[<>])", re.IGNORECASE
 )
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Call:
     """All that a request's body is made from."""
 
@@ -92,7 +94,7 @@ class Reader:
             self.deltas.append(Delta(text(piece), kind))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Wire:
     path: str
     build: Callable[[Call], Json]

@@ -111,7 +111,7 @@ def _call_id(call: ToolCall, preset: Preset) -> str:
     return call.id
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False)
 class _PartialCall:
     id: Any = ""
     name: str = ""

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
+from crewai_py._lazy import regex
 from crewai_py.llm.wire.common import Json
 
 WORDS = "schema|json.(schema|object|mode)|structured.outputs?|grammar"
@@ -19,7 +19,7 @@ _DESCRIBED = {
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     *("minLength", "maxLength", "pattern", "format", "minItems", "maxItems", "uniqueItems"),
 }
-_DEFINITION = re.compile(r"#/(\$defs|definitions)/([^/]+)")
+_DEFINITION = regex(r"#/(\$defs|definitions)/([^/]+)")
 _MAX_INLINED = 200
 
 
