@@ -25,7 +25,10 @@ Keys = Mapping[str, str]
 """A caller's model keys, by role. They live in one worker's memory alone."""
 
 _TOOLS = {"JSONTool": JSONTool(), "RegexTool": RegexTool()}
-_CONSENSUS = "Several agents have answered this task. Give the answer that they best agree on.\n\n"
+_FROM_DRAFTS = {
+    "consensual": "\n\nSeveral agents have answered this. Give the answer that they agree on most.",
+    "reflective": "\n\nYou have drafted an answer to this. Check it, and give a corrected one.",
+}
 
 
 def definition_of(body: Json) -> tuple[Json, Keys]:
@@ -87,17 +90,18 @@ def crew_of(definition: Json, keys: Keys, llm: Any, limits: Limits | None) -> Cr
     tasks: list[Task] = []
     results: list[Task] = []
     for number, each in enumerate(definition["tasks"], 1):
-        result = _task(each, f"Task {number}", agents[each["agent_role"]])
-        if process == "consensual" and team[1:]:
-            result.description = _CONSENSUS + result.description
-            votes = [_task(each, f"Task {number}.{n}", agent) for n, agent in enumerate(team, 1)]
-            for vote in votes:
-                vote.async_execution, vote.context = True, list(results)
-            result.context = list(votes)
-            tasks += votes
+        agent = agents[each["agent_role"]]
+        drafters = {"consensual": team if team[1:] else [], "reflective": [agent]}.get(process, [])
+        drafts = [_task(each, f"Task {number}.{n}", by) for n, by in enumerate(drafters, 1)]
+        for draft in drafts:
+            draft.async_execution, draft.context = True, list(results)
+        result = _task(each, f"Task {number}", agent)
+        result.description += _FROM_DRAFTS[process] if drafts else ""
+        result.context = [*results, *drafts]
+        tasks += drafts
         tasks.append(result)
         results.append(result)
-    if process in ("hierarchical", "reflective"):
+    if process == "hierarchical":
         return Crew(team, tasks, limits=limits, process="hierarchical", manager_llm=team[0].llm)
     return Crew(team, tasks, limits=limits)  # With no edges to follow, a graph is a sequence.
 

@@ -1,0 +1,108 @@
+import hashlib
+import time
+
+import pytest
+
+from crewai_py import ConfigError
+from crewai_py.server import create_app
+from tests.server.support import FLAT, Client, Held, jwt, refunds
+
+ROUTES = [
+    ("GET", "sessions/s", None),
+    ("GET", "stream/s", None),
+    ("DELETE", "sessions/s", None),
+    ("POST", "sessions/s/cancel", None),
+    ("POST", "sessions/s/approvals/{}", {"approve": True}),
+]
+
+
+def test_every_route_needs_a_token(serve):
+    url = serve().url
+    others = [("GET", path, None) for path in ("health", "crews", "sessions", "nothing")]
+    for token in (None, "token-of-an", "token-of-ann2"):
+        for method, path, body in [*ROUTES, *others, ("POST", "crews/kickoff", FLAT)]:
+            answer = Client(url, token).call(method, path, body)
+            assert (answer.status, list(answer.json)) == (401, ["error"])
+    health = Client(url).get("health", host="api.example.com").json
+    assert (health["status"], sorted(health)) == ("ok", ["status", "time", "version"])
+
+
+@pytest.mark.parametrize("tokens", [["one", "two"], "one, two"])
+def test_each_listed_token_is_a_tenant_named_by_its_hash(tokens, serve, journal):
+    url = serve(tokens=tokens).url
+    id = Client(url, "one").kickoff()
+    Client(url, "one").until(id)
+    assert Client(url, "two").get(f"sessions/{id}").status == 404
+    assert journal.runs()[0].owner == hashlib.sha256(b"one").hexdigest()
+
+
+def test_a_jwt_needs_its_signature_its_subject_and_its_time(serve):
+    url, now = serve(jwt_secret="a-jwt-secret").url, time.time()
+    good = {"sub": "ann", "exp": now + 600}
+    accepted = [good, good | {"exp": now - 2}, good | {"nbf": now + 25}, good | {"aud": "any"}]
+    wrong = [{"exp": now - 31}, {"nbf": now + 300}, {"exp": None}, {"exp": "soon"}, {"exp": True}]
+    wrong += [{"exp": float("inf")}, {"sub": ""}, {"sub": 7}, {"sub": "a\0"}, {"pad": "x" * 8192}]
+    refused = [jwt(good | each) for each in wrong] + [jwt([]), jwt(good, "other"), "a.b.c", ".."]
+    refused += [jwt(good, header={"alg": alg}) for alg in ("none", "HS512", "RS256")]
+    refused += [jwt(good, header={"alg": "none"}).rpartition(".")[0] + "."]
+    id = Client(url).kickoff()
+    for tokens, status in [(map(jwt, accepted), 200), (refused, 401)]:
+        assert {Client(url, each).get(f"sessions/{id}").status for each in tokens} == {status}
+    assert Client(url, jwt(good | {"sub": "eve"})).get(f"sessions/{id}").status == 404
+
+
+def test_to_another_tenant_a_session_is_like_one_that_never_was(serve):
+    ann = serve(crews={"refund": refunds([])})
+
+    def seen_by_bob(pending):
+        answers = [
+            ann.bob.call(method, path.format(pending), body) for method, path, body in ROUTES
+        ]
+        return [(each.status, each.json) for each in answers], ann.bob.get("sessions").json
+
+    before = seen_by_bob("x")
+    ann.kickoff({"session_id": "s", "inputs": {"order": "A7"}}, "refund", idempotency_key="k")
+    session = ann.until("s", "paused")
+    assert seen_by_bob(session["pending"][0]["id"]) == before
+    missing = {"session_id": "s", "status": "not_found", "error": "There is no such session."}
+    assert before[0] == [(404, missing)] * len(ROUTES)
+    ann.bob.kickoff(FLAT | {"session_id": "s"}, idempotency_key="k")
+    assert ann.bob.until("s")["status"] == "completed"
+    assert ann.until("s") == session
+
+
+def test_development_mode_is_for_loopback_alone(serve, journal):
+    client = Client(serve(tokens=None, insecure_dev=True).url, token=None)
+    assert client.until(client.kickoff())["status"] == "completed"
+    assert client.get("sessions", host="app.example.com").status == 403
+    assert client.post("crews/kickoff", FLAT, origin="https://app.example.com").status == 403
+    with pytest.raises(ConfigError, match="loopback alone"):
+        create_app(journal, insecure_dev=True).serving("0.0.0.0", allow_anonymous=True)
+
+
+def test_a_tenants_rate_is_limited_but_not_its_health_checks_or_anothers(serve):
+    ann = serve(requests_per_minute=3)
+    id = ann.kickoff()
+    assert [ann.get("sessions/none").status for _ in range(3)] == [404, 404, 429]
+    answer = ann.post("crews/kickoff", FLAT)
+    assert answer.status == 429
+    assert 0 < int(answer.headers["retry-after"]) <= 60
+    assert ann.get("health").status == ann.get(f"sessions/{id}").status == 200
+    assert [Client(ann.url, "guess").get("crews").status for _ in range(4)] == [401] * 3 + [429]
+    ann.bob.kickoff()
+
+
+def test_a_busy_answer_leaves_no_session_and_frees_the_key(serve):
+    llm = Held()
+    ann = serve(llm=llm, max_running=3, max_running_per_owner=2)
+    ids = [ann.kickoff(idempotency_key="first"), ann.kickoff()]
+    third = FLAT | {"session_id": "third"}
+    assert ann.post("crews/kickoff", third, idempotency_key="k").status == 429
+    assert ann.post("crews/kickoff", FLAT, idempotency_key="first").status == 409
+    assert ann.get("sessions/third").status == 404
+    ann.bob.kickoff()
+    assert ann.bob.post("crews/kickoff", FLAT).status == 429
+    llm.go.set()
+    for id in ids:
+        ann.until(id)
+    assert ann.kickoff(third, idempotency_key="k") == "third"
