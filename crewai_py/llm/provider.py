@@ -24,6 +24,7 @@ from crewai_py.llm.presets import COMPATIBLE, PRESETS, Preset
 from crewai_py.llm.streaming import Relay, receive
 from crewai_py.llm.transport import Endpoint, log
 from crewai_py.llm.wire.common import Call, Wire
+from crewai_py.run.context import running_step
 
 if TYPE_CHECKING:
     import ssl
@@ -124,6 +125,8 @@ class LLM(BaseLLM):
         self._endpoint.check()
 
     async def complete(self, request: Request) -> Reply:
+        if (step := running_step()) and step.kind == "llm_call":
+            step.attrs["provider"] = self.provider
         stops = tuple(dict.fromkeys([*stop_texts(request.stop), *self._options.stop]))
         call = Call(self.model, replace(request, stop=stops), self._options, self._preset)
         relay = Relay(request.listener, stops)
