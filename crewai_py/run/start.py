@@ -36,7 +36,7 @@ from crewai_py.run.tape import Tape
 
 T = TypeVar("T")
 
-_RAW_IN_LISTING = 2000
+RAW_IN_LISTING = 2000
 _OUTSIDE = Scope(run_id="")
 
 
@@ -178,7 +178,7 @@ async def _conduct(
         if isinstance(error, Exception):
             await _flush(listeners, step)
         raise
-    raw = step.content.get("answer", "")[:_RAW_IN_LISTING]
+    raw = step.content.get("answer", "")[:RAW_IN_LISTING]
     await _release(record, {"status": "completed", "raw": raw})
     await _flush(listeners, step)
     return result
