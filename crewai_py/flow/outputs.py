@@ -40,6 +40,7 @@ class FlowOutput(RunOutput):
 
     def _table(self) -> list[tuple[object, ...]]:
         rows = [
-            (s.name, s.status, s.token_usage.total_tokens, s.error or s.result) for s in self.steps
+            (s.name, s.status, s.token_usage.total_tokens, repr(s.error) if s.error else s.result)
+            for s in self.steps
         ]
         return [("Step", "Status", "Tokens", "Result"), *rows]

@@ -111,7 +111,7 @@ def test_a_parallel_crew_shows_its_calls_facts_and_tokens(recorded):
         assert (
             f"Writer qwen3:8b 1 {writer.prompt_tokens} {writer.completion_tokens}" in page["tokens"]
         )
-        assert '"good": "honey"' in page["inputs"]
+        assert "good honey" in page["inputs"]
         for text in ("You are Writer", "Say where to sell.", "Reply Sell in France"):
             assert text in page.cards("model qwen3:8b")[-1]
 
@@ -190,6 +190,14 @@ def test_a_resumed_run_keeps_its_first_failure_and_its_result_points_to_the_jour
     assert "1 problem on the way" in whole["outcome"]
     assert "Earlier attempt: ModelError: The server is overloaded" in whole["outcome"]
     assert whole.cards(" failed ") == []
+
+
+def test_a_resume_with_a_changed_task_points_to_that_task(recorded):
+    agent = Agent("A", llm=MockLLM([ModelError("Broken.")]))
+    outcome(Crew([agent], [Task("Old.", name="Write")]), **recorded)
+    page = page_of(outcome(Crew([agent], [Task("New.", name="Write")]), **recorded))
+    assert "task Write failed" in page[page.cause]
+    assert "'description' is not as recorded" in page[page.cause]
 
 
 def test_a_failure_is_told_from_the_work_that_it_stopped(both):
@@ -439,7 +447,7 @@ def test_results_show_in_a_notebook_with_nothing_that_could_leak_into_it():
     expected = [
         (crew, "Spain Analyst completed"),
         (crew.tasks_output[1], "Failed: The tool price failed"),
-        (flow, "publish failed 0 'printer'"),
+        (flow, "publish failed 0 KeyError('printer')"),
         (hostile, MARKUP),
         (runs.chain(33), "and 3 more rows"),
     ]

@@ -61,5 +61,5 @@ class RunReport:
     def _repr_html_(self) -> str:
         # In a frame with no address of its own, "#step" would mean the notebook's page.
         framed = escape(self.html.replace('href="#', 'href="about:srcdoc#'))
-        style = "width:100%;height:40em;border:1px solid #8886"
+        style = "box-sizing:border-box;width:100%;height:40em;border:1px solid #8886"
         return f'<iframe title="Run report" sandbox="" style="{style}" srcdoc="{framed}"></iframe>'

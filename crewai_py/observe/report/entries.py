@@ -18,6 +18,7 @@ from crewai_py.journal.records import RunInfo
 from crewai_py.observe.report.outline import Run, set_error, take_value
 from crewai_py.run.record import Body, reading
 from crewai_py.run.spans import Span
+from crewai_py.run.start import RAW_IN_LISTING
 from crewai_py.run.trail import Spend, load_findings
 from crewai_py.run.usage import Usage
 
@@ -27,7 +28,6 @@ _ABOUT_PROMPTS = (
     "A journal keeps what was new in each prompt. The earlier answers, tool results and recalls "
     "that a model also saw are at their own steps."
 )
-_LISTED = 2000  # Characters of the answer in `RunInfo.raw`.
 _USAGE = [each.name for each in dataclasses.fields(Usage)]
 
 
@@ -70,7 +70,7 @@ def _clock(entries: Sequence[Body]) -> list[float]:
 
 def _whole_answer(root: Span, start: str) -> str:
     """A run's last entry has only the start of a long answer, and its last task has it all."""
-    if len(start) < _LISTED:
+    if len(start) < RAW_IN_LISTING:
         return start
     answers = (span.content.get("answer") for span in reversed(root.children))
     return next((a for a in answers if isinstance(a, str) and a.startswith(start)), f"{start}…")

@@ -120,7 +120,7 @@ class Index:
             return "The run"
         tasks = [each for each in self.path(span) if each.kind in ("task", "step")]
         where = f" <small>in {line(tasks[-1].name, 40)}</small>" if tasks else ""
-        return self.link(span, f"<small>{self.number[span]}</small> {title(span)}") + where
+        return self.link(span, f"<small>#{self.number[span]}</small> {title(span)}") + where
 
     def path(self, span: Span) -> list[Span]:
         """The steps above `span`, from the top."""

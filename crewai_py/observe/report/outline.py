@@ -81,13 +81,13 @@ def _unpacked(value: Any) -> Any:
 
 def tidy(span: Span) -> None:
     """Leave out the steps that only the engine cares about, and keep what they found."""
+    if span.status == "failed" and span.error in _STOPS:
+        span.status = "stopped"
     shown: list[Span] = []
     found = list(span.found)
     for child in span.children:
         child.agent = child.agent or span.agent
         tidy(child)
-        if child.status == "failed" and child.error in _STOPS:
-            child.status = "stopped"
         if child.kind == "call":
             _as_tool(child)
         elif child.kind == "task" and not child.status:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import os
 import sysconfig
 import traceback
 from collections import defaultdict, deque
 from pathlib import Path
 
 from crewai_py.engine.turns import KEEP_TURN, Turn
-from crewai_py.errors import ConfigError, RunCancelled, RunPaused
+from crewai_py.errors import ConfigError, RunDiverged, RunPaused
 from crewai_py.flow.outputs import FlowOutput
 from crewai_py.observe.report.outline import Run, take_value
 from crewai_py.run.outputs import CrewOutput, RunOutput
@@ -17,6 +19,7 @@ from crewai_py.run.spans import Span
 from crewai_py.run.trail import fields_of
 
 _MAX_FRAMES = 8
+_LIBRARY = f"{Path(__file__).parents[2]}{os.sep}"
 
 
 def read_result(source: object) -> Run:
@@ -80,9 +83,12 @@ def _add_results(root: Span, output: RunOutput) -> None:
 
 def _add_error(root: Span, error: BaseException) -> None:
     root.status = "paused" if isinstance(error, RunPaused) else "failed"
-    root.status = "cancelled" if isinstance(error, RunCancelled) else root.status
     root.error = type(error).__name__
     root.content |= {"error": str(error), "raised at": _frames(error)}
+    if isinstance(error, RunDiverged):  # Its step was refused before it could begin.
+        for span in root.walk():
+            if span.key == error.step:
+                span.status, span.error, span.content["error"] = "failed", root.error, str(error)
 
 
 def _frames(error: BaseException) -> str:
@@ -90,13 +96,13 @@ def _frames(error: BaseException) -> str:
     chain = [error]
     while (cause := chain[-1].__cause__) and cause not in chain:
         chain.append(cause)
-    frames = list(traceback.walk_tb(chain[-1].__traceback__))
-    ours = (str(Path(__file__).parents[2] / "_")[:-1], sysconfig.get_path("stdlib"))
-    lines, inside = [], False
-    for frame, line in frames:  # Those above the library's only called the kickoff.
-        file = frame.f_code.co_filename
-        inside = inside or file.startswith(ours[0])
-        is_package = "site-packages" in file and not file.startswith(ours[0])
-        if inside and (is_package or not file.startswith(ours)):
-            lines.append(f"{file}:{line} in {frame.f_code.co_name}")
+    frames = [(f.f_code, line) for f, line in traceback.walk_tb(chain[-1].__traceback__)]
+    # The frames above the library's first one only called the kickoff.
+    below = itertools.dropwhile(lambda each: not each[0].co_filename.startswith(_LIBRARY), frames)
+    lines = [f"{c.co_filename}:{n} in {c.co_name}" for c, n in below if _is_users(c.co_filename)]
     return "\n".join(lines[-_MAX_FRAMES:])
+
+
+def _is_users(file: str) -> bool:
+    is_standard = file.startswith(sysconfig.get_path("stdlib")) and "site-packages" not in file
+    return not (is_standard or file.startswith(_LIBRARY))

@@ -51,7 +51,7 @@ class Cards:
         rows += [self._row(number, each, "sent", fold) for each in _given(span)]
         rows += [self._row(number, each, "") for each in _came_of(span)]
         return (
-            f'<article id="s{number}" class="{tone(span)}"><header><h3><small>{number}</small> '
+            f'<article id="s{number}" class="{tone(span)}"><header><h3><small>#{number}</small> '
             f"{title(span)}</h3><small>{above}{_details(span)}</small></header>"
             f"<dl>{''.join(rows)}</dl></article>"
         )

@@ -16,7 +16,7 @@ STYLE = """
 html { scroll-padding-top: 3.5rem }
 body { margin: 0; background: var(--page); color: var(--ink); overflow-wrap: anywhere;
   font: 14px/1.5 system-ui, sans-serif; font-variant-numeric: tabular-nums }
-main { max-width: 78rem; margin: auto; padding: 0 1.25rem 50vh }
+main { max-width: 78rem; margin: auto; padding: 0 1.25rem 3rem }
 nav { position: sticky; top: 0; z-index: 1; display: flex; gap: 1.5rem; overflow-x: auto;
   padding: .6rem max(1.25rem, 50% - 37.75rem); background: var(--page); white-space: nowrap;
   border-bottom: 1px solid var(--rule) }
