@@ -12,6 +12,7 @@ from __future__ import annotations
 import asyncio
 import atexit
 import collections
+import contextlib
 import functools
 import itertools
 import logging
@@ -127,10 +128,13 @@ class Outbox(Generic[T]):
     def put(self, item: T, size: int = 0) -> bool:
         """False if it is lost. Give its rough `size` in bytes if it may be large."""
         with self._changed:
-            refusal = self._refusal(size) or self._wake()
+            refusal = self._refusal(size) or self._start_sender()
             if not refusal:
+                was_due = self._is_due()
                 self._queue.append((item, size))
                 self._bytes += size
+                if len(self._queue) == 1 or self._is_due() != was_due:
+                    self._changed.notify_all()
         if refusal:
             self.lose(1, refusal)
         return not refusal
@@ -175,10 +179,12 @@ class Outbox(Generic[T]):
         full = len(self._queue) >= self._capacity or self._bytes + size > _MAX_BYTES
         return f"The queue was full. {self._trouble}".rstrip() if full else ""
 
-    def _wake(self) -> str:
-        """Have the sender look at the item that is about to be added, or say why it cannot."""
-        if len(self._queue) in (0, self._batch - 1):
-            self._changed.notify_all()
+    def _is_due(self) -> bool:
+        full = len(self._queue) >= self._batch or self._bytes >= _BATCH_BYTES
+        return full or self._wanted > self._settled or self._closed
+
+    def _start_sender(self) -> str:
+        """Unless it is at work. Returns why it cannot be started, if so."""
         try:
             if not self._sending:
                 _close_with_worker_process(os.getpid())
@@ -209,7 +215,8 @@ class Outbox(Generic[T]):
     # On the sender's thread
 
     def _work(self) -> None:
-        with asyncio.Runner() as runner:  # One loop throughout, which keeps the connection.
+        # One loop throughout keeps the connection. `run` makes it, where a failure is counted.
+        with contextlib.closing(asyncio.Runner()) as runner:
             while batch := self._take():
                 first = self._settled
                 lost = self._deliver(runner, batch)
@@ -219,12 +226,9 @@ class Outbox(Generic[T]):
                 self._log(unless_within=_LOG_EVERY)
 
     def _take(self) -> list[T]:
-        def due() -> bool:
-            return self._wanted > self._settled or len(self._queue) >= self._batch
-
         with self._changed:
             if self._changed.wait_for(lambda: self._queue or self._closed, _IDLE_SECONDS):
-                self._changed.wait_for(lambda: due() or self._closed, self._linger)
+                self._changed.wait_for(self._is_due, self._linger)
             batch, room = list[T](), _BATCH_BYTES
             for item, size in itertools.islice(self._queue, self._batch):
                 if (room := room - size) < 0 and batch:

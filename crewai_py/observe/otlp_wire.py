@@ -5,6 +5,7 @@ A request is built once, as OTLP's JSON. Protobuf is written from that, with a t
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import struct
@@ -146,6 +147,7 @@ def _field(number: int, kind: str, value: Any) -> bytes:
     return _varint(number << 3 | 2) + _varint(len(data)) + data
 
 
+@functools.lru_cache(maxsize=1024)
 def _varint(number: int) -> bytes:
     data = bytearray()
     while number > 0x7F:

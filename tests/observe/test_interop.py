@@ -63,9 +63,9 @@ def test_spans_nest_in_the_apps_and_a_tools_nest_in_ours():
         assert spans["invoke_agent Clerk"]["events"] == ["tool_refused"]
     own = found["called"]["execute_tool query"]["traceparent"]
     assert found["sent"] == {"traceparent": own, "tracestate": "shop=1"}
-    assert {name: found["broken"][name]["parent"] for name in PARENTS} == PARENTS
+    assert found["broken"].keys() == {*PARENTS, "invoke_workflow shop"} - {"chat mock"}
     assert log.count("OTelBridge could not record a span") == 1
-    assert "\nopentelemetry." not in f"\n{log}"
+    assert "\nopentelemetry." not in f"\n{log}"  # The SDK has no complaint.
 
 
 def get(url):

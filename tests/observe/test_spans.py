@@ -254,9 +254,9 @@ def test_a_skipped_task_is_an_event_of_its_run(got):
     assert len(outline(spans)) == 1
 
 
-def test_the_rows_of_a_batch_are_whole(got):
+def test_each_row_of_a_batch_is_a_trace(got):
     agent = Agent("A", llm=MockLLM(lambda request: Reply("Ok", usage=Usage(5, 1))))
     crew = Crew([agent], [Task("Do {n}.")], name="b", on_event=got.exporter)
     crew.kickoff_for_each([{"n": n} for n in range(3)])
     row = ("invoke_workflow b", [("invoke_agent A", ["chat mock"])])
-    assert outline(got.take()) in ([row] * 3, [("invoke_workflow b", [row] * 3)])
+    assert outline(got.take()) == [row] * 3

@@ -7,10 +7,13 @@ import pytest
 
 from crewai_py import Crew, Task, tool
 from crewai_py.a2a import A2AApp, RemoteAgent
+from crewai_py.journal import SQLiteJournal
 from crewai_py.llm import ToolCall
 from crewai_py.mcp import MCPApp, MCPServerHTTP, MCPServerStdio
 from crewai_py.observe import continue_trace, trace_headers
+from crewai_py.server import create_app
 from tests.observe.collector import SEARCHING, collecting, named, outline, searching_crew
+from tests.server.support import TOKENS, Client
 from tests.support.crews import crew_of
 from tests.support.shared import ROOT
 
@@ -121,3 +124,14 @@ def test_it_crosses_a2a():
     assert (call.name, call.raw["kind"]) == ("invoke_agent Far", 3)
     assert outline(spans, call.id) == [SEARCHING]
     assert len({span.trace for span in spans}) == 1
+
+
+def test_it_crosses_the_http_server(tmp_path):
+    with collecting() as got, SQLiteJournal(tmp_path / "runs.db") as journal:
+        app = create_app(journal, TOKENS, {"hive": searching_crew()}, on_event=got.exporter)
+        with app.serving() as url:
+            client = Client(url)
+            client.until(client.kickoff({}, "hive", traceparent=PARENT))
+        spans = got.take()
+    assert outline(spans, SPAN) == [SEARCHING]
+    assert {span.trace for span in spans} == {TRACE}

@@ -12,7 +12,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTraceServiceRequest,
     ExportTraceServiceResponse,
 )
-from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
@@ -92,11 +92,6 @@ def bridge():
             await crew(OTelBridge(tracer)).kickoff_async()
             assert trace.get_current_span() is request
 
-    class Broken(SpanProcessor):
-        def on_end(self, span):
-            if span.name != "SELECT":
-                raise RuntimeError
-
     assert crew(OTelBridge()).kickoff().raw == "Done."  # No global provider is set up.
     assert (list(finished()), sent.pop()) == (["SELECT"], {})
     with tracer.start_as_current_span("request"):
@@ -107,13 +102,23 @@ def bridge():
     with continue_trace(CALLER):
         crew(OTelBridge(tracer)).kickoff()
     found |= {"called": finished(), "sent": sent[-1]}
-    provider.add_span_processor(Broken())
     asyncio.run(handle_with_broken_tracer())
     return found | {"broken": finished()}
 
 
+class Broken:
+    """It fails to start one kind of span, and to complete another."""
+
+    def start_span(self, name, **options):
+        assert not name.startswith("chat")
+        span = tracer.start_span(name, **options)
+        if name.startswith("invoke_agent"):
+            span.add_event = None
+        return span
+
+
 async def handle_with_broken_tracer():
-    assert (await crew(OTelBridge(tracer)).kickoff_async()).raw == "Done."
+    assert (await crew(OTelBridge(Broken())).kickoff_async()).raw == "Done."
     assert trace.get_current_span() is trace.INVALID_SPAN
 
 
