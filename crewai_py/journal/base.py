@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import asyncio
 import functools
+import itertools
 import os
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
@@ -123,7 +124,8 @@ class Journal(abc.ABC):
             position = before._position if isinstance(before, RunInfo) else None
             if isinstance(before, str):
                 position = reading.find(store, before, owner).position
-            return [reading.listed(store, head) for head in store.heads(equal, position, limit)]
+            heads = itertools.islice(reading.runs(store, equal, position, limit), limit)
+            return [reading.listed(store, head) for head in heads]
 
         return self._submit(Job(page, "read"))
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import json
 import time
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from crewai_py.errors import JournalError, RunNotFound
 from crewai_py.journal import chain
 from crewai_py.journal.chain import Body, Link
 from crewai_py.journal.decisions import Decision, Pending
-from crewai_py.journal.records import Entry, RunInfo
+from crewai_py.journal.records import STATUSES, Entry, RunInfo
 from crewai_py.journal.store import Head, Store
 from crewai_py.run.usage import Usage
 
@@ -28,6 +29,15 @@ def find(store: Store, run_id: str, owner: str | None = None) -> Head:
     if head is None or owner not in (None, head.owner):
         raise not_found(run_id)
     return head
+
+
+def runs(store: Store, equal: Mapping[str, str], before: int | None, page: int) -> Iterator[Head]:
+    """Without the records that a server keeps beside them, whose statuses are their own."""
+    while heads := store.heads(equal, before, page):
+        yield from (head for head in heads if head.status in STATUSES)
+        if len(heads) < page:
+            return
+        before = heads[-1].position
 
 
 def is_cancelled(store: Store, run_id: str) -> bool:
