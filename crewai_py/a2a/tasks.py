@@ -33,7 +33,7 @@ from crewai_py.offers.base import Answer, Offer
 from crewai_py.run.events import Event
 from crewai_py.run.launch import Inputs, RunOptions, as_listeners, loaded_inputs
 from crewai_py.run.record import digest
-from crewai_py.run.start import _RAW_IN_LISTING
+from crewai_py.run.start import RAW_IN_LISTING
 from crewai_py.run.words import in_words
 
 OVER_A2A = ", over A2A, "
@@ -202,7 +202,7 @@ class Tasks:
         try:
             answer = await self._offer.run(loaded_inputs(run.inputs), options)
         except CrewError:  # The code has changed since, which leaves what the listing has.
-            answer = Answer(run.raw + _CUT_SHORT * (len(run.raw) >= _RAW_IN_LISTING))
+            answer = Answer(run.raw + _CUT_SHORT * (len(run.raw) >= RAW_IN_LISTING))
         parts: list[Json] = [
             {"data": answer.value} if isinstance(answer.value, dict) else {"text": answer.text}
         ]
