@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar, cast
 
@@ -15,12 +17,42 @@ C = TypeVar("C", bound=type)
 
 
 class Declaration:
-    """A class that checks its own keywords."""
+    """A dataclass that checks its own keywords: when it is made, and after any change."""
+
+    _valid: object = None
+
+    def __post_init__(self) -> None:
+        self._validate()
+        self._note_valid()
+
+    def _validate(self) -> None:
+        """Raise `ConfigError` for a bad keyword, and put the others in their usual form."""
+
+    def _revalidate(self) -> None:
+        """For a kickoff. Since the last, attributes may have been set, or their lists edited."""
+        values = _reader(type(self))(self)
+        if self._valid != (_kinds(values), list(values)):
+            self._validate()
+            self._note_valid()
+
+    def _note_valid(self) -> None:
+        values = _reader(type(self))(self)
+        self._valid = _kinds(values), [each[:] if type(each) is list else each for each in values]
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> dict[str, Any]:
         """As a field of a user's model, it is taken as it is, and not looked into."""
         return {"type": "is-instance", "cls": cls}
+
+
+@functools.cache
+def _reader(kind: Any) -> Callable[[Any], tuple[Any, ...]]:
+    return operator.attrgetter(*(each.name for each in dataclasses.fields(kind) if each.init))
+
+
+def _kinds(values: tuple[Any, ...]) -> int:
+    """25.0 equals 25, and is no count. A hash, since not every type can be pickled."""
+    return hash(tuple(map(type, values)))
 
 
 def suggestion(name: str, choices: Collection[str]) -> str:
@@ -73,7 +105,7 @@ def takes_config(target: C) -> C:
 
     @functools.wraps(build)
     def configured(self: Any, /, *args: Any, config: Any = None, **keywords: Any) -> None:
-        ok = isinstance(config, Mapping | None)
+        ok = config is None or isinstance(config, Mapping)
         expect(ok, f"{target.__name__}(config=)", "a dict of its keywords", config)
         for key, value in (config or {}).items():
             left_empty = value is None and key in names

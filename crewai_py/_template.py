@@ -22,6 +22,19 @@ def escaped(text: str) -> str:
     return _PLACE.sub(r"{\g<0>}", text)
 
 
+def as_format(template: str) -> str:
+    """For `str.format`, which is quicker than `fill` but has no advice on a missing name."""
+    parts = iter(_PLACE.split(template))
+    form = _doubled(next(parts))
+    for literal, name, text in zip(parts, parts, parts, strict=True):
+        form += (f"{{{name}!s}}" if name else _doubled(f"{{{literal}}}")) + _doubled(text)
+    return form
+
+
+def _doubled(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")
+
+
 def fill(template: str, values: Mapping[str, Any], where: str) -> str:
     """One pass, so braces in a value stay text. `{{name}}` gives a literal `{name}`."""
 

@@ -104,14 +104,10 @@ class Agent(Declaration):
         """For an agent that works elsewhere, an `engine.remote.Remote`."""
         return None
 
-    def __post_init__(self) -> None:
-        self._validate()
-
     def __repr__(self) -> str:
         return f"Agent(role={self.role!r})"
 
     def _validate(self) -> None:
-        """Run again at each kickoff, since attributes may have been set in between."""
         expect_text(self.role, "Agent(role=)", required=True)
         for name in ("goal", "backstory", "system_prompt"):
             expect_text(getattr(self, name), f"Agent({name}=)")

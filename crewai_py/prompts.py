@@ -8,7 +8,7 @@ import functools
 from crewai_py._checks import expect
 from crewai_py._frozen import frozen
 from crewai_py._keywords import strict_keywords, suggestion
-from crewai_py._template import fill, placeholders
+from crewai_py._template import as_format, placeholders
 from crewai_py.errors import ConfigError
 
 
@@ -178,13 +178,13 @@ DEFAULT_PROMPTS = Prompts()
 
 def render(template: str, **values: object) -> str:
     """A part of `Prompts` with its names filled in."""
-    return "\n\n".join(
-        fill(paragraph, values, "A prompt")
-        for paragraph, names in _paragraphs(template)
-        if not names or any(values[name] != "" for name in names)
-    )
+    given = {name for name, value in values.items() if value != ""}
+    return _form(template, frozenset(given)).format_map(values)
 
 
-@functools.lru_cache(maxsize=256)
-def _paragraphs(template: str) -> list[tuple[str, list[str]]]:
-    return [(paragraph, placeholders(paragraph)) for paragraph in template.split("\n\n")]
+@functools.lru_cache(maxsize=512)
+def _form(template: str, given: frozenset[str]) -> str:
+    """For `str.format`, without the paragraphs whose names are all empty."""
+    paragraphs = ((each, placeholders(each)) for each in template.split("\n\n"))
+    kept = (each for each, names in paragraphs if not names or given.intersection(names))
+    return as_format("\n\n".join(kept))

@@ -79,13 +79,12 @@ class Task(Declaration):
 
     def __post_init__(self) -> None:
         self._typed: tuple[Any, Shape | None] = (None, None)
-        self._validate()
+        super().__post_init__()
 
     def __repr__(self) -> str:
         return f"Task({self.name or self.description[:40]!r})"
 
     def _validate(self) -> None:
-        """Run again at each kickoff, since attributes may have been set in between."""
         expect_text(self.description, "Task(description=)", required=True)
         expect_text(self.expected_output, "Task(expected_output=)")
         expect_text(self.name, "Task(name=)")
@@ -95,7 +94,7 @@ class Task(Declaration):
         expect_callable(self.callback, "Task(callback=)")
         expect_count(self.max_repairs, "Task(max_repairs=)")
         expect_count(self.guardrail_max_retries, "Task(guardrail_max_retries=)")
-        ok = isinstance(self.output_file, str | os.PathLike | None)
+        ok = self.output_file is None or isinstance(self.output_file, str | os.PathLike)
         expect(ok, "Task(output_file=)", "a path", self.output_file)
         if self.context is not None:
             self.context = as_list(self.context, "Task(context=)")

@@ -71,8 +71,9 @@ async def perform(
     toolbox = toolbox_for(team, [worker], job.tools_of(worker), memory)
     brief = await informed(step, worker, brief)
     plan = await plan_task(step, worker, job, brief, toolbox.offered())
-    plan = f"{brief.plan}\n\n{plan}".strip()
-    brief = replace(brief, plan=plan, answer_format=answer_format(worker, job.shape))
+    if plan or job.shape or brief.answer_format:
+        plan = f"{brief.plan}\n\n{plan}".strip()
+        brief = replace(brief, plan=plan, answer_format=answer_format(worker, job.shape))
     feed = feed_for(step, worker, aside=aside)
     loop = AgentLoop(step, worker, brief, "task", toolbox, feed)
     checks = checks_for(job, worker, team, review)

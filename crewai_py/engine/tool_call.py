@@ -113,11 +113,12 @@ class _ToolRun:
 
     async def _invoke(self, step: Step, context: ToolContext[Any]) -> Outcome:
         call = draining(self._tool._signature.bind(self._arguments, context))
-        if step.scope.record and not is_async(call):
+        plain = not is_async(call)
+        if plain and step.scope.record:
             call = functools.partial(self._keeping_late_result, step, call)
         self.abandoned = True  # Until it is seen to end.
         try:
-            value = await outlasting_siblings(step, call_function(step, call))
+            value = await outlasting_siblings(step, call_function(step, call), in_thread=plain)
         except Exception as error:
             self.abandoned = False
             if error is step.stop_reason() and not isinstance(error, StopRun):

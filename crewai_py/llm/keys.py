@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeAlias
 
@@ -77,7 +76,8 @@ class Key:
 
 
 def _checked(key: str) -> str:
-    if not re.fullmatch(r"[ -~]*", key := key.strip()):
+    key = key.strip()
+    if not (key.isascii() and key.isprintable()):
         raise ConfigError(
             "The API key holds a line break or a character outside ASCII. Copy it again."
         )

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, Literal
 
 from crewai_py._checks import expect_choice
+from crewai_py._frozen import changed
 from crewai_py.llm.failures import Failure
 from crewai_py.llm.hits import SearchHit
 from crewai_py.llm.presets import Preset
@@ -31,7 +31,7 @@ class OpenAI(LLM):
         if api is not None:
             expect_choice(api, ("completions", "responses"), "api=")
         self._api_is_fixed = api is not None
-        self._preset = replace(self._preset, api=api or self._preset.api)
+        self._preset = changed(self._preset, api=api or self._preset.api)
 
     @property
     def api(self) -> str:

@@ -6,10 +6,10 @@ import importlib
 import inspect
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 from crewai_py._checks import expect_count
+from crewai_py._frozen import changed
 from crewai_py._keywords import suggestion
 from crewai_py._lazy import regex
 from crewai_py.errors import ConfigError
@@ -18,7 +18,7 @@ from crewai_py.llm.base import BaseLLM
 from crewai_py.llm.failures import Failure
 from crewai_py.llm.hits import SearchHit
 from crewai_py.llm.keys import KeySource
-from crewai_py.llm.messages import Message, Reply, Request
+from crewai_py.llm.messages import Reply, Request
 from crewai_py.llm.options import Options, stop_texts
 from crewai_py.llm.presets import COMPATIBLE, PRESETS, Preset
 from crewai_py.llm.streaming import Relay, receive
@@ -127,18 +127,19 @@ class LLM(BaseLLM):
     async def complete(self, request: Request) -> Reply:
         if (step := running_step()) and step.kind == "llm_call":
             step.attrs["provider"] = self.provider
-        stops = tuple(dict.fromkeys([*stop_texts(request.stop), *self._options.stop]))
-        call = Call(self.model, replace(request, stop=stops), self._options, self._preset)
-        relay = Relay(request.listener, stops)
-        with self._endpoint.explaining(self.model):
-            if call.tools and not self.native_tools:
+        if request.stop or self._options.stop:
+            stops = dict.fromkeys([*stop_texts(request.stop), *self._options.stop])
+            request = changed(request, stop=tuple(stops))
+        call = Call(self.model, request, self._options, self._preset)
+        relay = Relay(request.listener, request.stop or ())
+        try:
+            if not self.native_tools and call.tools:
                 raise Failure("It has no native tool calling", "no_tools")
-            try:
-                return await relay.finish(await self._answer(call, relay))
-            except Failure as failure:
-                if failure.reason == "no_tools" and request.tools:
-                    self.native_tools = False
-                raise
+            return await relay.finish(await self._answer(call, relay))
+        except Failure as failure:
+            if failure.reason == "no_tools" and request.tools:
+                self.native_tools = False
+            raise self._endpoint.explained(failure, self.model) from None
 
     async def _search_web(self, query: str, limit: int) -> list[SearchHit] | None:
         """For `search_web`: the provider's hits, unchecked, or None if it has no search."""
@@ -161,7 +162,7 @@ class LLM(BaseLLM):
 
     async def _exchange(self, call: Call, relay: Relay) -> Reply:
         wire, tag = self._wire(call.preset), self._tag(call.preset)
-        body = wire.body(call.with_messages(_keep_data_of(tag, call.request.messages)))
+        body = wire.body(_with_data_of(tag, call))
         reply = await self._endpoint.send(
             wire.path,
             body,
@@ -169,7 +170,7 @@ class LLM(BaseLLM):
             before_each=relay.restart,
         )
         data = {"provider": tag, **reply.provider_data} if reply.provider_data else None
-        return replace(reply, provider_data=data)
+        return changed(reply, provider_data=data)
 
     def _adapt(self, call: Call, failure: Failure) -> Call | None:
         """A call that asks for less, if the failure shows what to give up."""
@@ -177,7 +178,7 @@ class LLM(BaseLLM):
             return None
         messages = call.request.messages
         if _STALE_REASONING.search(failure.message) and any(m.provider_data for m in messages):
-            return call.with_messages([replace(each, provider_data=None) for each in messages])
+            return call.with_messages([changed(each, provider_data=None) for each in messages])
         if path := self._wire(call.preset).objection(call, failure):
             return call.with_preset(refuses=(*call.preset.refuses, path))
         return None
@@ -192,7 +193,7 @@ class LLM(BaseLLM):
             tell("%s does not accept %r, so it is left out from now on.", self.model, path)
         api = known.api if after.api == before.api else after.api
         refuses = known.refuses + learned
-        self._preset = replace(known, api=api, renames=after.renames, refuses=refuses)
+        self._preset = changed(known, api=api, renames=after.renames, refuses=refuses)
 
     def _wire(self, preset: Preset) -> Wire:
         raise NotImplementedError
@@ -225,10 +226,10 @@ class LLM(BaseLLM):
             )
 
 
-def _keep_data_of(tag: str, messages: Sequence[Message]) -> list[Message]:
-    return [
-        replace(each, provider_data=None)
-        if each.provider_data and each.provider_data.get("provider") != tag
-        else each
-        for each in messages
-    ]
+def _with_data_of(tag: str, call: Call) -> Call:
+    """Without the `provider_data` that came from elsewhere."""
+    messages = list(call.request.messages)
+    for index, each in enumerate(messages):
+        if each.provider_data and each.provider_data.get("provider") != tag:
+            messages[index] = changed(each, provider_data=None)
+    return call if messages == call.request.messages else call.with_messages(messages)

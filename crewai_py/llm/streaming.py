@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
 
 from crewai_py import net
+from crewai_py._frozen import changed
 from crewai_py.llm.failures import Failure
 from crewai_py.llm.messages import Delta, Reply
 from crewai_py.llm.wire.common import Reader, parse, understanding, well_formed
@@ -44,7 +44,7 @@ class Decoder:
             if self._frames is None:
                 self.reader.whole(parse(self._body))
             reply = self.reader.reply()
-        return replace(reply, text=well_formed(reply.text), reasoning=well_formed(reply.reasoning))
+        return changed(reply, text=well_formed(reply.text), reasoning=well_formed(reply.reasoning))
 
     def _read(self, frames: Sequence[net.ServerEvent | str]) -> None:
         for frame in frames:
@@ -90,7 +90,7 @@ class Relay:
         self._stopped = False
 
     async def send(self, delta: Delta) -> None:
-        if delta.kind != "text":
+        if delta.kind != "text" or not self._stops:
             await self._emit(delta)
         elif not self._stopped:
             text = self._held + delta.text
@@ -108,10 +108,12 @@ class Relay:
 
     async def finish(self, reply: Reply) -> Reply:
         """Cut the reply at its first stop text, and send whatever has not been sent."""
-        if (end := self._first_stop(reply.text)) < len(reply.text):
+        if self._stops and (end := self._first_stop(reply.text)) < len(reply.text):
             ran_on = reply.finish_reason == "length" and not reply.tool_calls
             reason = "stop" if ran_on else reply.finish_reason
-            reply = replace(reply, text=reply.text[:end], finish_reason=reason)
+            reply = changed(reply, text=reply.text[:end], finish_reason=reason)
+        if self._listener is None:
+            return reply
         if not reply.text.startswith(self._so_far("text")):
             await self.restart()
         if not self._so_far("reasoning"):

@@ -6,7 +6,6 @@ import asyncio
 import base64
 import contextlib
 import logging
-import random
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -89,11 +88,13 @@ class Endpoint:
                 "or pass base_url=."
             )
         self.key.check()
-        signed = {"authorization", self._preset.key_header.lower()} & self._headers.keys()
-        if self._preset.hosted and not self.key and not signed:
+        if self._preset.hosted and not self.key and not self._is_signed():
             raise ConfigError(
                 f"{name} needs an API key. Set {self.key.variables[0]}, or pass api_key=."
             )
+
+    def _is_signed(self) -> bool:
+        return "authorization" in self._headers or self._preset.key_header.lower() in self._headers
 
     async def json(
         self, path: str, body: object, read: Callable[[Any], T], *, retry: bool = True
@@ -173,6 +174,8 @@ class Endpoint:
     async def _back_off(self, failure: Failure, retries: int) -> None:
         wait = failure.wait
         if wait is None:
+            import random
+
             wait = min(FIRST_BACKOFF * 2 ** min(retries, 10), MAX_BACKOFF) * random.uniform(0.75, 1)
         elif wait > MAX_WAIT:
             failure.message += f" (The server asks for a wait of {wait:.0f} s.)"
@@ -195,16 +198,19 @@ class Endpoint:
 
     @contextlib.contextmanager
     def explaining(self, model: str) -> Iterator[None]:
-        """Turns a `Failure` into the error that users see: the server's words, then the fix."""
         try:
             yield
         except Failure as failure:
-            failure.__context__ = None  # A decoding error holds the whole reply, keys and all.
-            status = f" (HTTP {failure.status})" if failure.status not in (None, 200) else ""
-            said = failure.message.strip()
-            said += "" if said.endswith((".", "?", "!")) else "."
-            text = f"{model} at {self.url} failed{status}: {said} {self._fix(failure, model)}"
-            raise ModelError(text.strip(), reason=failure.reason, status=failure.status) from None
+            raise self.explained(failure, model) from None
+
+    def explained(self, failure: Failure, model: str) -> ModelError:
+        """The error that users see: the server's words, then the fix."""
+        failure.__context__ = None  # A decoding error holds the whole reply, keys and all.
+        status = f" (HTTP {failure.status})" if failure.status not in (None, 200) else ""
+        said = failure.message.strip()
+        said += "" if said.endswith((".", "?", "!")) else "."
+        text = f"{model} at {self.url} failed{status}: {said} {self._fix(failure, model)}"
+        return ModelError(text.strip(), reason=failure.reason, status=failure.status)
 
     def _fix(self, failure: Failure, model: str) -> str:
         preset = self._preset

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import math
 import ssl
 from collections.abc import Mapping
@@ -65,6 +66,8 @@ def request(
 
 @dataclass(repr=False, eq=False)
 class Exchange:
+    """The arguments of `request`, and the connection while it is in use."""
+
     method: str
     url: str
     headers: dict[str, str]
@@ -138,11 +141,18 @@ class Exchange:
         return addresses
 
     async def _dial(self, target: Target, route: Route, checked: list[str]) -> Connection:
+        # A socket holds the context that opened it, and in the pool would keep a whole run alive.
+        work = dial(target, route, checked, self.connect_timeout)
+        dialling = asyncio.create_task(work, context=contextvars.Context())
         try:
             async with asyncio.timeout_at(self._deadline):
-                return await dial(target, route, checked, self.connect_timeout)
-        except TimeoutError:
-            raise timed_out(target.origin) from None
+                return await dialling
+        except BaseException as error:
+            if dialling.done() and not dialling.cancelled() and not dialling.exception():
+                dialling.result().close()
+            if isinstance(error, TimeoutError):
+                raise timed_out(target.origin) from None
+            raise
 
     def _head(self, target: Target, proxy: Target | None) -> bytes:
         headers = {"host": target.authority, "user-agent": USER_AGENT, "accept-encoding": "gzip"}

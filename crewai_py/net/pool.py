@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator
 
 from crewai_py.net.connection import Connection
 
-MAX_IDLE = 100
+MAX_IDLE = 1000  # Runs that are calling their tools have idle connections, and will be back.
 IDLE_SECONDS = 30.0
 
 _pools: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()

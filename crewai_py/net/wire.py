@@ -6,10 +6,10 @@ could understand it differently, one request could be smuggled inside another.
 
 from __future__ import annotations
 
+import functools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Mapping
-from http import HTTPStatus
 from typing import TypeVar
 
 from crewai_py._lazy import regex
@@ -32,7 +32,6 @@ _STATUS_LINE = regex(r"HTTP/(1\.[01]) ([1-9][0-9][0-9])(?: .*)?")
 _REQUEST_LINE = regex(rf"({_TOKEN.pattern}) ([!-~]+) HTTP/(1\.[01])")
 _ABSOLUTE = regex(r"https?://([^/?@]+)(.*)", re.IGNORECASE)
 _LENGTH = regex(r"([0-9]{1,18})(?: *, *\1)*")
-_PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 
 def encode_head(method: str, path: str, headers: Mapping[str, str]) -> bytes:
@@ -42,7 +41,14 @@ def encode_head(method: str, path: str, headers: Mapping[str, str]) -> bytes:
 
 
 def encode_reply_head(status: int, headers: Iterable[tuple[str, str]]) -> bytes:
-    return _encode(f"HTTP/1.1 {status:d} {_PHRASES.get(status, '')}", headers)
+    return _encode(f"HTTP/1.1 {status:d} {_phrases().get(status, '')}", headers)
+
+
+@functools.cache
+def _phrases() -> dict[int, str]:
+    from http import HTTPStatus
+
+    return {status.value: status.phrase for status in HTTPStatus}
 
 
 def _encode(first_line: str, headers: Iterable[tuple[str, str]]) -> bytes:
@@ -157,7 +163,7 @@ class _Parser(ABC):
 
 
 class ReplyParser(_Parser):
-    _CHUNK_SIZE = re.compile(r"([0-9A-Fa-f]{1,16})[ \t]*(?:;.*)?")
+    _CHUNK_SIZE = regex(r"([0-9A-Fa-f]{1,16})[ \t]*(?:;.*)?")
 
     def __init__(self, method: str, origin: str) -> None:
         super().__init__()
@@ -205,7 +211,7 @@ class ReplyParser(_Parser):
         self.done = True
 
     def _split(self, text: str) -> list[str]:
-        return [line.removesuffix("\r") for line in text.split("\n")[:-1]]
+        return text.replace("\r\n", "\n").split("\n")[:-1]
 
     def _field(self, line: str, fields: list[tuple[str, str]]) -> None:
         if fields and line[0] in " \t":  # A folded line goes on with the one before.
@@ -224,7 +230,7 @@ class ReplyParser(_Parser):
 class RequestParser(_Parser):
     """Raises the `HttpError` that a server should answer with."""
 
-    _CHUNK_SIZE = re.compile(r"([0-9A-Fa-f]{1,16})(?:;[\t -~]{0,256})?")
+    _CHUNK_SIZE = regex(r"([0-9A-Fa-f]{1,16})(?:;[\t -~]{0,256})?")
 
     def __init__(self) -> None:
         super().__init__()

@@ -25,6 +25,7 @@ from crewai_py.run.launch import Inputs, Launch
 from crewai_py.run.record import digest
 from crewai_py.run.step import Step
 from crewai_py.task import Task
+from crewai_py.tools.base import as_tools
 
 if TYPE_CHECKING:
     from crewai_py.memory.base import Memory
@@ -37,13 +38,13 @@ class Casting:
         self, crew: CrewDeclaration, trial: Literal["train", "test"] | None = None
     ) -> None:
         """A trial run saves no memories. In training, a person reviews every task."""
-        crew._validate()
+        crew._revalidate()
         self.crew, self.trial = crew, trial
         self.advice = read_advice(crew.training) if crew.training else {}
         self.schedule = Schedule(crew.tasks, crew.stages)
         tasks = self.schedule.tasks
         for task in tasks:
-            task._validate()
+            task._revalidate()
         self.manager = self._manager()
         named = [*crew.agents, *(task.agent for task in tasks if task.agent)]
         self.coworkers = [each for each in dict.fromkeys(named) if each is not crew.manager_agent]
@@ -163,7 +164,7 @@ class Casting:
         return None if self.manager else listed[min(index, len(listed) - 1)]
 
     def _model_of(self, agent: Agent) -> BaseLLM:
-        agent._validate()
+        agent._revalidate()
         model = as_llm(self.crew.llm if agent.llm is None else agent.llm, "Agent(llm=)")
         if model is None:
             from crewai_py.llm.defaults import default_llm
@@ -179,6 +180,8 @@ class Casting:
         tools = agent.tools if task.tools is None else task.tools
         if tools and agent._remote and task.agent is agent:
             raise ConfigError(f"{task!r} has tools, which its remote agent cannot use. Drop them.")
+        if tools[1:]:
+            as_tools(tools, repr(task))  # One may have been renamed since it was declared.
         names = [tool.spec.name for tool in tools]  # Making a spec checks the signature.
         if agent.allow_delegation and DELEGATE in names:
             raise ConfigError(

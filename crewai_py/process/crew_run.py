@@ -7,6 +7,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
+from crewai_py._frozen import changed
 from crewai_py.engine.planning import plan_crew
 from crewai_py.engine.recall import prepare_recall
 from crewai_py.engine.sources import connect
@@ -30,6 +31,8 @@ from crewai_py.run.step import Step
 
 @dataclasses.dataclass(eq=False, repr=False)
 class CrewRun:
+    """Made before the run starts, so that a mistake in the call is raised at once."""
+
     casting: Casting
     launch: Launch
     images: Sequence[ImageSource] = ()
@@ -44,7 +47,7 @@ class CrewRun:
         header = self.launch.header | (
             {"tasks": self.casting.digests} if self.launch.journal else {}
         )
-        launch = await as_recorded(dataclasses.replace(self.launch, sink=sink, header=header))
+        launch = await as_recorded(changed(self.launch, sink=sink, header=header))
         if not crew.before_kickoff_callbacks:
             self._cast(launch.inputs)  # So that a missing input leaves no run in the journal.
         step = open_run(launch, crew.name, identity=self.casting.identity)

@@ -47,6 +47,8 @@ class Process(enum.StrEnum):
 
 @dataclass(eq=False, repr=False)
 class CrewDeclaration(Declaration):
+    """The keywords of a `Crew`."""
+
     agents: Sequence[Agent] = ()
     """Those that tasks name are part of the crew even when they are not listed."""
     tasks: Sequence[Task] = ()
@@ -114,11 +116,7 @@ class CrewDeclaration(Declaration):
     usage_metrics: Usage = field(default_factory=Usage, init=False)
     """That of the latest run, for scripts. Concurrent runs should read their own results."""
 
-    def __post_init__(self) -> None:
-        self._validate()
-
     def _validate(self) -> None:
-        """Run again at each kickoff, since attributes may have been set in between."""
         self.agents = as_list(self.agents, "Crew(agents=)", Agent)
         self.tasks = as_list(self.tasks, "Crew(tasks=)", Task)
         self.stages = as_list(self.stages, "Crew(stages=)", Stage)
@@ -137,7 +135,7 @@ class CrewDeclaration(Declaration):
         expect_instance(self.prompts, Prompts, "Crew(prompts=)")
         expect_instance(self.logger, logging.Logger, "Crew(logger=)")
         for name in ("output_dir", "training"):
-            ok = isinstance(path := getattr(self, name), str | os.PathLike | None)
+            ok = (path := getattr(self, name)) is None or isinstance(path, str | os.PathLike)
             expect(ok, f"Crew({name}=)", "a path", path)
         for name in ("step_callback", "task_callback", "on_progress"):
             expect_callable(getattr(self, name), f"Crew({name}=)")

@@ -128,16 +128,16 @@ class Scheduler:
 
     async def _attempt(self, index: int, step: Step, memory: ToolMemory) -> TaskOutput:
         job, owner = self.jobs[index], self._owner(self.jobs[index])
-        keep, skipped = keep_output(job), blank_output(job, owner.role, status="skipped")
+        keep = keep_output(job)
         step.compare(lambda: given_to(job))
         if not step.will_replay(keep):
             if self._is_blocked(index, step):
                 step.emit("task_skipped")
-                return skipped
+                return blank_output(job, owner.role, status="skipped")
             if not await self._is_wanted(index, step):
                 step.ending = "skipped"
                 step.emit("task_skipped")
-                return await step.commit(keep, skipped)
+                return await step.commit(keep, blank_output(job, owner.role, status="skipped"))
         output = await owner.work(step, functools.partial(self._do, index, memory), keep)
         if step.replayed:
             self._catch_up(step, job, output, memory)

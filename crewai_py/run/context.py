@@ -7,6 +7,7 @@ import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Mapping
+from types import FunctionType, MethodType
 from typing import Any, Generic, TypeVar
 
 from crewai_py._threads import in_thread, on_worker
@@ -103,6 +104,11 @@ class RunContext(Generic[Deps]):
 
 
 def is_async(function: object) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    function = function.__func__ if isinstance(function, MethodType) else function
+    if isinstance(function, FunctionType) and not vars(function):  # No decorator has marked it.
+        return bool(function.__code__.co_flags & inspect.CO_COROUTINE)
     call = type(function).__call__
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(call)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from typing import TypeVar
 
 from crewai_py.facts import Fact, distinct
@@ -16,19 +18,18 @@ O = TypeVar("O", bound=Output)  # noqa: E741
 def with_findings(output: O, step: Step) -> O:
     """Set an output's usage, facts, warnings and traces from `step`."""
     by_agent: dict[str, Usage] = {}
-    output.token_usage, output.usage_by_agent = Usage(), by_agent
-    output.facts, output.warnings, output.tool_traces = [], [], []
+    facts: list[Fact] = []
+    output.usage_by_agent, output.warnings, output.tool_traces = by_agent, [], []
     for item in step.findings():
         if isinstance(item, Spend):
-            output.token_usage += item.usage
             before = by_agent.get(item.agent)
             by_agent[item.agent] = before + item.usage if before else item.usage
         elif isinstance(item, ToolTrace):
             output.tool_traces.append(item)
         elif isinstance(item, Fact):
-            output.facts.append(item)
+            facts.append(item)
         elif isinstance(item, str):
             output.warnings.append(item)
-    output.facts = distinct(output.facts)
-    output.duration = step.elapsed()
+    output.token_usage = functools.reduce(operator.add, by_agent.values()) if by_agent else Usage()
+    output.facts, output.duration = distinct(facts), step.elapsed()
     return output

@@ -54,8 +54,8 @@ class Guests:
 
     def go_on(self) -> None:
         """The function has outlived the failures so far."""
-        with contextlib.suppress(IndexError):  # Until empty; guests come from any thread.
-            while True:
+        while self._unrecorded:
+            with contextlib.suppress(IndexError):  # Guests come from any thread.
                 self._unrecorded.pop(0)()
 
     async def see_off(self) -> None:

@@ -20,7 +20,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import field
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, cast
 
 from crewai_py._frozen import changed, frozen
 from crewai_py.errors import CrewError, LimitExceeded, RunPaused
@@ -95,6 +95,15 @@ def label(kind: StepKind, name: str) -> str:
 
 
 class Node:
+    usage: Usage | None = None
+    duration: float | None = None
+    """None until it has ended."""
+    replayed = False
+    stopped: CrewError | None = None
+    guests: Guests | None = None
+    """While a function of the user's runs in this step."""
+    _deadline: tuple[float, LimitExceeded] | None = None
+
     def __init__(
         self, scope: Scope, kind: StepKind, name: str, key: str, parent: Self | None = None
     ) -> None:
@@ -106,14 +115,6 @@ class Node:
         self.attrs: dict[str, Any] = {}
         self.content: dict[str, Any] = {}
         """Bodies, for the listeners that ask for them."""
-        self.usage: Usage | None = None
-        self.duration: float | None = None
-        """None until it has ended."""
-        self.replayed = False
-        self.stopped: CrewError | None = None
-        self.guests: Guests | None = None
-        """While a function of the user's runs in this step."""
-        self._deadline: tuple[float, LimitExceeded] | None = None
         self._on_stop: list[Callable[[], None]] = []
         self._occurrences: dict[str, Iterator[int]] = {}
         self._taken: set[str] = set()
@@ -168,13 +169,12 @@ class Node:
         """The outermost step of this run. The rows of a batch are runs of their own."""
         return next(step for step in self.lineage() if not step.key)
 
-    def findings(self) -> Iterator[Any]:
+    def findings(self) -> list[Any]:
         """All that this step and those below it have found, in the order of declaration."""
-        for item in list(self.trail):  # A copy: an abandoned tool may still be adding to it.
-            if isinstance(item, Node):
-                yield from item.findings()
-            else:
-                yield item
+        found = []
+        for item in self.trail:
+            found += item.findings() if isinstance(item, Node) else [item]
+        return found
 
     # Stopping
 
@@ -213,12 +213,12 @@ class Node:
 
     def stop_reason(self) -> CrewError | None:
         """The outermost stop that holds here."""
-        reason = None
-        for step in self.lineage():
+        reason, step = None, cast("Node | None", self)
+        while step:
             # The clock is read here too, since a blocked loop fires its timers late.
             if step._deadline and not step.stopped and time.monotonic() >= step._deadline[0]:
                 step.stopped = step._deadline[1]
-            reason = step.stopped or reason
+            reason, step = step.stopped or reason, step.parent
         return reason
 
     def check(self) -> None:

@@ -97,8 +97,16 @@ def is_waited_for(step: Step) -> bool:
     return any(isinstance(each.stopped, SiblingFailed) for each in step.lineage())
 
 
-async def outlasting_siblings(step: Step, work: Coroutine[Any, Any, T]) -> T:
+async def outlasting_siblings(
+    step: Step, work: Coroutine[Any, Any, T], *, in_thread: bool = False
+) -> T:
     """Await a tool. A failure beside it lets it finish; any other interruption abandons it."""
+    if in_thread and step.scope.alone:  # No sibling can fail, and the wait cannot resist a cancel.
+        try:
+            return await work
+        except asyncio.CancelledError:
+            _abandon(step)
+            raise
     running = asyncio.create_task(work)
     try:
         try:
@@ -110,9 +118,13 @@ async def outlasting_siblings(step: Step, work: Coroutine[Any, Any, T]) -> T:
                 task.uncancel()  # The wave's latch stops this task at its next gate instead.
             await asyncio.wait([running])
     except asyncio.CancelledError:
-        step.stop(step.stop_reason() or RunCancelled("The run was cancelled."))
+        _abandon(step)
         running.cancel()
         running.add_done_callback(lambda task: task.cancelled() or task.exception())
         await asyncio.wait([running], timeout=_CLEANUP_SECONDS)
         raise
     return running.result()
+
+
+def _abandon(step: Step) -> None:
+    step.stop(step.stop_reason() or RunCancelled("The run was cancelled."))

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
-from crewai_py._frozen import frozen
+from crewai_py._frozen import changed, frozen
 from crewai_py.errors import (
     CrewError,
     JournalError,
@@ -44,8 +43,8 @@ class Keep(Generic[T]):
     """If false, only what is passed to `commit` is kept; otherwise the step runs again."""
 
 
-PLAIN = Keep[Any](lambda value: value, lambda stored: stored)
-PLAIN_EFFECT = dataclasses.replace(PLAIN, effect=True)
+PLAIN: Keep[Any] = Keep(lambda value: value, lambda stored: stored)
+PLAIN_EFFECT = changed(PLAIN, effect=True)
 _KEEP_ERROR = Keep[CrewError](as_stored, lambda stored: rebuilt(*stored))
 
 
@@ -185,9 +184,11 @@ class Step(Node):
 
     def spend(self, usage: Usage, model: str) -> None:
         """Count one reply of `model`."""
-        costs = [budget.spend(usage, model) for budget, _ in self.scope.budgets]
-        cost = next((each for each in reversed(costs) if each is not None), 0.0)
-        self.usage = dataclasses.replace(usage, successful_requests=1, cost=cost)
+        cost = 0.0
+        for budget, _ in self.scope.budgets:  # The innermost that knows the price decides.
+            if (priced := budget.spend(usage, model)) is not None:
+                cost = priced
+        self.usage = changed(usage, successful_requests=1, cost=cost)
         self.trail.append(Spend(self.scope.agent, self.usage))
 
     # The journal

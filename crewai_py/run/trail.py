@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -64,5 +65,10 @@ def load_findings(stored: Iterable[dict[str, Any]]) -> list[Any]:
 
 def fields_of(value: Any) -> dict[str, Any]:
     """A dataclass's fields, less those that are at their defaults."""
-    pairs = ((each, getattr(value, each.name)) for each in dataclasses.fields(value))
-    return {each.name: held for each, held in pairs if held != each.default}
+    pairs = _defaults(type(value))
+    return {name: held for name, default in pairs if (held := getattr(value, name)) != default}
+
+
+@functools.cache
+def _defaults(kind: Any) -> list[tuple[str, Any]]:
+    return [(each.name, each.default) for each in dataclasses.fields(kind)]

@@ -51,6 +51,8 @@ def _refusal(reason: str, path: tuple[Key, ...]) -> InvalidValue:
 
 
 def _encode(value: Any, path: tuple[Key, ...], enclosing: set[int]) -> Any:
+    if type(value) in (str, int, bool):
+        return value
     if isinstance(value, Enum):
         return _encode(value.value, path, enclosing)
     if (isinstance(value, float) and not math.isfinite(value)) or (

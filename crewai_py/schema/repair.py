@@ -20,6 +20,7 @@ from crewai_py.schema.applicators import (
 )
 from crewai_py.schema.assertions import mismatch
 from crewai_py.schema.document import Node
+from crewai_py.schema.problems import invalid
 from crewai_py.schema.readings import could_be_an_item, readings
 from crewai_py.schema.validator import Validation
 from crewai_py.schema.values import identity, is_whole_float, kind_of, not_json
@@ -28,6 +29,15 @@ from crewai_py.schema.values import identity, is_whole_float, kind_of, not_json
 Step = Generator["Step", Any, Any]
 
 _NUMERIC = frozenset({"integer", "number", "boolean"})
+
+
+def fitted(value: Any, validation: Validation) -> Any:
+    """`value`, repaired if it needs that. Raises `InvalidValue` if it is still not valid."""
+    if validation.problems(value) or _has_whole_float(value):
+        value = repaired(value, validation)
+        if problems := validation.problems(value):
+            raise invalid(problems)
+    return value
 
 
 def repaired(value: Any, validation: Validation) -> Any:

@@ -17,9 +17,9 @@ from crewai_py.schema.formats import PYTHON_FORMATS, RFC_FORMATS
 from crewai_py.schema.hints import Reader
 from crewai_py.schema.problems import invalid, lines
 from crewai_py.schema.records import OPTIONAL, Field
-from crewai_py.schema.repair import repaired
+from crewai_py.schema.repair import fitted, repaired
 from crewai_py.schema.validator import Validation, prepare
-from crewai_py.schema.values import TOO_DEEP
+from crewai_py.schema.values import TOO_DEEP, copied
 
 
 class Shape:
@@ -70,9 +70,15 @@ class Shape:
     def load(self, value: Any) -> Any:
         """Coerce, validate and build the Python value, or raise `InvalidValue`."""
         validation = self._validation()
-        value = repaired(value, validation)
-        if problems := validation.problems(value):
-            raise invalid(problems)
+        return self._built(fitted(value, validation), validation)
+
+    def _load_both(self, value: Any) -> tuple[Any, Any]:
+        """The valid JSON, and the Python value, which shares nothing with it."""
+        validation = self._validation()
+        data = fitted(value, validation)
+        return data, self._built(copied(data), validation)
+
+    def _built(self, value: Any, validation: Validation) -> Any:
         try:
             return self._build(value, validation)
         except Rejected as rejected:

@@ -45,6 +45,12 @@ def identity(value: Any) -> Hashable:
     return ("boolean", value) if isinstance(value, bool) else value
 
 
+def copied(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: copied(item) for name, item in value.items()}
+    return [copied(item) for item in value] if isinstance(value, list) else value
+
+
 def not_json(value: Any, depth: int = 0) -> Problem | None:
     """The first thing that keeps `value` from being JSON within the nesting limit."""
     kind = kind_of(value)

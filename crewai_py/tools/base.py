@@ -15,6 +15,7 @@ from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from crewai_py._checks import as_list, expect, expect_positive, expect_text
 from crewai_py._keywords import suggestion
+from crewai_py._lazy import regex
 from crewai_py.errors import ConfigError
 from crewai_py.llm.messages import ToolSpec
 from crewai_py.run.context import name_of
@@ -22,6 +23,8 @@ from crewai_py.tools.signature import Signature, UnknownAnnotation
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_NOT_IN_A_NAME = regex(r"[^\w+#]|_")
 
 
 class ToolOptions(TypedDict, total=False):
@@ -239,4 +242,4 @@ def model_name(name: str) -> str:
 
 def loose_name(name: str) -> str:
     """A name without the case, quotes, brackets and spacing that models change at will."""
-    return "".join(re.findall(r"[^\W_]|[+#]", name.casefold()))
+    return _NOT_IN_A_NAME.sub("", name.casefold())

@@ -66,5 +66,5 @@ class ToolResult:
     def __post_init__(self) -> None:
         for fact in self.facts:
             expect(isinstance(fact, Fact), "ToolResult(facts=)", "a list of Fact objects", fact)
-        images = [Image.load(each) for each in as_list(self.images, "ToolResult(images=)")]
+        images = map(Image.load, as_list(self.images, "ToolResult(images=)"))
         object.__setattr__(self, "images", tuple(images))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 import inspect
@@ -51,9 +50,9 @@ class Signature:
 
     def read(self, given: Any) -> Arguments:
         """Coerces and validates, or raises `InvalidValue`."""
-        data = self.shape.coerce(given)
         # The tool may change what it is given, and the trace must not change with it.
-        return Arguments(data, _as_keywords(self.shape.load(copy.deepcopy(data))))
+        data, loaded = self.shape._load_both(given)
+        return Arguments(data, _as_keywords(loaded))
 
     def with_defaults(self, arguments: Arguments) -> dict[str, Any]:
         defaults = {p.name: p.default for p in self._parameters if p.default is not p.empty}

@@ -127,7 +127,8 @@ def test_cancelling_at_any_point_leaves_no_socket_open(tls, trusted):
 
 
 @pytest.mark.parametrize("count", [110, pytest.param(1000, marks=pytest.mark.slow)])
-def test_requests_at_once_are_not_capped_but_idle_connections_are(count, names):
+def test_requests_at_once_are_not_capped_but_idle_connections_are(count, names, monkeypatch):
+    monkeypatch.setattr(pool, "MAX_IDLE", 100)
     everyone, lookups = threading.Barrier(count), []
     names["many.example.test"] = lambda: lookups.append(1) or ["127.0.0.1"]
 

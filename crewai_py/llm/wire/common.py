@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypeAlias
 
-from crewai_py._frozen import frozen
+from crewai_py._frozen import changed, frozen
 from crewai_py._lazy import regex
 from crewai_py.llm.failures import Failure, from_document
 from crewai_py.llm.messages import Delta, FinishReason, Message, Reply, Request, ToolCall, ToolSpec
@@ -51,18 +50,18 @@ class Call:
     @property
     def system(self) -> str:
         """All system messages as one, since many servers take no more."""
-        parts = (each.content for each in self.request.messages if each.role == "system")
-        return "\n\n".join(filter(None, parts))
+        messages = self.request.messages
+        return "\n\n".join([m.content for m in messages if m.role == "system" and m.content])
 
     @property
     def turns(self) -> list[Message]:
         return [each for each in self.request.messages if each.role != "system"]
 
     def with_messages(self, messages: Sequence[Message]) -> Call:
-        return replace(self, request=replace(self.request, messages=messages))
+        return changed(self, request=changed(self.request, messages=messages))
 
     def with_preset(self, **changes: Any) -> Call:
-        return replace(self, preset=replace(self.preset, **changes))
+        return changed(self, preset=changed(self.preset, **changes))
 
 
 class Reader:
@@ -146,7 +145,7 @@ def _without(body: Json, path: str) -> Json:
 
 def given(**fields: Any) -> Json:
     """The fields that have something to say. Zero and False do."""
-    return {name: value for name, value in fields.items() if value not in (None, "", [], {})}
+    return {name: value for name, value in fields.items() if value or value == 0}
 
 
 def function_tool(tool: ToolSpec) -> Json:
@@ -167,7 +166,7 @@ def is_unedited(message: Message, said: str, calls: Sequence[ToolCall]) -> bool:
 
 def arguments_as_text(call: ToolCall) -> str:
     # Servers parse past arguments to fill their templates, and fail on anything but an object.
-    return json.dumps(arguments_as_object(call), ensure_ascii=False, default=_plain)
+    return _as_json(arguments_as_object(call))
 
 
 def arguments_as_object(call: ToolCall) -> Mapping[str, Any]:
@@ -182,11 +181,14 @@ def search_request(query: str, limit: int) -> Request:
 
 
 def encode(body: object) -> bytes:
-    return well_formed(json.dumps(body, ensure_ascii=False, default=_plain)).encode()
+    return well_formed(_as_json(body)).encode()
 
 
 def _plain(value: object) -> object:
     return dict(value) if isinstance(value, Mapping) else str(value)
+
+
+_as_json = json.JSONEncoder(ensure_ascii=False, default=_plain).encode
 
 
 def well_formed(text: str) -> str:
@@ -196,15 +198,23 @@ def well_formed(text: str) -> str:
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
-@contextlib.contextmanager
-def understanding(data: str | bytes | bytearray) -> Iterator[None]:
+class understanding:
     """Turns whatever a reader trips over into a `Failure` that shows the start of `data`."""
-    try:
-        yield
-    except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RecursionError):
-        start = data[:4096] if isinstance(data, str) else data[:4096].decode(errors="replace")
-        problem = f"is not in the expected format: {start}" if start.strip() else "is empty"
-        raise Failure(f"The reply {problem}") from None
+
+    _TRIPS = (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RecursionError)
+
+    def __init__(self, data: str | bytes | bytearray) -> None:
+        self._data = data
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        if error is not None and isinstance(error, self._TRIPS):
+            start = self._data[:4096]
+            start = start if isinstance(start, str) else start.decode(errors="replace")
+            problem = f"is not in the expected format: {start}" if start.strip() else "is empty"
+            raise Failure(f"The reply {problem}") from None
 
 
 def parse(data: str | bytes | bytearray, *, is_error: bool = False) -> Json:
@@ -218,7 +228,7 @@ def parse(data: str | bytes | bytearray, *, is_error: bool = False) -> Json:
 
 
 def text(value: object) -> str:
-    if isinstance(value, str | None):
+    if value is None or isinstance(value, str):
         return value or ""
     raise TypeError
 
@@ -226,19 +236,23 @@ def text(value: object) -> str:
 def count(usage: object, *path: str) -> int:
     """A token count. One that is absent or garbled is not worth failing the reply for."""
     for name in path:
-        usage = usage.get(name) if isinstance(usage, dict) else None
-    return int(usage) if isinstance(usage, int | float) and 0 < usage < 2**53 else 0
+        if not isinstance(usage, dict) or not (usage := usage.get(name)):
+            return 0
+    return int(usage) if isinstance(usage, (int, float)) and 0 < usage < 2**53 else 0
 
 
 def tool_call(name: object, arguments: object, call_id: object) -> ToolCall:
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments.strip() or "{}", parse_constant=_not_json)
+            arguments = _strict_json(arguments.strip() or "{}")
     return ToolCall(text(name), {} if arguments is None else arguments, str(call_id or ""))
 
 
 def _not_json(constant: str) -> NoReturn:
     raise ValueError(constant)
+
+
+_strict_json = json.JSONDecoder(parse_constant=_not_json).decode
 
 
 def finish_reason(word: object, known: Mapping[str, FinishReason], *, calls: bool) -> FinishReason:

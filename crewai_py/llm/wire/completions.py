@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import json
 import re
@@ -20,6 +19,7 @@ from crewai_py.llm.wire.common import Call, Json, count, given, text
 from crewai_py.run.usage import Usage
 
 _MAX_STOPS = 4  # Any more are applied on our side.
+_COMMON_FIELDS = {"role", "content", "tool_calls"}
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 _FINISHES: dict[str, FinishReason] = {
     **dict.fromkeys(("stop", "eos", "end_turn", "tool_calls", "function_call"), "stop"),
@@ -46,7 +46,8 @@ def build(call: Call) -> Json:
         stream=call.stream or None,
         stream_options={"include_usage": True} if call.stream else None,
     )
-    return {call.preset.renames.get(name, name): value for name, value in body.items()}
+    renames = call.preset.renames
+    return {renames.get(name, name): value for name, value in body.items()} if renames else body
 
 
 def _response_format(call: Call) -> Json | None:
@@ -58,8 +59,8 @@ def _response_format(call: Call) -> Json | None:
 
 
 def _messages(call: Call) -> Iterator[Json]:
-    if call.system:
-        yield {"role": "system", "content": call.system}
+    if system := call.system:
+        yield {"role": "system", "content": system}
     for role, group in itertools.groupby(call.turns, key=lambda message: message.role):
         messages = list(group)
         for message in messages:
@@ -107,12 +108,16 @@ def _assistant(message: Message, preset: Preset) -> Json:
 
 def _call_id(call: ToolCall, preset: Preset) -> str:
     if preset.short_call_ids and not re.fullmatch(r"[A-Za-z0-9]{9}", call.id):
+        import hashlib
+
         return hashlib.sha256(call.id.encode(errors="replace")).hexdigest()[:9]
     return call.id
 
 
 @dataclass(eq=False, repr=False)
 class _PartialCall:
+    """A tool call whose fragments are still arriving."""
+
     id: Any = ""
     name: str = ""
     arguments: list[str] = field(default_factory=list)
@@ -183,25 +188,35 @@ class Reader(common.Reader):
         self.closed = self.finished = True
 
     def _take(self, message: Json) -> None:
+        if message.keys() - _COMMON_FIELDS:
+            self._take_extras(message)
+        if isinstance(content := message.get("content"), list):
+            self._take_parts(content)
+        elif content is not None:
+            self._take_text(content)
+        for fragment in message.get("tool_calls") or ():
+            self._take_call(fragment)
+
+    def _take_text(self, piece: object) -> None:
+        self._pieces["text"].append(text(piece))
+        self.emit(piece)
+
+    def _take_extras(self, message: Json) -> None:
         for name in (*_REASONING_FIELDS, "refusal"):
             if message.get(name) is not None:
                 self._pieces[name].append(text(message[name]))
         self.emit(message.get("reasoning_content") or message.get("reasoning"), "reasoning")
-        self._take_content(message.get("content"))
         self._fields |= given(extra_content=message.get("extra_content"))
         for detail in message.get("reasoning_details") or ():
             self._take_detail(detail)
-        for fragment in message.get("tool_calls") or ():
-            self._take_call(fragment)
         older = message.get("function_call") or {}  # Snowflake sends one with blank fields.
         if any(older.values()) and not message.get("tool_calls"):
             self._take_call({"function": older})
 
-    def _take_content(self, content: Any) -> None:
-        for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:
+    def _take_parts(self, parts: list[Json]) -> None:
+        for part in parts:
             if part["type"] == "text":
-                self._pieces["text"].append(text(part["text"]))
-                self.emit(part["text"])
+                self._take_text(part["text"])
             elif part["type"] == "thinking":
                 thought = part["thinking"]
                 if isinstance(thought, list):
@@ -241,7 +256,7 @@ class Reader(common.Reader):
         said = {name: "".join(pieces) for name, pieces in self._pieces.items()}
         calls = tuple(call.assembled() for call in self._calls)
         finish = common.finish_reason(self._finish, _FINISHES, calls=bool(calls))
-        thoughts = (said.get(name) for name in ("refusal", *_REASONING_FIELDS, "thinking"))
+        thoughts = map(said.get, ("refusal", *_REASONING_FIELDS, "thinking"))
         return Reply(
             text=said.get("text", ""),
             tool_calls=calls,
@@ -252,11 +267,12 @@ class Reader(common.Reader):
         )
 
     def _to_echo(self, said: dict[str, str]) -> Json:
-        fields = {name: said[name] for name in _REASONING_FIELDS if name in said}
-        details = given(reasoning_details=[_joined(pieces) for pieces in self._details])
+        fields: Json = {name: said[name] for name in _REASONING_FIELDS if name in said}
+        if self._details:
+            fields["reasoning_details"] = [_joined(pieces) for pieces in self._details]
         extras = [call.extra for call in self._calls]
         return given(
-            fields=fields | details | self._fields,
+            fields=fields | self._fields,
             thinking=said.get("thinking"),
             calls=extras if any(extras) else None,
         )
