@@ -11,7 +11,6 @@ from crewai_py.agent import MessageOptions
 from crewai_py.process.casting import Casting
 from crewai_py.process.crew_run import CrewRun
 from crewai_py.process.declaration import CrewDeclaration
-from crewai_py.process.forks import fork_crew, latest_run
 from crewai_py.run.blocking import run_blocking
 from crewai_py.run.launch import RunOptions, launch_of
 from crewai_py.run.outputs import CrewOutput
@@ -91,12 +90,16 @@ class Crew(CrewDeclaration):
         inputs: Inputs | None = None,
         **options: Unpack[RunOptions],
     ) -> CrewOutput:
+        from crewai_py.process.forks import fork_crew
+
         return await fork_crew(Casting(self), launch_of(inputs, options, self), source, at)
 
     def replay(
         self, task_id: Task | str, inputs: Inputs | None = None, **options: Unpack[RunOptions]
     ) -> CrewOutput:
         """As in CrewAI: fork this crew's latest run at a task, given as itself or by its name."""
+        from crewai_py.process.forks import latest_run
+
         source = run_blocking(latest_run(Casting(self), launch_of(inputs, options, self), task_id))
         return self.fork(source, at=task_id, inputs=inputs, **options)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,19 +63,19 @@ class Worker:
 
     def given(self, tools: Sequence[Tool]) -> dict[str, Any]:
         """What the user wrote for this agent, for a replayed test to compare."""
-        specs = [dataclasses.asdict(tool.spec) for tool in tools]
+        specs = [vars(tool.spec) for tool in tools]
         return {"agent": self.persona, "tools": specs}
 
-    async def work(
+    def work(
         self, step: Step, work: Callable[[Step], Awaitable[T]], keep: Keep[T] | None = None
-    ) -> T:
+    ) -> Awaitable[T]:
         """Take one of this agent's steps through its gate, within the agent's time."""
         if seconds := self.agent.max_execution_time:
             message = (
                 f"The agent {self.role!r} reached its max_execution_time of {seconds} seconds."
             )
             step.expire_in(seconds, LimitExceeded(message, limit="max_execution_time"))
-        return await step.gate(work, keep)
+        return step.gate(work, keep)
 
 
 @dataclass(eq=False, repr=False)

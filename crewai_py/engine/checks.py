@@ -51,13 +51,13 @@ class Check:
     """In the retry."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Judgement:
     reason: Annotated[str, "One sentence on whether the answer meets the rule."]
     passed: bool
 
 
-@dataclass(kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Evaluation:
     feedback: str = ""
     score: Annotated[float, {"minimum": 0, "maximum": 100}]

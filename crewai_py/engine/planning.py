@@ -16,7 +16,7 @@ from crewai_py.prompts import render
 from crewai_py.run.step import Step
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Draft:
     plan: str
     ready: Annotated[bool, "Whether this plan is good enough to start on."]

@@ -18,7 +18,7 @@ from crewai_py.tools.context import ToolResult
 MAX_ITEMS = 100_000  # From a tool that is a generator.
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Question(ToolResult):
     """A remote agent's, in place of its answer."""
 

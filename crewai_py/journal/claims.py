@@ -81,10 +81,10 @@ class Claim:
             store.hold(head)
             writing.append(store, head, first if self.created else ())
 
-    def append(self, body: Body) -> Future[None]:
-        """Resolves once the body is durable."""
+    def append(self, *bodies: Body) -> Future[None]:
+        """Resolves once the bodies, and those deferred before them, are durable."""
         with self._sending:
-            self._add([body])
+            self._add(bodies)
             return self._send(last=False)
 
     def defer(self, body: Body) -> None:

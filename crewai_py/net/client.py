@@ -8,17 +8,20 @@ import math
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from crewai_py.errors import ConfigError
 from crewai_py.net.connection import Connection
 from crewai_py.net.dial import Route, dial, proxy_headers, proxy_refusal
 from crewai_py.net.errors import NetError, timed_out
-from crewai_py.net.guard import AddressGuard, parse_untrusted
 from crewai_py.net.pool import Pool, running_pool
 from crewai_py.net.proxy import proxy_for
 from crewai_py.net.response import Response
 from crewai_py.net.url import Target, join_url, parse_url
 from crewai_py.net.wire import ReplyParser, encode_head
+
+if TYPE_CHECKING:
+    from crewai_py.net.guard import AddressGuard
 
 USER_AGENT = "crewai_py/0.1.0"  # A test holds it to the version in pyproject.toml.
 
@@ -84,7 +87,7 @@ class Exchange:
     async def __aenter__(self) -> Response:
         self._pool: Pool = await running_pool()
         self._deadline = self._pool.loop.time() + self.timeout
-        target = parse_untrusted(self.url) if self.guard else parse_url(self.url)
+        target = self._parse(self.url)
         try:
             for _ in range(self.max_redirects + 1):
                 response = await self._ask(target)
@@ -104,18 +107,25 @@ class Exchange:
     async def __aexit__(self, *exception: object) -> None:
         self._release()
 
+    def _parse(self, url: str) -> Target:
+        if not self.guard:
+            return parse_url(url)
+        from crewai_py.net.guard import parse_untrusted
+
+        return parse_untrusted(url)
+
     async def _ask(self, target: Target) -> Response:
         checked = await self._check(self.guard, target) if self.guard else []
         proxy = None if self.guard else proxy_for(target)
         route = Route(target.origin, proxy, self.ssl_context, frozenset(checked))
-        message = self._head(target, proxy) + self.body
+        head = self._head(target, proxy)
         kept = None if self.once else self._pool.take(route)
         while True:
             connection = kept or await self._dial(target, route, checked)
             parser = ReplyParser(self.method, target.origin)
             timer = self._pool.loop.call_at(self._deadline, _expire, connection, target)
             self._lease = route, connection, parser, timer
-            connection.send(message)
+            connection.send(head + self.body)
             try:
                 while not parser.status:
                     first_bytes = await connection.receive(parser)
@@ -170,7 +180,7 @@ class Exchange:
         """Turn this into the request that a redirect asks for."""
         url = join_url(source, response.headers["location"])
         try:
-            target = parse_untrusted(url) if self.guard else parse_url(url)
+            target = self._parse(url)
         except ConfigError as error:
             message = f"{source.origin} redirects to a URL that cannot be followed. {error}"
             raise NetError(message, reason="protocol") from None

@@ -12,7 +12,6 @@ from crewai_py.agent import Agent
 from crewai_py.engine.delegation import DELEGATE
 from crewai_py.errors import ConfigError
 from crewai_py.guardrails import Guardrail, as_guardrails
-from crewai_py.journal.base import Journal
 from crewai_py.llm.adapters import as_llm
 from crewai_py.llm.base import BaseLLM
 from crewai_py.llm.messages import Reply, Request
@@ -71,7 +70,7 @@ class Casting:
             for budget, _ in step.scope.budgets:
                 for member in getattr(model, "models", [model]):
                     budget.require_price(member.model)
-        if not isinstance(launch.journal, Journal):
+        if not launch.store:
             for need in self._needs_for_a_person():
                 require_person(step, need)
 

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from crewai_py._frozen import changed
 from crewai_py.engine.planning import plan_crew
 from crewai_py.engine.recall import prepare_recall
-from crewai_py.engine.sources import connect
 from crewai_py.llm.images import ImageSource
 from crewai_py.llm.messages import Message
 from crewai_py.process.bookends import after_kickoff, before_kickoff
@@ -65,17 +64,14 @@ class CrewRun:
         return self._scheduler
 
     async def _work(self, budget: Budget | None, step: Step) -> None:
-        crew, planner = self.casting.crew, self.casting.planner
+        crew = self.casting.crew
         if crew.before_kickoff_callbacks:
             step.rescope(inputs=await before_kickoff(step, crew.before_kickoff_callbacks))
         scheduler = self._scheduler or self._cast(step.scope.inputs)
-        team = scheduler.team
-        await prepare_recall(step, team)
-        async with contextlib.AsyncExitStack() as connections:
-            await connect(step, team, scheduler.jobs, connections)
-            if planner:
-                team.plan = await plan_crew(step, team.workers[planner], scheduler.jobs)
-            final = self._final = await scheduler.run(step) or TaskOutput()
+        await prepare_recall(step, scheduler.team)
+        connects = any(agent.mcps for agent in self.casting.agents)
+        perform = self._perform_connected if connects else self._perform
+        final = self._final = await perform(step, scheduler)
         for overrun in budget.overruns() if budget else ():
             step.warn(overrun)
         if crew.after_kickoff_callbacks:
@@ -83,11 +79,26 @@ class CrewRun:
         step.check()
         step.content["answer"] = final.raw
 
+    async def _perform_connected(self, step: Step, scheduler: Scheduler) -> TaskOutput:
+        from crewai_py.engine.sources import connect
+
+        async with contextlib.AsyncExitStack() as connections:
+            await connect(step, scheduler.team, scheduler.jobs, connections)
+            self._final = await self._perform(step, scheduler)
+            await step.save()  # Closing a connection can take seconds.
+            return self._final
+
+    async def _perform(self, step: Step, scheduler: Scheduler) -> TaskOutput:
+        team, planner = scheduler.team, self.casting.planner
+        if planner:
+            team.plan = await plan_crew(step, team.workers[planner], scheduler.jobs)
+        return await scheduler.run(step) or TaskOutput()
+
     def _result(self, step: Step) -> CrewOutput:
         """After an error, the result so far."""
         outputs = self._scheduler.outputs if self._scheduler else []
         completed = (each for each in reversed(outputs) if each.status == "completed")
-        final = self._final or next(completed, TaskOutput())
+        final = self._final or next(completed, None) or TaskOutput()
         output = CrewOutput(raw=final.raw, value=final.value, tasks_output=outputs)
         output.run_id, output.replayed = step.scope.run_id, step.is_only_read()
         output._keep(history_of(step))

@@ -7,7 +7,7 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from crewai_py._checks import (
     as_list,
@@ -23,7 +23,6 @@ from crewai_py.agent import Agent
 from crewai_py.errors import ConfigError
 from crewai_py.guardrails import GuardrailLike, as_guardrails
 from crewai_py.hooks import Hooks
-from crewai_py.journal.base import Journal
 from crewai_py.llm.adapters import checked_llm
 from crewai_py.prompts import Prompts
 from crewai_py.remembering import KnowledgeSetting, MemoryLike, as_knowledge, checked_memory
@@ -33,6 +32,9 @@ from crewai_py.run.limits import Limits
 from crewai_py.run.rates import RateLimit, as_rate_limit
 from crewai_py.run.usage import Usage
 from crewai_py.task import Stage, Task
+
+if TYPE_CHECKING:
+    from crewai_py.journal.base import Journal
 
 
 class Process(enum.StrEnum):

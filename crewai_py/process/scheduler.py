@@ -11,6 +11,7 @@ import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from crewai_py.engine.cast import Job, Team, Worker
 from crewai_py.engine.checks import guardrail_check
@@ -21,7 +22,6 @@ from crewai_py.engine.publish import publish
 from crewai_py.engine.tool_memory import ToolMemory
 from crewai_py.errors import CrewError, RunPaused
 from crewai_py.process.casting import Casting
-from crewai_py.process.manager import Manager
 from crewai_py.process.schedule import Group
 from crewai_py.process.stored_tasks import given_to, keep_output, refuse_lost_tasks
 from crewai_py.run.context import call_back, name_of
@@ -29,6 +29,9 @@ from crewai_py.run.findings import with_findings
 from crewai_py.run.outputs import TaskOutput
 from crewai_py.run.parallel import side_by_side, wave_step
 from crewai_py.run.step import PLAIN, Step
+
+if TYPE_CHECKING:
+    from crewai_py.process.manager import Manager
 
 DEFAULT_WORKERS = 8
 
@@ -40,9 +43,12 @@ class Scheduler:
         self._schedule, self._fail_fast = casting.schedule, crew.fail_fast
         by_default = 0 if crew.stages else DEFAULT_WORKERS
         self._workers = by_default if crew.max_workers is None else crew.max_workers
-        self._manager = casting.manager and Manager(
-            team.workers[casting.manager], team, crew.max_reviews, self._workers
-        )
+        self._manager: Manager | None = None
+        if casting.manager:
+            from crewai_py.process import manager
+
+            lead = team.workers[casting.manager]
+            self._manager = manager.Manager(lead, team, crew.max_reviews, self._workers)
         self._memory = ToolMemory(cache_all=crew.cache)
         self._memorizes = not casting.trial and bool(casting.memories())
         self._outputs: dict[int, TaskOutput] = {}

@@ -115,6 +115,7 @@ def is_async(function: object) -> bool:
 
 async def call_function(step: Step, function: Callable[..., Any], /, *args: Any) -> Any:
     """Call a user's plain or async function. A plain one never runs on the event loop."""
+    await step.save()
     outer, guests = step.guests, Guests()
     step.guests = guests
     try:

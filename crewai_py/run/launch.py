@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import field
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from crewai_py._checks import (
     as_list,
@@ -19,7 +19,6 @@ from crewai_py._checks import (
 from crewai_py._frozen import frozen
 from crewai_py._keywords import suggestion
 from crewai_py.errors import ConfigError
-from crewai_py.journal.base import Journal
 from crewai_py.run.cancel import CancelToken
 from crewai_py.run.context import enclosing_step
 from crewai_py.run.events import Event
@@ -28,6 +27,9 @@ from crewai_py.run.record import Body
 from crewai_py.run.step import Step
 from crewai_py.run.tape import Tape
 from crewai_py.schema import InvalidValue, to_json
+
+if TYPE_CHECKING:
+    from crewai_py.journal.base import Journal
 
 OnEvent = Callable[[Event], Any]
 Inputs = Mapping[str, Any]
@@ -71,6 +73,12 @@ class Launch:
         return self.options.get("journal")
 
     @property
+    def store(self) -> Journal | None:
+        """The journal, if it is a real one and not a test's tape."""
+        journal = self.options.get("journal")
+        return None if isinstance(journal, Tape) else journal
+
+    @property
     def owner(self) -> str | None:
         """A run that is started from another is for the same person, even if it stands alone."""
         outer = self.batch or enclosing_step.get()
@@ -93,12 +101,19 @@ def launch_of(
         expect_text(options["run_id"], "kickoff(run_id=)", required=True)
     expect_text(options.get("owner"), "kickoff(owner=)")
     expect_instance(options.get("cancel"), CancelToken, "kickoff(cancel=)")
-    ok = isinstance(options["journal"], Journal | Tape | None)
-    expect(ok, "journal=", 'a journal such as SQLiteJournal("runs.db")', options["journal"])
+    if options["journal"] is not None:
+        _expect_journal(options["journal"])
     expect_callable(options["reviewer"], "reviewer=")
     expect_positive(options["decision_timeout"], "decision_timeout=")
     as_listeners(options.get("on_event"), "kickoff")
     return Launch(inputs or {}, options)
+
+
+def _expect_journal(given: object) -> None:
+    from crewai_py.journal.base import Journal
+
+    wanted = 'a journal such as SQLiteJournal("runs.db")'
+    expect(isinstance(given, Journal | Tape), "journal=", wanted, given)
 
 
 def as_listeners(given: Any, owner: str) -> list[OnEvent]:

@@ -20,7 +20,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import field
-from typing import Any, Protocol, Self, cast
+from typing import Any, Protocol, Self
 
 from crewai_py._frozen import changed, frozen
 from crewai_py.errors import CrewError, LimitExceeded, RunPaused
@@ -103,6 +103,8 @@ class Node:
     guests: Guests | None = None
     """While a function of the user's runs in this step."""
     _deadline: tuple[float, LimitExceeded] | None = None
+    _taken: set[str] | None = None
+    """The keys of its guests."""
 
     def __init__(
         self, scope: Scope, kind: StepKind, name: str, key: str, parent: Self | None = None
@@ -117,7 +119,6 @@ class Node:
         """Bodies, for the listeners that ask for them."""
         self._on_stop: list[Callable[[], None]] = []
         self._occurrences: dict[str, Iterator[int]] = {}
-        self._taken: set[str] = set()
 
     # The tree
 
@@ -142,8 +143,9 @@ class Node:
             own = self._occurrences.setdefault(f"{stem} {identity}", iter(recorded))
             fresh = self._occurrences.setdefault(stem, itertools.count(1))
             keys = (f"{stem}#{number}" for number in itertools.chain(own, fresh))
-            key = next(key for key in keys if key not in self._taken)
-            self._taken.add(key)
+            taken = self._taken = self._taken or set()
+            key = next(key for key in keys if key not in taken)
+            taken.add(key)
         if record:
             record.add_place(key, identity)
         return self._adopt(self.scope, kind, name, key)
@@ -213,7 +215,8 @@ class Node:
 
     def stop_reason(self) -> CrewError | None:
         """The outermost stop that holds here."""
-        reason, step = None, cast("Node | None", self)
+        reason = None
+        step: Node | None = self
         while step:
             # The clock is read here too, since a blocked loop fires its timers late.
             if step._deadline and not step.stopped and time.monotonic() >= step._deadline[0]:

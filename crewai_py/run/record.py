@@ -26,6 +26,7 @@ _TESTS_ONLY = ("agent", "tools", "context")
 _FAILED_TASK = ("task", "failed")
 _WHOLE = ("tool", "llm_call", "publish", "delegation", "kickoff", "flow", "batch")
 _EFFECTS = ("llm_call", "tool", "decision", "recall", "task", "step")
+_canonical = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
 class Writer(Protocol):
@@ -34,7 +35,7 @@ class Writer(Protocol):
     entries: list[Body]
     read_only: bool
 
-    def append(self, body: Body) -> concurrent.futures.Future[None]: ...
+    def append(self, *bodies: Body) -> concurrent.futures.Future[None]: ...
 
     def defer(self, body: Body) -> None: ...
 
@@ -62,6 +63,7 @@ class Record:
         self.decisions: dict[str, Decision] = {}
         self.forgiven: set[str] = set()
         """Setbacks that failed the run. Resuming it gives them a new attempt."""
+        self.has_unsaved = False
         self.seconds_before = 0.0
         self.status_before: Body = {"status": "interrupted"}
         self._given: dict[str, Body] = {}
@@ -145,11 +147,18 @@ class Record:
             self._note(body)
             self.writer.defer(body)
 
-    async def commit(self, body: Body) -> None:
-        """Write `body`, and wait until it is safe."""
+    def postpone(self, body: Body) -> None:
+        """As `add`, for a result that must be safe before anything acts on it."""
+        self.add(self.timed(body))
+        self.has_unsaved = True
+
+    async def commit(self, *bodies: Body) -> None:
+        """Write `bodies`, and wait until they and all before them are safe."""
         if not self.writer.read_only:
-            self._note(body)
-            await asyncio.wrap_future(self.writer.append(self.timed(body)))
+            for body in bodies:
+                self._note(body)
+            self.has_unsaved = False
+            await asyncio.wrap_future(self.writer.append(*map(self.timed, bodies)))
 
     def timed(self, body: Body) -> Body:
         return body | {"active": round(self.seconds_before + time.monotonic() - self._opened, 3)}
@@ -228,8 +237,7 @@ def reading(entry: Body) -> Iterator[None]:
 def digest(value: Any, length: int = 16) -> str:
     import hashlib
 
-    text = json.dumps(value, sort_keys=True, default=str)
-    return hashlib.sha256(text.encode()).hexdigest()[:length]
+    return hashlib.sha256(_canonical(value).encode()).hexdigest()[:length]
 
 
 def diverged(key: str, field: str, before: Any, now: Any) -> RunDiverged:

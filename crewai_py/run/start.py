@@ -18,10 +18,7 @@ from crewai_py.errors import (
     RunNotFound,
     RunPaused,
 )
-from crewai_py.journal.base import Journal
-from crewai_py.journal.claims import arrival
 from crewai_py.journal.decisions import Pending
-from crewai_py.journal.reading import not_found
 from crewai_py.run.asking import paused
 from crewai_py.run.blocking import waiting_caller
 from crewai_py.run.context import running_step
@@ -47,9 +44,11 @@ async def as_recorded(launch: Launch) -> Launch:
     if not (journal or (outer and outer.scope.record)):
         return launch
     stored = stored_inputs(launch.inputs)
-    if not stored and run_id and isinstance(journal, Journal) and not launch.batch:
+    if not stored and run_id and launch.store and not launch.batch:
+        from crewai_py.journal.reading import not_found
+
         with contextlib.suppress(RunNotFound):
-            run = await journal.run_async(run_id)
+            run = await launch.store.run_async(run_id)
             stored = dict(run.inputs)
         if stored and run.owner != launch.owner:
             raise not_found(run_id)
@@ -185,7 +184,9 @@ async def _conduct(
 
 
 async def _claim(step: Step, launch: Launch) -> Record:
-    scope, journal = step.scope, launch.journal
+    from crewai_py.journal.claims import arrival
+
+    scope = step.scope
     kind = "crew" if step.kind == "kickoff" else step.kind
     header = {
         "type": "run",
@@ -197,14 +198,15 @@ async def _claim(step: Step, launch: Launch) -> Record:
         "nonce": scope.nonce,
         **launch.header,
     }
-    if isinstance(journal, Journal):
+    if journal := launch.store:
         first = [header, *launch.inherited]
         claim = journal._claim(scope.run_id, owner=scope.owner, first=first, reopen=kind == "batch")
         record = Record(await arrival(claim), journal)
     else:
-        assert isinstance(journal, Tape)
-        journal.append(header)
-        record = Record(journal, None, for_tests=True)
+        tape = launch.journal
+        assert isinstance(tape, Tape)
+        tape.append(header)
+        record = Record(tape, None, for_tests=True)
     step.rescope(record=record, nonce=record.header["nonce"])
     step.content["header"] = header
     step.replayed = record.writer.read_only and not record.rehearsal

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
 from crewai_py._frozen import changed, frozen
@@ -20,7 +20,8 @@ from crewai_py.errors import (
     rebuilt,
 )
 from crewai_py.journal.decisions import Pending
-from crewai_py.run.node import GROUPS, Node
+from crewai_py.run.guests import Guests
+from crewai_py.run.node import GROUPS, Node, watchers
 from crewai_py.run.record import Body, Record, reading
 from crewai_py.run.trail import Spend, fields_of, load_findings, store_findings
 from crewai_py.run.usage import Usage
@@ -62,16 +63,22 @@ class Step(Node):
     """What a model is told that no other entry of the journal holds."""
     _succeeded = _committed = False
 
-    async def gate(self, work: Callable[[Step], Awaitable[T]], keep: Keep[T] | None = None) -> T:
+    def gate(
+        self, work: Callable[[Step], Awaitable[T]], keep: Keep[T] | None = None
+    ) -> Coroutine[Any, Any, T]:
         """Do this step's work: unless the run has stopped, or the journal has its result.
 
         The work is counted against the limits and reported. Without `keep`, the step is only a
         scope: on a resume it runs again, and its children replay.
         """
-        if self.parent and self.parent.guests:
-            with self.parent.guests.visit(self):
-                return await self._pass(work, keep)
-        return await self._pass(work, keep)
+        guests = self.parent.guests if self.parent else None
+        return self._visit(guests, work, keep) if guests else self._pass(work, keep)
+
+    async def _visit(
+        self, guests: Guests, work: Callable[[Step], Awaitable[T]], keep: Keep[T] | None
+    ) -> T:
+        with guests.visit(self):
+            return await self._pass(work, keep)
 
     async def _pass(self, work: Callable[[Step], Awaitable[T]], keep: Keep[T] | None) -> T:
         if self.scope.sink:
@@ -83,6 +90,8 @@ class Step(Node):
             raise self._noted(self._restore(entry, _KEEP_ERROR))
         if record and keep and (entry := self._recall(record, keep)):
             return self._restore(entry, keep)
+        if record and self.kind != "tool":  # A tool's intent takes along all that is unsaved.
+            await self.save()
         if self.kind in _COUNTERS:
             await self._admit(_COUNTERS[self.kind])
         self.started = time.perf_counter()
@@ -207,8 +216,26 @@ class Step(Node):
             return result
         stored = keep.store(result)
         self._committed = True
-        await self.write(self._finished(stored))
+        if self._is_unobserved():
+            self.scope.record.postpone(self._finished(stored))
+        else:
+            await self.write(self._finished(stored))
         return keep.load(stored)
+
+    def _is_unobserved(self) -> bool:
+        """Whether only the engine's own code runs from here to the next `save` or `write`.
+
+        Then this result can share that transaction, and is still on disk before anything acts on
+        it: a reply goes with the intent of the tool that it calls, an answer with the run's end.
+        """
+        scope = self.scope
+        heard = scope.listeners or watchers.get() or any(step.guests for step in self.lineage())
+        return self.kind in ("llm_call", "task") and scope.alone and not heard
+
+    async def save(self) -> None:
+        """Before work or a function of the user's starts: wait until all results are safe."""
+        if self.scope.record and self.scope.record.has_unsaved:
+            await self.write()
 
     def _finished(self, stored: Any) -> Body:
         ending = {} if self.ending == "completed" else {"ending": self.ending, "error": self.error}
@@ -228,10 +255,10 @@ class Step(Node):
         self.ending, self.error = "failed", type(error).__name__
         return await self.commit(keep, result)
 
-    async def write(self, body: Body) -> None:
+    async def write(self, *bodies: Body) -> None:
         try:
             if self.scope.record:
-                await self.scope.record.commit(body)
+                await self.scope.record.commit(*bodies)
         except CrewError as error:
             raise self.end_run(error) from error.__cause__
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
-import dataclasses
 import threading
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any, Generic, Self, TypeVar
 
+from crewai_py._frozen import changed
 from crewai_py.errors import ConfigError, CrewError, RunCancelled, RunPaused
 from crewai_py.run.blocking import BlockingCall
 from crewai_py.run.events import Event
@@ -97,13 +97,16 @@ class _Channel(Generic[R]):
         self._lock = threading.Lock()
         self._writers: list[concurrent.futures.Future[None]] = []
         self._wake_reader: Callable[[], Any] = lambda: None
+        self._woken = False
         self._task: asyncio.Task[Any] | None = None
         self._run_id = ""
 
     def put(self, event: Event) -> None:
         self._run_id = event.run_id
-        self._events.append(dataclasses.replace(event, content=None) if event.content else event)
-        self._wake_reader()
+        self._events.append(changed(event, content=None) if event.content else event)
+        if not self._woken:  # Once for a burst: a wake-up costs more than a token does.
+            self._woken = True
+            self._wake_reader()
 
     async def room(self) -> None:
         with self._lock:
@@ -142,6 +145,7 @@ class _Channel(Generic[R]):
             await asyncio.wait([task])
 
     def _take(self) -> Generator[Event, None, None]:
+        self._woken = False
         while self._events:
             with self._lock:
                 event = self._events.popleft()

@@ -20,8 +20,9 @@ class Tape:
         if not self.read_only:
             self.entries.append(json.loads(json.dumps(body)))  # As a journal would, keep a copy.
 
-    def append(self, body: Body) -> concurrent.futures.Future[None]:
-        self.defer(body)
+    def append(self, *bodies: Body) -> concurrent.futures.Future[None]:
+        for body in bodies:
+            self.defer(body)
         done: concurrent.futures.Future[None] = concurrent.futures.Future()
         done.set_result(None)
         return done

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Iterator
-from fractions import Fraction
 from typing import Any
 
 from crewai_py.schema.document import Node, Pattern
@@ -46,6 +45,8 @@ def _size(holds: Callable[[Any, Any], bool], words: str, one: str, many: str) ->
 
 
 def _multiple_of(step: float, value: float) -> Iterator[str]:
+    from fractions import Fraction
+
     # Exact, and by the digits as written: 0.3 is a multiple of 0.1, though not in binary.
     a, b = (Fraction(repr(n)) if isinstance(n, float) else n for n in (value, step))
     if a % b:

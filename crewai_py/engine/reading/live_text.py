@@ -8,6 +8,8 @@ from __future__ import annotations
 import re
 from typing import Literal
 
+from crewai_py._lazy import regex
+
 Piece = tuple[Literal["token", "reasoning", "discard"], str]
 
 _DECORATION = " \t>#`*_-"
@@ -19,11 +21,11 @@ _TAGS = (
 _TAG = "|".join(map(re.escape, _TAGS))
 _LINE_KEYWORD = r"^[ \t>#`*_-]{0,12}(?:thought|action|final answer)[*_]{0,3}:"
 _MARKERS = {
-    "prose": re.compile(f"{_TAG}|{_LINE_KEYWORD}", re.IGNORECASE | re.MULTILINE),
-    "answer": re.compile(_TAG, re.IGNORECASE),
-    "thought": re.compile(r"[*_]{0,3}(?:action|final answer)[*_]{0,3}:", re.IGNORECASE),
-    "think": re.compile(r"</think(?:ing)?>", re.IGNORECASE),
-    "call": re.compile(r"(?!)"),
+    "prose": regex(f"{_TAG}|{_LINE_KEYWORD}", re.IGNORECASE | re.MULTILINE),
+    "answer": regex(_TAG, re.IGNORECASE),
+    "thought": regex(r"[*_]{0,3}(?:action|final answer)[*_]{0,3}:", re.IGNORECASE),
+    "think": regex(r"</think(?:ing)?>", re.IGNORECASE),
+    "call": regex(r"(?!)"),
 }
 _LONGEST_MARKER = 32
 
