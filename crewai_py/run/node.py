@@ -261,7 +261,9 @@ class Node:
     def remark(self, finding: object) -> None:
         """Add a finding, and tell the journal now: if the task fails, no other entry holds it."""
         self.trail.append(finding)
-        if self.scope.record and not self.replayed:
+        # A replayed call can still come to something new, such as a person's denial.
+        steps = (each for each in self.trail if isinstance(each, Node))
+        if self.scope.record and not (self.replayed and all(each.replayed for each in steps)):
             found = store_findings([finding])
             self.scope.record.add({"type": "remark", "step": self.key, "found": found})
 
