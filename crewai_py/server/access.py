@@ -1,16 +1,17 @@
-"""Who a caller is, and how often it may call."""
+"""Who a caller is, and how much it may use."""
 
 from __future__ import annotations
 
 import base64
+import contextlib
 import hashlib
 import hmac
 import json
 import math
 import re
 import time
-from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from crewai_py._checks import as_list, expect
@@ -76,6 +77,20 @@ def _object_in(part: str) -> Any:
 
 def _is_time(value: Any) -> bool:
     return type(value) is int or (type(value) is float and math.isfinite(value))
+
+
+class InUse(Counter[str | None]):
+    """How many of something each owner has just now."""
+
+    @contextlib.contextmanager
+    def counting(self, owner: str | None) -> Iterator[None]:
+        self[owner] += 1
+        try:
+            yield
+        finally:
+            self[owner] -= 1
+            if not self[owner]:
+                del self[owner]
 
 
 class Allowance:

@@ -40,8 +40,8 @@ class Attempt:
         self._news = asyncio.Event()
         self._token = CancelToken()
 
-    async def run(self, catalog: Catalog, listeners: Sequence[OnEvent]) -> None:
-        """Raises `RunBusy` if the session was lost meanwhile, and `JournalError`."""
+    async def run(self, catalog: Catalog, listeners: Sequence[OnEvent]) -> str:
+        """Gives the session's new status. Raises `RunBusy` if it was lost, and `JournalError`."""
         id, epoch = self._order.id, self._epoch
         work = asyncio.create_task(self._ending(catalog, listeners))
         work.add_done_callback(lambda _: self._news.set())
@@ -52,6 +52,7 @@ class Attempt:
                     break
                 await self._copy_frames()
             await self._ledger.write(sessions.leave, id, epoch, list(self._frames), work.result())
+            return str(work.result()["status"])
         finally:
             self.stop()
             await asyncio.wait([work])

@@ -18,6 +18,7 @@ from crewai_py.run.limits import Limits
 from crewai_py.server.ledger import Json, Refused
 from crewai_py.server.schemas import FLAT
 from crewai_py.task import Task
+from crewai_py.tools.base import loose_name
 from crewai_py.tools.builtin.json_tool import JSONTool
 from crewai_py.tools.builtin.text import RegexTool
 
@@ -36,7 +37,9 @@ def definition_of(body: Json) -> tuple[Json, Keys]:
     given = {name: value for name, value in body.items() if value}
     agents, tasks = _listed(given) if "agents" in given or "tasks" in given else _flat(given)
     roles = [agent["role"] for agent in agents]
-    if twins := [role for role in roles if roles.count(role) > 1]:
+    process = given.get("crew_process", "sequential").replace("-", "_")
+    names = [loose_name(role) if process == "hierarchical" else role for role in roles]
+    if twins := [role for role, name in zip(roles, names, strict=True) if names.count(name) > 1]:
         raise Refused(f"Two agents have the role {twins[0]!r}. Tasks name them by it.")
     for index, task in enumerate(tasks):
         if "agent_role" not in task and roles[1:]:
@@ -48,7 +51,6 @@ def definition_of(body: Json) -> tuple[Json, Keys]:
         agent.setdefault("max_iterations", given.get("max_iterations", 25))
         if (key := agent.pop("api_key", "").strip()) and "model" in agent:
             keys[agent["role"]] = key
-    process = given.get("crew_process", "sequential").replace("-", "_")
     return {"agents": agents, "tasks": tasks, "process": process}, keys
 
 

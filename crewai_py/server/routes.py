@@ -177,9 +177,8 @@ async def cancel_session(call: Call, id: str) -> Reply:
 async def decide(call: Call, id: str, pending_id: str) -> Reply:
     """Answer one of a session's `pending` requests. The run then goes on by itself."""
     decision, service = Decision(**call.body, by=call.owner or ""), call.worker.service
-    record, crew = await service.ledger.write(views.decide, call.owner, id, pending_id, decision)
-    if service.catalog.can_run(crew):
-        await call.worker.resume(record, call.owner)
+    record, about = await service.ledger.write(views.decide, call.owner, id, pending_id, decision)
+    await call.worker.resume(record, about)
     return await call.session(id)
 
 
@@ -191,7 +190,7 @@ async def stream(call: Call, id: str) -> Reply | EventStream:
     if seen >= head.length and sessions.has_ended(head):
         return Reply(status=204)  # Only this stops a browser from connecting again.
     after = min(max(seen, sessions.FIRST_FRAME - 1), head.length)
-    return EventStream(call.worker.streams.follow(head.run_id, id, after))
+    return EventStream(call.worker.streams.open(call.owner, id, (head.run_id, after)))
 
 
 def _number(text: str, name: str, *, least: int, most: int = 2**53) -> int:

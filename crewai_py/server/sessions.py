@@ -235,7 +235,7 @@ def _end(store: Store, head: Head, status: str, error: str = "", **payload: obje
         told = {"event": event, "session_id": about["session_id"], "status": status}
         told |= {"error": error} if error else {}
         told |= {"result": payload["result"]} if "result" in payload else {}
-        webhooks.post(store, f"{about['run_id']}-{head.length}", about, told)
+        webhooks.post(store, about, told, head.length)
 
 
 def delete(store: Store, owner: str | None, session_id: str) -> None:
@@ -251,7 +251,7 @@ def delete(store: Store, owner: str | None, session_id: str) -> None:
 
 
 def expire(store: Store, ids: list[str], moment: float) -> None:
-    """Erase those of these records, of any kind, that have had no use since `moment`."""
+    """Erase those of these sessions and keys that have had no use since `moment`."""
     heads = [head for id in ids if (head := store.head(id)) and is_stale(head, moment)]
     groups = [_with_run(store, head) if head.kind == "session" else [head] for head in heads]
     free = [group for group in groups if not any(is_held(store, each) for each in group)]
@@ -259,12 +259,14 @@ def expire(store: Store, ids: list[str], moment: float) -> None:
 
 
 def is_stale(head: Head, moment: float) -> bool:
-    return head.updated_at < moment and head.status not in (RUNNING, PAUSED, webhooks.DUE)
+    return head.updated_at < moment and head.kind != "webhook" and has_ended(head)
 
 
 def _with_run(store: Store, head: Head) -> list[Head]:
-    run = store.head(entry(store, head, 1)["run_id"])
-    return [head, run] if run else [head]
+    """And with its webhooks, which quote its result."""
+    about = entry(store, head, 1)
+    hooks = webhooks.of_run(store, about["run_id"]) if about["webhook_url"] else []
+    return [each for each in (head, store.head(about["run_id"]), *hooks) if each]
 
 
 def _stored(frame: Json) -> Json:

@@ -11,9 +11,11 @@ from crewai_py.errors import JournalError
 from crewai_py.journal.store import Store
 from crewai_py.net import ServerEvent
 from crewai_py.server import views
-from crewai_py.server.ledger import Json, Ledger
+from crewai_py.server.access import InUse
+from crewai_py.server.ledger import Json, Ledger, Refused
 
 _POLL_SECONDS = 0.2
+_MAX_PER_OWNER = 2000  # Half the connections of our host.
 
 Place = tuple[str, int]
 """A session's record, and the number of the last entry that a stream has sent."""
@@ -26,18 +28,27 @@ class Streams:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._waiting: dict[Place, set[asyncio.Future[News]]] = {}
+        self._open = InUse()
         self._stirred: set[str] = set()
         self._stir = asyncio.Event()
         self._closed = False
 
-    async def follow(self, id: str, session_id: str, after: int) -> AsyncIterator[ServerEvent]:
-        ended = False
-        while not (ended or self._closed):
-            frames, ended = await self._next((id, after))
-            for frame in frames:
-                after += 1
-                data = json.dumps(frame | {"session_id": session_id}, separators=(",", ":"))
-                yield ServerEvent("message", data, str(after))
+    def open(self, owner: str | None, session_id: str, place: Place) -> AsyncIterator[ServerEvent]:
+        if self._open[owner] >= _MAX_PER_OWNER:
+            raise Refused(f"You have {_MAX_PER_OWNER} streams open. Close some.", status=429)
+        return self._follow(owner, session_id, place)
+
+    async def _follow(
+        self, owner: str | None, session_id: str, place: Place
+    ) -> AsyncIterator[ServerEvent]:
+        (id, after), ended = place, False
+        with self._open.counting(owner):
+            while not (ended or self._closed):
+                frames, ended = await self._next((id, after))
+                for frame in frames:
+                    after += 1
+                    data = json.dumps(frame | {"session_id": session_id}, separators=(",", ":"))
+                    yield ServerEvent("message", data, str(after))
 
     def stir(self, id: str) -> None:
         """Look at this session now, without waiting for the next poll."""

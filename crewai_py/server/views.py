@@ -63,8 +63,8 @@ def frames(store: Store, id: str, after: int) -> tuple[list[Json], bool]:
 
 def decide(
     store: Store, owner: str | None, session_id: str, id: str, decision: Decision
-) -> tuple[str, str]:
-    """Store the decision in the session's run. Gives the session's record and its crew."""
+) -> tuple[str, Json]:
+    """Store the decision in the session's run. Gives the session's record, and its first entry."""
     head = sessions.find(store, owner, session_id)
     about = entry(store, head, 1)
     run = store.head(about["run_id"])
@@ -76,7 +76,7 @@ def decide(
         writing.decide(store, run, id, decision)
     except ConfigError as error:
         raise Refused(str(error), status=409 if late else 400) from None
-    return head.run_id, about["crew"]
+    return head.run_id, about
 
 
 def pending(request: Pending) -> Json:

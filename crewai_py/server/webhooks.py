@@ -24,10 +24,16 @@ _WAITS = (0, 1, 5, 30, 120, 600, 3600, 6 * 3600)
 _TIMEOUT = 10
 
 
-def post(store: Store, delivery: str, about: Json, told: Json) -> None:
+def post(store: Store, about: Json, told: Json, frame: int) -> None:
+    delivery = f"{about['run_id']}-{frame}"
     to = {"url": about["webhook_url"], "owner": about["owner"]}
     message = {"type": "webhook", **to, "body": told | {"delivery_id": delivery}}
-    add(store, create(store, f"webhook-{delivery}", "webhook", DUE), message)
+    alias = f"webhooks-{about['run_id']}"
+    add(store, create(store, f"webhook-{delivery}", "webhook", DUE, alias=alias), message)
+
+
+def of_run(store: Store, run_id: str) -> list[Head]:
+    return store.heads({"batch": f"webhooks-{run_id}"}, None, None)
 
 
 def is_due(store: Store, head: Head) -> bool:

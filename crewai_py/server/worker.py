@@ -7,8 +7,7 @@ import contextlib
 import contextvars
 import time
 import weakref
-from collections import Counter
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +16,7 @@ from crewai_py.journal.store import Head, Store
 from crewai_py.net.host_exchange import log
 from crewai_py.run.launch import OnEvent
 from crewai_py.server import sessions, webhooks
+from crewai_py.server.access import InUse
 from crewai_py.server.attempt import Attempt
 from crewai_py.server.catalog import Catalog
 from crewai_py.server.defined import Keys
@@ -51,7 +51,7 @@ class Worker:
         self.service, self._ledger = service, service.ledger
         self.streams = Streams(service.ledger)
         self._closing = False
-        self._running: Counter[str | None] = Counter()
+        self._running = InUse()
         self._attempts: dict[str, Attempt] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._delivering: set[str] = set()
@@ -62,19 +62,20 @@ class Worker:
         if service.keep_seconds:
             self._chores.append(self._spawn(self._keep_expiring(service.keep_seconds)))
 
-    # What requests ask for. Each goes on if its caller leaves, so nothing is left half done.
+    # What requests ask for
 
     async def start(self, about: Json, request: Json, key: str, keys: Keys) -> Json | None:
         """Accept a session and run it; or for a repeated key, give the answer to the repeat."""
         answer: asyncio.Future[Json | Order | Exception] = asyncio.Future()
-        self._spawn(self._start(about, request, key, keys, answer))
+        self._spawn(self._start(about, request, key, keys, answer))  # Even if the caller leaves.
         if isinstance(outcome := await asyncio.shield(answer), Exception):
             raise outcome
         return None if isinstance(outcome, Order) else outcome
 
-    async def resume(self, id: str, owner: str | None) -> None:
-        """Go on with a paused session, if it can. If this worker is full, any other may."""
-        await asyncio.shield(self._spawn(self._resume(id, owner)))
+    async def resume(self, id: str, about: Json) -> None:
+        """Go on with a paused session, if it can. If this worker cannot, any other may."""
+        if await self._ledger.write(sessions.wake, id):
+            self._spawn(self._take(id, about))
 
     def cancelled(self, id: str) -> None:
         if attempt := self._attempts.get(id):
@@ -95,7 +96,7 @@ class Worker:
                     if self._closing:
                         raise Refused("This server is shutting down. Try again.", status=503)
                     busy = self._why_busy(about["owner"])
-                    stack.enter_context(self._place(about["owner"]))
+                    stack.enter_context(self._running.counting(about["owner"]))
                     admit = sessions.admit, about, request, key, epoch, busy
                     outcome: Json | Order | Exception = await self._ledger.write(*admit)
             except Exception as error:
@@ -104,17 +105,11 @@ class Worker:
             if isinstance(outcome, Order):
                 await self._attend(outcome, epoch, keys)
 
-    async def _resume(self, id: str, owner: str | None) -> None:
-        if await self._ledger.write(sessions.wake, id):
-            self._pick_up(id, owner)
-
-    def _pick_up(self, id: str, owner: str | None) -> None:
-        self._spawn(self._take(id, owner))
-
-    async def _take(self, id: str, owner: str | None) -> None:
-        if self._closing or self._why_busy(owner):
+    async def _take(self, id: str, about: Json) -> None:
+        owner, known = about["owner"], self.service.catalog.can_run(about["crew"])
+        if not known or self._closing or id in self._attempts or self._why_busy(owner):
             return
-        with self._place(owner), self._ledger.epoch() as epoch:
+        with self._running.counting(owner), self._ledger.epoch() as epoch:
             if order := await self._ledger.write(sessions.take, id, epoch):
                 await self._attend(order, epoch, {})
 
@@ -122,11 +117,13 @@ class Worker:
         attempt = Attempt(self._ledger, order, epoch, keys, self.streams.stir)
         self._attempts[order.id] = attempt
         try:
-            await attempt.run(self.service.catalog, self.service.listeners)
+            status = await attempt.run(self.service.catalog, self.service.listeners)
         finally:
-            if self._attempts.get(order.id) is attempt:
+            if self._attempts.get(order.id) is attempt:  # Else its id was deleted, and used again.
                 del self._attempts[order.id]
             self.streams.stir(order.id)
+        if status == "paused":  # A decision may have come while other work was finishing.
+            self._spawn(self.resume(order.id, order.about))
         if order.about["webhook_url"]:
             self._hurry.set()
 
@@ -136,14 +133,6 @@ class Worker:
         if self._running.total() >= self.service.max_running:
             return "The server is busy with other crews. Try again soon."
         return ""
-
-    @contextlib.contextmanager
-    def _place(self, owner: str | None) -> Iterator[None]:
-        self._running[owner] += 1
-        try:
-            yield
-        finally:
-            self._running -= Counter([owner])  # Which also forgets an owner at zero.
 
     # Finding work that nobody is doing: after a restart, a sibling's death or a decision
 
@@ -160,7 +149,7 @@ class Worker:
             await self._ledger.write(sessions.wake, head.run_id)
         for head, about in await self._next(sessions.RUNNING, lambda *at: not is_held(*at)):
             if self.service.catalog.can_run(about["crew"]):
-                self._pick_up(head.run_id, about["owner"])
+                self._spawn(self._take(head.run_id, about))
             elif time.time() > head.updated_at + _ORPHAN_SECONDS:
                 reason = f"No worker has a crew named {about['crew']!r} any more."
                 await self._ledger.write(sessions.abandon, head.run_id, reason)
@@ -182,7 +171,7 @@ class Worker:
             return found, heads[-1].position if len(heads) == _SWEPT_AT_ONCE else None
 
         found, self._cursors[status] = await self._ledger.read(look, self._cursors.get(status))
-        if self._cursors[status]:
+        if found and self._cursors[status]:
             self._hurry.set()
         return found
 

@@ -5,7 +5,7 @@ import pytest
 
 from crewai_py import ConfigError
 from crewai_py.server import create_app
-from tests.server.support import FLAT, Client, Held, jwt, refunds
+from tests.server.support import FLAT, Client, Held, jwt, refunds, until
 
 ROUTES = [
     ("GET", "sessions/s", None),
@@ -106,3 +106,14 @@ def test_a_busy_answer_leaves_no_session_and_frees_the_key(serve):
     for id in ids:
         ann.until(id)
     assert ann.kickoff(third, idempotency_key="k") == "third"
+
+
+def test_a_tenant_has_only_so_many_streams_open(serve, monkeypatch):
+    monkeypatch.setattr("crewai_py.server.streams._MAX_PER_OWNER", 1)
+    ann = serve(llm=Held(), requests_per_minute=None)
+    path = f"stream/{ann.kickoff()}"
+    with ann.open("GET", path) as response:
+        response.readline()
+        assert ann.call("HEAD", path).status == 429
+        assert ann.bob.call("HEAD", f"stream/{ann.bob.kickoff()}").status == 200
+    until(lambda: ann.call("HEAD", path).status == 200)

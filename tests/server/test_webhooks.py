@@ -3,6 +3,7 @@ import time
 
 import pytest
 
+from crewai_py import RunNotFound
 from crewai_py.net import AddressGuard
 from tests.server.support import FLAT, Held, refunds, until
 from tests.support import server
@@ -68,3 +69,14 @@ def test_the_guard_is_asked_again_at_delivery(serving, serve, caplog):
         assert serve(webhook_secret="x").until(id)["status"] == "completed"
         until(lambda: "loopback address" in caplog.text)
     assert receiver.connections == 0
+
+
+def test_erasing_a_session_erases_what_its_webhook_quotes(serve, journal):
+    client = serve(**HOOKS)
+    with server.serve(Response()) as receiver:
+        id = client.kickoff(FLAT | {"webhook_url": receiver.url})
+        record = f"webhook-{until(lambda: receiver.requests)[0].json['delivery_id']}"
+    assert "Count the lamps" in journal.export(record)
+    until(lambda: client.call("DELETE", f"sessions/{id}").status == 204)
+    with pytest.raises(RunNotFound):
+        journal.export(record)

@@ -249,7 +249,7 @@ const ASKING = {
 function decision(session, request) {
   const [title, yes, no] = ASKING[request.kind](request);
   const answer = yes === "Answer" && field("Your answer", request.schema);
-  const feedback = request.kind !== "question" && field("Feedback for the agent", { type: "string" });
+  const feedback = request.kind !== "question" && field("If not, tell the agent why", { type: "string" });
   const approve = make("button", "primary approve", yes);
   const card = make(
     "form",
@@ -290,7 +290,8 @@ function showStep(steps, { type, payload = {}, error }) {
   const row = make(
     "li",
     `${STATES[end] ?? end} ${inner ? "inner" : ""}`,
-    make(inner ? "span" : "strong", "", what ? `${what} ${payload.name}` : payload.name),
+    make(inner ? "span" : "strong", "", what ?? payload.name),
+    make("span", "quiet", what && payload.name),
     make("span", error ? "problem" : "quiet", error || (kind === "task" && payload.agent)),
     make("span", "quiet", payload.duration && `${payload.duration.toFixed(2)} s`),
   );
