@@ -179,6 +179,8 @@ def test_a_pause_then_a_decision_then_the_rest(journal, recorded):
         assert "Answer Settled." in page["outcome"]
         assert "approval denied" in page["approvals"]
         assert "Ada Too much." in page["approvals"]
+        assert "1 problem on the way" in page["outcome"]
+        assert "Too much." in page.cards("tool refund refused")[0]
 
 
 def test_a_resumed_run_keeps_its_first_failure_and_its_result_points_to_the_journal(recorded):

@@ -1,7 +1,8 @@
 """A run as one HTML file.
 
 A result or a journal is read into a tree of spans (`results`, `entries`), which is tidied and
-searched for the cause of a failure (`outline`), and then drawn (`page`, `timeline`, `steps`).
+searched for the cause of a failure (`outline`), and then drawn (`page`, `timeline`,
+`tables`, `steps`).
 """
 
 from __future__ import annotations

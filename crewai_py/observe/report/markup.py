@@ -19,7 +19,8 @@ T = TypeVar("T")
 MAX_TEXT = 100_000
 
 _KINDS = {"kickoff": "crew", "llm_call": "model"}
-_TONES = dict.fromkeys(TROUBLE, "bad") | dict.fromkeys(("completed", "approved"), "good")
+_TONES = dict.fromkeys((*TROUBLE, "denied"), "bad")
+_TONES |= dict.fromkeys(("completed", "approved"), "good")
 _TONES |= dict.fromkeys(("paused", "running", "interrupted", "cancelled"), "wait")
 
 

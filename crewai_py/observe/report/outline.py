@@ -10,7 +10,7 @@ from crewai_py.llm.messages import ToolCall
 from crewai_py.run.outputs import ToolTrace
 from crewai_py.run.spans import Span
 
-TROUBLE = ("failed", "refused", "rejected", "denied", "unusable", "in doubt")
+TROUBLE = ("failed", "refused", "rejected", "unusable", "in doubt")
 
 _STOPS = ("SiblingFailed", "RunCancelled", "CancelledError")
 _UNUSABLE = {

@@ -5,11 +5,9 @@ from __future__ import annotations
 import base64
 import hashlib
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
-from crewai_py.facts import Fact
 from crewai_py.observe.report.markup import (
     Index,
     badge,
@@ -21,9 +19,10 @@ from crewai_py.observe.report.markup import (
     table,
     title,
 )
-from crewai_py.observe.report.outline import TROUBLE, Run, cause_of, tidy
+from crewai_py.observe.report.outline import Run, cause_of, tidy
 from crewai_py.observe.report.steps import Cards, asked, failure_of
 from crewai_py.observe.report.style import STYLE
+from crewai_py.observe.report.tables import approval_rows, fact_rows, problem_rows, token_table
 from crewai_py.observe.report.timeline import Timeline
 from crewai_py.run.spans import Span
 from crewai_py.run.trail import Spend
@@ -45,14 +44,14 @@ def page(run: Run) -> str:
     root = run.root
     tidy(root)
     index, cause = Index(root), cause_of(root)
-    problems = list(_problems(index))
+    problems = list(problem_rows(index))
     all_on_top = root.status == "completed" and len(problems) <= _ON_FIRST_SCREEN
     sections = {
         "Timeline": Timeline(root, index, cause).html() if root.children else "",
         "Problems": "" if all_on_top else table(("Step", "What happened"), problems),
-        "Approvals": table(("Step", "Request", "By", "Feedback"), _approvals(index)),
-        "Facts": table(("Step", "Claim", "Source"), _facts(index)),
-        "Tokens": _tokens(index),
+        "Approvals": table(("Step", "Request", "By", "Feedback"), approval_rows(index)),
+        "Facts": table(("Step", "Claim", "Source"), fact_rows(index)),
+        "Tokens": token_table(index),
         "Inputs": _fields(root.content.get("inputs", {}).items()),
         "Steps": Cards(index, cause).html(),
     }
@@ -145,61 +144,3 @@ def _way_to(span: Span, index: Index) -> str:
 
 def _date(time: float) -> str:
     return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S} UTC"
-
-
-def _problems(index: Index) -> Iterator[list[str]]:
-    for span in index.number:
-        error = span.content.get("error")
-        passed_up = any(
-            c.status in TROUBLE and c.content.get("error") == error for c in span.children
-        )
-        if span in index.parent and span.status in TROUBLE and not passed_up:
-            yield [index.mention(span), line(failure_of(span), 400)]
-        for failure in span.content.get("earlier", ()):
-            if not any(failure in child.content.get("earlier", ()) for child in span.children):
-                yield [index.mention(span), f"<i>Earlier attempt:</i> {line(failure, 400)}"]
-        for warning in (item for item in span.found if isinstance(item, str)):
-            yield [index.mention(span), f"<i>Warning:</i> {line(warning, 1000)}"]
-
-
-def _approvals(index: Index) -> Iterator[list[str]]:
-    for span in index.steps:
-        if span.kind == "decision":
-            request, decision = span.content.get("request"), span.content.get("decision")
-            about = " ".join(line(value) for _, value in asked(request) if value) if request else ""
-            said = [line(decision.by), line(decision.feedback)] if decision else ["", ""]
-            yield [index.mention(span), about, *said]
-
-
-def _facts(index: Index) -> Iterator[list[str]]:
-    seen = set()
-    for span, fact in index.found(Fact):
-        if (identity := (fact.payload_hash, fact.claim)) not in seen:
-            seen.add(identity)
-            source = f"{fact.source_org} {fact.source_url}"
-            yield [index.mention(span), line(fact.claim, 1000), line(source, 1000)]
-
-
-def _tokens(index: Index) -> str:
-    totals: dict[tuple[str, str], Usage] = defaultdict(Usage)
-    for span, spend in index.found(Spend):
-        totals[line(spend.agent), line(span.name) if span.kind == "llm_call" else ""] += spend.usage
-    if len(totals) > 1:
-        totals["<b>All</b>", ""] = sum(totals.values(), Usage())
-    columns = {
-        "Replies": "successful_requests",
-        "Prompt": "prompt_tokens",
-        "Cached": "cached_prompt_tokens",
-        "Completion": "completion_tokens",
-        "Reasoning": "reasoning_tokens",
-        "Total": "total_tokens",
-        "Cost": "cost",
-    }
-    used = {
-        k: name for k, name in columns.items() if any(getattr(u, name) for u in totals.values())
-    }
-    rows = (
-        [*who, *(f"{getattr(usage, name):,.{4 * (name == 'cost')}f}" for name in used.values())]
-        for who, usage in totals.items()
-    )
-    return table(("Agent", "Model", *used), rows, "figures")

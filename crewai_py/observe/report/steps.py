@@ -26,6 +26,7 @@ from crewai_py.run.spans import Span
 Field = tuple[str, object]
 
 _QUIET = ({"purpose": "task"}, {"finish_reason": "stop"}, {"finish_reason": "tool_calls"})
+_UNSHOWN = ("passed", "approved", "by", "call_id")
 
 
 class Cards:
@@ -74,7 +75,7 @@ def _details(span: Span) -> str:
     attrs = [
         f"{name.replace('_', ' ')}: {value}"
         for name, value in span.attrs.items()
-        if {name: value} not in _QUIET and name not in ("passed", "approved", "by")
+        if {name: value} not in _QUIET and name not in _UNSHOWN
     ]
     took = seconds(span.duration) if span.start is not None else ""
     used = f"{count:,} tokens" if (count := tokens([span])) else ""
