@@ -11,9 +11,9 @@ from crewai_py.integrations.agentfield.context import ExecutionContext, current
 from crewai_py.integrations.agentfield.functions import FunctionOffer
 from crewai_py.integrations.agentfield.plane import AgentFieldError, ControlPlane, log
 from crewai_py.integrations.agentfield.wire import Json, now, packed
-from crewai_py.mcp.server.results import explanation
 from crewai_py.net.asgi import HttpError
 from crewai_py.offers.base import Answer, Offer
+from crewai_py.offers.failures import explanation
 from crewai_py.run.cancel import CancelToken
 from crewai_py.run.launch import Inputs, RunOptions
 

@@ -27,10 +27,11 @@ from crewai_py.mcp.server import forms
 from crewai_py.mcp.server.callers import Caller, Switchboard
 from crewai_py.mcp.server.offers import RESUME
 from crewai_py.mcp.server.progress import ProgressReporter
-from crewai_py.mcp.server.results import Json, explanation, failure, success
+from crewai_py.mcp.server.results import Json, failure, success
 from crewai_py.net.host_exchange import log
 from crewai_py.net.jsonrpc import INVALID_PARAMS, RPCError
 from crewai_py.offers.base import Offer
+from crewai_py.offers.failures import explanation
 from crewai_py.run.launch import Inputs, RunOptions, as_listeners, loaded_inputs
 
 META_RUN = "crewai-py/runId"

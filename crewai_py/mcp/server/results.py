@@ -4,24 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from crewai_py import errors
 from crewai_py.engine.toolbox import listed
 from crewai_py.llm.images import Image
 from crewai_py.offers.base import Answer
 from crewai_py.schema import Shape
 
 Json = dict[str, Any]
-
-# Their messages are about the caller's own run. Others may name the server's paths and hosts.
-_FOR_THE_CALLER = (
-    errors.StopRun,
-    errors.LimitExceeded,
-    errors.GuardrailError,
-    errors.OutputError,
-    errors.RunBusy,
-    errors.RunCancelled,
-    errors.RunNotFound,
-)
 
 
 def output_schema(shape: Shape) -> Json:
@@ -52,16 +40,6 @@ def success(answer: Answer, shape: Shape | None) -> Json:
 
 def failure(text: str) -> Json:
     return {"content": [_text(text)], "isError": True}
-
-
-def explanation(error: BaseException, *, in_full: bool) -> str:
-    if isinstance(error, errors.ToolError):
-        return str(error)
-    kind = type(error).__name__
-    if in_full or isinstance(error, _FOR_THE_CALLER):
-        return f"The run failed with {kind}: {error}"
-    reason = f" ({error.reason})" if isinstance(error, errors.ModelError) else ""
-    return f"The run failed with {kind}{reason}. The server's log has the cause."
 
 
 def _is_object(shape: Shape) -> bool:
