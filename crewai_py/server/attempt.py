@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from crewai_py._trace_context import continue_trace
 from crewai_py.errors import JournalError, ModelError, RunBusy, RunCancelled, RunPaused
 from crewai_py.llm.keys import scrub
-from crewai_py.mcp.server.results import explanation
 from crewai_py.net.host_exchange import log
 from crewai_py.offers.base import Offer
+from crewai_py.offers.failures import explanation
 from crewai_py.run.cancel import CancelToken
 from crewai_py.run.events import Event
 from crewai_py.run.launch import OnEvent, RunOptions

@@ -12,7 +12,7 @@ from crewai_py._text import excerpt
 from crewai_py.journal.decisions import Decision
 from crewai_py.net.asgi import EventStream, Reply, Request
 from crewai_py.net.client import USER_AGENT
-from crewai_py.server import sessions, views
+from crewai_py.server import erasing, sessions, views
 from crewai_py.server.defined import Keys, definition_of
 from crewai_py.server.frames import timestamp
 from crewai_py.server.ledger import Json, Refused
@@ -157,7 +157,7 @@ async def get_session(call: Call, id: str) -> Reply:
 @_route("DELETE", "/sessions/{id}", {204: "", **_NO_SESSION, 409: "It has not ended."})
 async def delete_session(call: Call, id: str) -> Reply:
     """Erase a session that has ended, and its run."""
-    await call.worker.service.ledger.run("erase", sessions.delete, call.owner, id)
+    await call.worker.service.ledger.run("erase", erasing.delete, call.owner, id)
     return Reply(status=204)
 
 

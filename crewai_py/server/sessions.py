@@ -21,12 +21,11 @@ from crewai_py.journal.store import Head, Store
 from crewai_py.run.record import digest
 from crewai_py.server import webhooks
 from crewai_py.server.frames import frame
-from crewai_py.server.ledger import Json, Refused, add, create, entry, held, hold, is_held
+from crewai_py.server.ledger import Json, Refused, add, entry, held, hold, is_held
 
 STATUSES = ("running", "paused", "completed", "failed", "cancelled")
 RUNNING, PAUSED = "session running", "session paused"
 FIRST_FRAME = 3
-KEY_SECONDS = 24 * 3600
 
 _MAX_CRASHES = 10
 
@@ -56,7 +55,7 @@ def has_ended(head: Head) -> bool:
 
 def uses_of(store: Store, owner: str | None, session_id: str, limit: int | None) -> list[Head]:
     """An id may be used again once its session has ended. The newest comes first."""
-    return store.heads({"batch": _alias(owner, session_id)}, None, limit)
+    return store.heads({"batch": alias(owner, session_id)}, None, limit)
 
 
 def find(store: Store, owner: str | None, session_id: str) -> Head:
@@ -66,62 +65,8 @@ def find(store: Store, owner: str | None, session_id: str) -> Head:
     raise Refused("There is no such session.", status=404, session_id=session_id)
 
 
-def _alias(owner: str | None, session_id: str) -> str:
+def alias(owner: str | None, session_id: str) -> str:
     return f"session-{digest([owner, session_id], 40)}"
-
-
-# Starting
-
-
-def admit(
-    store: Store, about: Json, request: Json, key: str, epoch: int, busy: str
-) -> Json | Order:
-    """Reserve the key and the session's id together, or neither. For a repeat, gives its answer."""
-    owner, fingerprint = about["owner"], digest([about["crew"], request], 32)
-    key_id = f"key-{digest([owner, key], 40)}"
-    key_head = store.head(key_id) if key else None
-    if key_head and (answer := _repeat(store, key_head, fingerprint)):
-        return answer
-    id = _free_id(store, owner, about["session_id"])
-    if busy:
-        raise Refused(busy, status=429)
-    head = create(store, id, "session", RUNNING, shelf(owner), _alias(owner, about["session_id"]))
-    hold(store, head, epoch)
-    bodies = [{"type": "session", **about}, {"type": "request", "request": request}]
-    add(store, head, *bodies, _stored(frame("crew.kickoff.started", source=about["crew"])))
-    if key:
-        use = {"type": "key", "session": id, "run_id": about["run_id"], "request": fingerprint}
-        add(store, key_head or create(store, key_id, "key", "key"), use)
-    return Order(id, about, request)
-
-
-def _repeat(store: Store, key: Head, fingerprint: str) -> Json | None:
-    use = entry(store, key, key.length)
-    head = store.head(use["session"]) if time.time() < use["time"] + KEY_SECONDS else None
-    if head is None or (about := entry(store, head, 1))["run_id"] != use["run_id"]:
-        return None  # The key has expired, or its session was deleted.
-    session_id = about["session_id"]
-    if use["request"] != fingerprint:
-        message = "This Idempotency-Key was used for another request. Give each its own."
-        raise Refused(message, status=422, session_id=session_id)
-    if not has_ended(head):
-        message = "The request with this Idempotency-Key is still running."
-        raise Refused(message, status=409, session_id=session_id)
-    message = "This request has been run before."
-    replay = {"session_id": session_id, "status": status_of(head), "idempotent_replay": True}
-    return {"message": message, **replay}
-
-
-def _free_id(store: Store, owner: str | None, session_id: str) -> str:
-    """Uses are numbered, so that rivals reach for the same record and only one can make it."""
-    latest = uses_of(store, owner, session_id, 1)
-    number = int(latest[0].run_id.rpartition("-")[2]) if latest else 1
-    while head := store.head(id := f"{_alias(owner, session_id)}-{number}"):
-        if not has_ended(head):
-            message = "A session with this id is still running."
-            raise Refused(message, status=409, session_id=session_id)
-        number += 1
-    return id
 
 
 # A worker's steps
@@ -138,7 +83,7 @@ def take(store: Store, id: str, epoch: int) -> Order | None:
         _end(store, head, "failed", error=reason)
         return None
     request = entry(store, head, 2)["request"]
-    resumed = _stored(frame("crew.kickoff.resumed")) | {"spent": {"crashes": int(head.epoch > 0)}}
+    resumed = stored(frame("crew.kickoff.resumed")) | {"spent": {"crashes": int(head.epoch > 0)}}
     hold(store, head, epoch)
     add(store, head, resumed)
     return Order(id, about, request)
@@ -159,14 +104,14 @@ def note(store: Store, id: str, epoch: int, frames: list[Json]) -> None:
     """With no frames, it only checks that the session is still this worker's."""
     head = held(store, id, epoch)
     if frames:
-        add(store, head, *map(_stored, frames))
+        add(store, head, *map(stored, frames))
 
 
 def leave(store: Store, id: str, epoch: int, frames: list[Json], ending: Json) -> None:
     """Let go of a session. With the status "running", it is for another worker to go on with."""
     head = held(store, id, epoch)
     head.epoch = 0
-    add(store, head, *map(_stored, frames))
+    add(store, head, *map(stored, frames))
     if ending["status"] != "running":
         _end(store, head, **ending)
 
@@ -230,7 +175,7 @@ def _end(store: Store, head: Head, status: str, error: str = "", **payload: obje
     payload = {"status": status, **payload}
     head.status, head.epoch, head.outcome = f"session {status}", 0, head.length + 1
     last = frame(f"crew.{event}", source=about["crew"], payload=payload, error=error)
-    add(store, head, _stored(last))
+    add(store, head, stored(last))
     if about["webhook_url"]:
         told = {"event": event, "session_id": about["session_id"], "status": status}
         told |= {"error": error} if error else {}
@@ -238,36 +183,5 @@ def _end(store: Store, head: Head, status: str, error: str = "", **payload: obje
         webhooks.post(store, about, told, head.length)
 
 
-def delete(store: Store, owner: str | None, session_id: str) -> None:
-    if not has_ended(find(store, owner, session_id)):
-        message = "The session has not ended. Cancel it first."
-        raise Refused(message, status=409, session_id=session_id)
-    uses = uses_of(store, owner, session_id, None)
-    doomed = [each for head in uses for each in _with_run(store, head)]
-    if any(is_held(store, each) for each in doomed):
-        message = "The session's worker has not stopped yet. Try again in a moment."
-        raise Refused(message, status=409, session_id=session_id)
-    store.remove(doomed)
-
-
-def expire(store: Store, ids: list[str], moment: float) -> None:
-    """Erase those of these sessions and keys that have had no use since `moment`."""
-    heads = [head for id in ids if (head := store.head(id)) and is_stale(head, moment)]
-    groups = [_with_run(store, head) if head.kind == "session" else [head] for head in heads]
-    free = [group for group in groups if not any(is_held(store, each) for each in group)]
-    store.remove([head for group in free for head in group])
-
-
-def is_stale(head: Head, moment: float) -> bool:
-    return head.updated_at < moment and head.kind != "webhook" and has_ended(head)
-
-
-def _with_run(store: Store, head: Head) -> list[Head]:
-    """And with its webhooks, which quote its result."""
-    about = entry(store, head, 1)
-    hooks = webhooks.of_run(store, about["run_id"]) if about["webhook_url"] else []
-    return [each for each in (head, store.head(about["run_id"]), *hooks) if each]
-
-
-def _stored(frame: Json) -> Json:
+def stored(frame: Json) -> Json:
     return {"type": "frame", "frame": frame}

@@ -15,7 +15,7 @@ from crewai_py.errors import JournalError, RunBusy
 from crewai_py.journal.store import Head, Store
 from crewai_py.net.host_exchange import log
 from crewai_py.run.launch import OnEvent
-from crewai_py.server import sessions, webhooks
+from crewai_py.server import admission, erasing, sessions, webhooks
 from crewai_py.server.access import InUse
 from crewai_py.server.attempt import Attempt
 from crewai_py.server.catalog import Catalog
@@ -97,7 +97,7 @@ class Worker:
                         raise Refused("This server is shutting down. Try again.", status=503)
                     busy = self._why_busy(about["owner"])
                     stack.enter_context(self._running.counting(about["owner"]))
-                    admit = sessions.admit, about, request, key, epoch, busy
+                    admit = admission.admit, about, request, key, epoch, busy
                     outcome: Json | Order | Exception = await self._ledger.write(*admit)
             except Exception as error:
                 outcome = error
@@ -190,8 +190,8 @@ class Worker:
     async def _expire(self, moment: float) -> None:
         before = None
         while heads := await self._ledger.read(older_than, moment, before):
-            if stale := [head.run_id for head in heads if sessions.is_stale(head, moment)]:
-                await self._ledger.run("erase", sessions.expire, stale, moment)
+            if stale := [head.run_id for head in heads if erasing.is_stale(head, moment)]:
+                await self._ledger.run("erase", erasing.expire, stale, moment)
             before = heads[-1].position
 
     # Stopping

@@ -1,9 +1,11 @@
+import asyncio
 import hashlib
 import time
 
 import pytest
 
 from crewai_py import ConfigError
+from crewai_py.journal import SQLiteJournal
 from crewai_py.server import create_app
 from tests.server.support import FLAT, Client, Held, jwt, refunds, until
 
@@ -117,3 +119,27 @@ def test_a_tenant_has_only_so_many_streams_open(serve, monkeypatch):
         assert ann.call("HEAD", path).status == 429
         assert ann.bob.call("HEAD", f"stream/{ann.bob.kickoff()}").status == 200
     until(lambda: ann.call("HEAD", path).status == 200)
+
+
+def test_with_no_lifespan_development_mode_still_refuses_a_caller_from_elsewhere(tmp_path):
+    """As under a server that is bound to the network, of which the app cannot know."""
+
+    async def status_for(address):
+        sent = []
+
+        async def send(event):
+            sent.append(event)
+
+        scope = {
+            "type": "http",
+            "method": "GET",
+            "path": "/api/v1/sessions",
+            "client": (address, 1),
+        }
+        await app(scope | {"headers": [(b"host", b"localhost")]}, asyncio.Event().wait, send)
+        return sent[0]["status"]
+
+    with SQLiteJournal(tmp_path / "runs.db") as journal:
+        app = create_app(journal, insecure_dev=True)
+        statuses = [asyncio.run(status_for(each)) for each in ("127.0.0.1", "192.0.2.1", "::1")]
+    assert statuses == [200, 403, 200]
