@@ -1,4 +1,4 @@
-"""Real Postgres and Redis servers on loopback, from `.ci/peers.d/databases`.
+"""Real Postgres, Redis and Chroma servers on loopback, from the installers in `.ci/peers.d`.
 
     database = postgres().database()    # a new, empty one on the server that all tests share
     database.connect                    # a function that gives a new psycopg 3 connection
@@ -28,7 +28,7 @@ from urllib.parse import quote, urlsplit
 
 from crewai_py import CrewError
 from crewai_py.net.redis import Redis as RedisClient
-from tests.support.peers import _installed, bare_environment, free_port
+from tests.support.peers import _accepts, _installed, bare_environment, free_port
 
 DRIVERS = ("psycopg", "psycopg2", "pg8000")
 CERTS = Path(__file__).with_name("certs")
@@ -72,10 +72,11 @@ class Server:
 
     crash_signal = signal.SIGKILL if os.name == "posix" else signal.SIGTERM
     user = None
+    parent = None  # Of its folder.
 
     def __init__(self):
         self.port = free_port()
-        self.folder = Path(tempfile.mkdtemp(prefix="crewai_py-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="crewai_py-", dir=self.parent))
         self.process = None
 
     def __enter__(self):
@@ -137,6 +138,7 @@ class Postgres(Server):
         if os.geteuid() == 0:  # Postgres refuses to run as root.
             self.user = "nobody"
             shutil.chown(self.folder, self.user)
+            self._programs = _within_anyones_reach(self._programs.parent) / "bin"
         options = ["-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-sync"]
         locale = ["--locale=C", "--locale-provider=icu", "--icu-locale=en-US"]  # Not byte order.
         initdb = self.spawn([self._programs / "initdb", *options, *locale], subprocess.PIPE)
@@ -160,6 +162,16 @@ class Postgres(Server):
 
     def _named(self, name):
         return Database(f"postgresql://postgres@127.0.0.1:{self.port}/{name}")
+
+
+@functools.cache
+def _within_anyones_reach(installation):
+    """Itself, or a copy if it is in a private folder such as root's home."""
+    if all(folder.stat().st_mode & 1 for folder in installation.resolve().parents):
+        return installation
+    copy, maker = Path(tempfile.mkdtemp(prefix="crewai_py-")), os.getpid()
+    atexit.register(lambda: os.getpid() == maker and shutil.rmtree(copy))
+    return shutil.copytree(installation, copy, symlinks=True, dirs_exist_ok=True)
 
 
 class Redis(Server):
@@ -198,6 +210,21 @@ class Redis(Server):
         return url
 
 
+class Chroma(Server):
+    parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # It syncs at every write.
+
+    def __init__(self):
+        self._program = _installed("chroma/bin/chroma")
+        super().__init__()
+        self.url = f"http://127.0.0.1:{self.port}"
+
+    def command(self):
+        return [self._program, "run", "--path", "data", "--host", "127.0.0.1", "--port", self.port]
+
+    def answers(self):
+        return _accepts(self.port)
+
+
 @functools.cache
 def _lasting(kind):
     server, starter = kind().__enter__(), os.getpid()
@@ -218,3 +245,7 @@ def postgres():
 
 def redis():
     return shared(Redis)
+
+
+def chroma():
+    return shared(Chroma)
