@@ -162,13 +162,14 @@ class LLM(BaseLLM):
 
     async def _exchange(self, call: Call, relay: Relay) -> Reply:
         wire, tag = self._wire(call.preset), self._tag(call.preset)
-        body = wire.body(_with_data_of(tag, call))
         reply = await self._endpoint.send(
             wire.path,
-            body,
+            wire.body(_with_data_of(tag, call)),
             lambda response: receive(response, wire.reader(call.preset), relay),
-            before_each=relay.restart,
+            before_each=call.request.listener and relay.restart,
         )
+        if reply.provider_data is None:
+            return reply
         data = {"provider": tag, **reply.provider_data} if reply.provider_data else None
         return changed(reply, provider_data=data)
 

@@ -121,6 +121,7 @@ class Endpoint:
         refuse_if_forbidden()
         self.check()
         data = b"" if body is None else encode(body)
+        del body  # A thousand requests may be waiting at once.
         retries, renewed = 0, False
         token = await self.key.get()
         while True:

@@ -196,7 +196,7 @@ class Scheduler:
 
     async def _final_answer(self, step: Step) -> TaskOutput:
         """The last task met the crew's guardrails. An answer that stands in for it must, too."""
-        final = dataclasses.replace(self._committed[-1])
+        final = TaskOutput(**vars(self._committed[-1]))
         job = self.jobs[self._schedule.index(final.name)]
         if job is not self.jobs[-1]:
             rules = self._casting.final_guardrails

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sqlite3
 from pathlib import Path
 
@@ -31,7 +32,7 @@ def connect(path: Path, timeout: float) -> sqlite3.Connection:
     if not path.parent.is_dir():  # Perhaps a volume is not mounted: a new file would forget all.
         raise JournalError(f"Cannot use the journal {path}: its folder does not exist. Make it.")
     db = open_file(path, _KIND, timeout)
-    db.text_factory = lambda data: data.decode(errors="replace")  # The chain finds damage.
+    db.text_factory = functools.partial(str, errors="replace")  # The chain finds damage.
     return db
 
 

@@ -6,11 +6,11 @@ import dataclasses
 import heapq
 import itertools
 import operator
-import re
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from crewai_py._lazy import regex
 from crewai_py.journal.chain import Link
 from crewai_py.journal.sqlite import locks
 from crewai_py.journal.store import Head
@@ -19,7 +19,7 @@ _FIELDS = [field.name for field in dataclasses.fields(Head)]
 _SELECT = f"SELECT {', '.join(_FIELDS)} FROM runs"
 _INSERT = f"INSERT INTO runs ({', '.join(_FIELDS[:-1])}) VALUES (?{', ?' * (len(_FIELDS) - 2)})"
 _values = operator.attrgetter(*_FIELDS[:-1])
-_odd = re.compile(r"[\ud800-\udfff]").search
+_SURROGATE = regex(r"[\ud800-\udfff]")
 _MOSTLY_BLANK = "SELECT count(*)*2 >= (SELECT count(*) FROM entries) FROM entries WHERE run ISNULL"
 _REWRITE = (
     "CREATE TABLE kept AS SELECT * FROM entries WHERE run NOTNULL",
@@ -37,11 +37,14 @@ def _bound(values: Iterable[Any]) -> list[Any]:
     ]
 
 
-def _as_head(row: Iterable[Any]) -> Head:
-    values: list[Any] = [
-        each.decode(errors="surrogatepass") if isinstance(each, bytes) else each for each in row
-    ]
-    return Head(*values)
+def _odd(text: str) -> bool:
+    return not text.isascii() and bool(_SURROGATE.search(text))
+
+
+def _as_head(row: Sequence[Any]) -> Head:
+    if bytes in map(type, row):
+        row = [each.decode(errors="surrogatepass") if type(each) is bytes else each for each in row]
+    return Head(*row)
 
 
 class Tables:

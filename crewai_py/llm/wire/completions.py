@@ -103,7 +103,8 @@ def _assistant(message: Message, preset: Preset) -> Json:
         parts = [{"type": "thinking", "thinking": [{"type": "text", "text": thinking}]}]
         content = [*parts, {"type": "text", "text": content}] if content else parts
     fields = data.get("fields", {})
-    return {"role": "assistant", "content": content, **given(tool_calls=calls), **fields}
+    asked = {"tool_calls": calls} if calls else {}
+    return {"role": "assistant", "content": content, **asked, **fields}
 
 
 def _call_id(call: ToolCall, preset: Preset) -> str:
@@ -247,7 +248,8 @@ class Reader(common.Reader):
             self._calls.append(call)
         call.id = call.id or call_id
         self._call_at[None] = self._call_named[call.id] = call  # For fragments with no index.
-        call.extra |= given(extra_content=fragment.get("extra_content"))
+        if extra := fragment.get("extra_content"):
+            call.extra = {"extra_content": extra}
         call.take(name, arguments)
 
     def reply(self) -> Reply:
@@ -263,8 +265,12 @@ class Reader(common.Reader):
             finish_reason="refusal" if said.get("refusal") else finish,
             usage=_usage(self._usage, self.preset),
             reasoning=next(filter(None, thoughts), ""),
-            provider_data=self._to_echo(said),
+            provider_data=self._to_echo(said) if self._has_extras(said) else None,
         )
+
+    def _has_extras(self, said: dict[str, str]) -> bool:
+        extras = (self._fields, self._details, *[call.extra for call in self._calls])
+        return bool(said.keys() - {"text"} or any(extras))
 
     def _to_echo(self, said: dict[str, str]) -> Json:
         fields: Json = {name: said[name] for name in _REASONING_FIELDS if name in said}
