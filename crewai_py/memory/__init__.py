@@ -6,19 +6,23 @@ from crewai_py._lazy import lazy_names
 
 if TYPE_CHECKING:
     from crewai_py.memory.base import Memory
+    from crewai_py.memory.chroma.store import ChromaStore
     from crewai_py.memory.conformance import check_store
     from crewai_py.memory.entry import MemoryEntry
     from crewai_py.memory.file import FileStore
     from crewai_py.memory.in_memory import InMemoryStore
+    from crewai_py.memory.redis.store import RedisStore
     from crewai_py.memory.sqlite import SQLiteStore
     from crewai_py.memory.store import MemoryStore, StoreError
 
 __all__ = [
+    "ChromaStore",
     "FileStore",
     "InMemoryStore",
     "Memory",
     "MemoryEntry",
     "MemoryStore",
+    "RedisStore",
     "SQLiteStore",
     "StoreError",
     "check_store",
@@ -28,10 +32,12 @@ __getattr__, __dir__ = lazy_names(
     __name__,
     {
         ".base": "Memory",
+        ".chroma.store": "ChromaStore",
         ".conformance": "check_store",
         ".entry": "MemoryEntry",
         ".file": "FileStore",
         ".in_memory": "InMemoryStore",
+        ".redis.store": "RedisStore",
         ".sqlite": "SQLiteStore",
         ".store": "MemoryStore StoreError",
     },

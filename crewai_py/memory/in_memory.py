@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from crewai_py.memory.entry import MemoryEntry
 from crewai_py.memory.guard import Guard
-from crewai_py.memory.ranking import K1, B, closest, term_weights
+from crewai_py.memory.ranking import best_by_words, closest
 
 
 class Shelf:
@@ -61,16 +61,9 @@ class Shelf:
 
     def best(self, terms: Sequence[str], limit: int) -> list[tuple[float, int]]:
         self._index()
-        holders = {term: len(self._postings.get(term, ())) for term in terms}
-        if not (weights := term_weights(holders, len(self.entries))):
-            return []
-        lengths = self._lengths
-        base, slope = K1 * (1 - B), K1 * B * len(lengths) / sum(lengths.values())
-        scores: dict[int, float] = collections.defaultdict(float)
-        for term, weight in weights.items():
-            for number, count in self._postings[term].items():
-                scores[number] += weight * count / (count + base + slope * lengths[number])
-        return heapq.nlargest(limit, zip(scores.values(), scores, strict=True))
+        postings = {term: self._postings[term] for term in terms if term in self._postings}
+        totals = len(self._lengths), sum(self._lengths.values())
+        return best_by_words(postings, self._lengths, totals, limit)
 
     def _index(self) -> None:
         for number in self._unindexed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import heapq
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -10,7 +11,7 @@ from dataclasses import replace
 from crewai_py.memory.entry import MemoryEntry
 from crewai_py.memory.words import terms
 
-K1, B = 1.2, 0.75  # BM25's usual constants.
+_K1, _B = 1.2, 0.75  # BM25's usual constants.
 _MAX_TERMS = 64
 _VECTOR_SHARE = 0.5
 _LEAST_SHARE = 40  # Characters. Fewer would tell a reader nothing.
@@ -20,6 +21,33 @@ def term_weights(holders: Mapping[str, int], entries: int) -> dict[str, float]:
     """From how many of a scope's `entries` hold each term. A long query keeps its rarest."""
     rarest = heapq.nsmallest(_MAX_TERMS, ((n, term) for term, n in holders.items() if n))
     return {term: math.log(1 + (entries - n + 0.5) / (n + 0.5)) for n, term in rarest}
+
+
+def damping(entries: int, length: int) -> tuple[float, float]:
+    """BM25's `base` and `slope`, for a scope of so many entries with so many terms in all.
+
+    A term adds `weight * count / (count + base + slope * the entry's length)` to a score.
+    """
+    return _K1 * (1 - _B), _K1 * _B * entries / max(length, 1)
+
+
+def best_by_words(
+    postings: Mapping[str, Mapping[int, int]],
+    lengths: Mapping[int, int],
+    totals: tuple[int, int],
+    limit: int,
+) -> list[tuple[float, int]]:
+    """The best scores, each with its entry's number. The higher number wins a tie.
+
+    `postings` has each query term's count in each entry, and `totals` is what `damping` takes.
+    """
+    base, slope = damping(*totals)
+    holders = {term: len(counts) for term, counts in postings.items()}
+    scores: dict[int, float] = collections.defaultdict(float)
+    for term, weight in term_weights(holders, totals[0]).items():
+        for number, count in postings[term].items():
+            scores[number] += weight * count / (count + base + slope * lengths[number])
+    return heapq.nlargest(limit, zip(scores.values(), scores, strict=True))
 
 
 def cosine(one: Sequence[float], other: Sequence[float]) -> float:

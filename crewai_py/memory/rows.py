@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from crewai_py.memory.entry import MemoryEntry, pack, unpack
-from crewai_py.memory.ranking import K1, B, closest, term_weights
+from crewai_py.memory.ranking import closest, damping, term_weights
 
 _BLOCK = 4096  # Entries.
 _PLAIN = ("id", "source", "owner", "created_at", "expires_at", "embedder", "content")
@@ -57,8 +57,8 @@ class Rows:
         }
         if not (weights := term_weights(holders, self._entries)):
             return []
-        values = self._values | {"base": K1 * (1 - B), "limit": limit}
-        values["slope"] = K1 * B * self._entries / self._length
+        base, slope = damping(self._entries, self._length)
+        values = self._values | {"base": base, "slope": slope, "limit": limit}
         for n, (term, weight) in enumerate(weights.items()):
             values |= {f"term{n}": term, f"weight{n}": weight}
         parts = " UNION ALL ".join(

@@ -18,7 +18,10 @@ T = TypeVar("T")
 
 
 class StoreError(CrewError):
-    """A memory store could not be read or written. What it had stored is unchanged."""
+    """A memory store could not be read or written.
+
+    What it had stored is unchanged, unless a server made the whole write and its answer was lost.
+    """
 
 
 @runtime_checkable
