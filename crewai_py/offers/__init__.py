@@ -1,4 +1,4 @@
-"""Agents, crews and flows as a server offers them, whatever the protocol."""
+"""Tools, agents, crews and flows as a server offers them, whatever the protocol."""
 
 from __future__ import annotations
 

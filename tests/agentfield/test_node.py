@@ -9,7 +9,7 @@ import pytest
 from crewai_py import Agent, ConfigError, Crew, ModelError, Task, ToolContext, tool
 from crewai_py.flow import Flow, start
 from crewai_py.integrations.agentfield import AgentFieldClient, AgentFieldError, AgentFieldNode
-from crewai_py.journal import SQLiteJournal
+from crewai_py.journal import Decision, SQLiteJournal
 from crewai_py.net.host import hosting
 from crewai_py.observe import OTLPExporter
 from crewai_py.testing import MockLLM
@@ -81,7 +81,7 @@ def test_agents_crews_and_flows_are_served(node, client):
 
 @pytest.mark.parametrize("kind", ["skill", "reasoner"])
 def test_a_value_arrives_as_it_was_returned(kind, node, client):
-    values = ["123", '{"returned": 1}', None, [1, "é"], {"result": 5}, {"result": 5, "b": 1}, {}]
+    values = ["123", "null", None, [1, "é"], {"result": 5}, {"result": 5, "b": 1}, {}]
     getattr(node, kind)(lambda index: values[index], name="give")
 
     async def all_of_them():
@@ -89,6 +89,21 @@ def test_a_value_arrives_as_it_was_returned(kind, node, client):
 
     with node.serving():
         assert asyncio.run(all_of_them()) == values
+
+
+def test_a_generator_is_read_and_a_person_s_result_stands_for_any_function(node, client):
+    def count():
+        yield from range(3)
+
+    def code() -> str: ...
+
+    node.skill(count)
+    for function, result in (lambda: None, {"a": 1}), (code, "123"):
+        gated = tool(function, name=type(result).__name__, requires_approval=True)
+        node.skill(gated, reviewer=lambda _, result=result: Decision(result=result))
+    with node.serving():
+        got = [client.call(f"shop.{name}") for name in ("count", "dict", "str")]
+    assert got == [[0, 1, 2], {"a": 1}, "123"]
 
 
 def test_bad_requests_are_refused_with_the_reason(node):
@@ -121,6 +136,7 @@ def test_failures_reach_the_caller_but_the_models_address_only_the_log(node, cli
         with pytest.raises(AgentFieldError, match=r"ModelError \(timeout\)") as caught:
             client.call("shop.clerk", message="Hi")
     assert "inner-host" in caplog.text
+    assert "1 / 0" in caplog.text  # Its traceback.
     assert "inner-host" not in str(caught.value)
 
 

@@ -10,7 +10,7 @@ from crewai_py import Agent, ConfigError, Crew, Task, ToolContext, ToolError, to
 from crewai_py.mcp import MCPApp, MCPResult
 from crewai_py.schema import validate
 from crewai_py.tools import ToolResult
-from tests.mcp_server.helpers import Client, client_of, text
+from tests.mcp_server.helpers import Client, client_of, run_id, text
 
 PNG = b"\x89PNG\r\n\x1a\n"
 AUDIO = {"type": "audio", "data": "AAAA", "mimeType": "audio/wav"}
@@ -55,6 +55,12 @@ def test_a_tool_is_listed_with_its_schemas_and_called(era):
         (date(2026, 1, 2), date, {"result": "2026-01-02"}),
         ("123", str | None, {"result": "123"}),
         (None, str | None, {"result": None}),
+        ("null", str | None, {"result": "null"}),
+        ("5", int | str, {"result": "5"}),
+        (5, int | str, {"result": 5}),
+        ('"a"', str | None, {"result": '"a"'}),
+        (["[]"], list[str] | str, {"result": ["[]"]}),
+        ("[]", list[str] | str, {"result": "[]"}),
         ('{"a": 1}', str, None),
         (ToolResult("done"), ToolResult, None),
         (object(), object, None),
@@ -65,6 +71,13 @@ def test_a_typed_result_is_structured_and_fits_the_schema_that_was_listed(value,
         schema, result = client.tools()["give"].get("outputSchema"), client.call("give")
     assert (result["isError"], result.get("structuredContent")) == (False, structured)
     assert schema is None if structured is None else validate(structured, schema) == []
+
+
+def test_a_typed_string_is_also_plain_text_and_the_same_from_the_journal(journal):
+    with client_of([returning("null", str | None)], journal=journal) as client:
+        first = client.call("give")
+        again = client.call("resume_run", run_id=run_id(first))
+    assert (text(first), again) == ("null", first)
 
 
 def test_a_result_of_another_type_than_declared_is_not_lost():

@@ -7,8 +7,8 @@ from crewai_py._checks import expect_count, expect_text
 from crewai_py._keywords import strict_keywords
 from crewai_py.journal.base import Journal
 from crewai_py.mcp.server import http, stdio
+from crewai_py.mcp.server.catalog import offers_of
 from crewai_py.mcp.server.methods import Methods
-from crewai_py.mcp.server.offers import offers_of
 from crewai_py.net.asgi import MAX_BODY_BYTES, App, EventStream, HttpError, Reply, Request
 from crewai_py.net.jsonrpc import INTERNAL_ERROR, INVALID_REQUEST, Failure, RPCError, encode
 from crewai_py.offers.base import setting_of

@@ -25,7 +25,7 @@ from crewai_py.journal.decisions import Pending
 from crewai_py.journal.records import RunInfo
 from crewai_py.mcp.server import forms
 from crewai_py.mcp.server.callers import Caller, Switchboard
-from crewai_py.mcp.server.offers import RESUME
+from crewai_py.mcp.server.catalog import RESUME
 from crewai_py.mcp.server.progress import ProgressReporter
 from crewai_py.mcp.server.results import Json, failure, success
 from crewai_py.net.host_exchange import log

@@ -10,8 +10,8 @@ from crewai_py._trace_context import continue_trace
 from crewai_py.mcp import protocol
 from crewai_py.mcp.server.callers import Caller, Switchboard
 from crewai_py.mcp.server.calls import RESUME_LISTING, ToolCall
+from crewai_py.mcp.server.catalog import listing_of
 from crewai_py.mcp.server.forms import shows_forms
-from crewai_py.mcp.server.offers import listing_of
 from crewai_py.mcp.server.results import Json, failure
 from crewai_py.net.host_exchange import FAILED, log
 from crewai_py.net.jsonrpc import (

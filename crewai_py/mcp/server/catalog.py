@@ -10,8 +10,8 @@ from crewai_py._checks import as_list, expect, expect_text
 from crewai_py._keywords import suggestion
 from crewai_py.errors import ConfigError
 from crewai_py.mcp.protocol import header_marks
-from crewai_py.mcp.server.offers.tools import ToolOffer
 from crewai_py.mcp.server.results import Json, output_schema
+from crewai_py.mcp.server.tools import MCPToolOffer
 from crewai_py.offers import offer_of
 from crewai_py.offers.base import Offer, Setting
 from crewai_py.tools.base import Tool, as_tools
@@ -51,7 +51,7 @@ def _offer(thing: Any, setting: Setting) -> Offer:
     ok = is_function or (hasattr(thing, "as_tool") and not isinstance(thing, type))
     wanted = "tools, functions, agents, crews and flows (wrap anything else in a function)"
     expect(ok, "MCPApp()", wanted, thing)
-    return ToolOffer(as_tools([thing], "MCPApp()")[0], setting)
+    return MCPToolOffer(as_tools([thing], "MCPApp()")[0], setting)
 
 
 def listing_of(offer: Offer) -> Json:

@@ -1,0 +1,31 @@
+"""A served tool. If it is annotated `-> MCPResult`, its blocks reach the caller as they are."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from crewai_py._checks import expect
+from crewai_py.mcp.client.results import MCPResult
+from crewai_py.offers.base import Answer
+from crewai_py.offers.tools import ToolOffer
+
+
+class MCPToolOffer(ToolOffer):
+    _told_as_text = (*ToolOffer._told_as_text, MCPResult)
+
+    def _keeps_values(self) -> bool:
+        return self._returns is MCPResult or super()._keeps_values()
+
+    def _encoded(self, value: Any) -> str:
+        if self._returns is MCPResult:
+            expect(isinstance(value, MCPResult), "Its annotation", "an MCPResult", value)
+            images = [image.as_url for image in value.images]
+            kept = {"text": value.text, "value": value.value, "images": images}
+            value = {"relayed": kept | {"blocks": value.content}}
+        return super()._encoded(value)
+
+    def _answer(self, value: Any) -> Answer:
+        """A reviewer may have given another result in the tool's place."""
+        if self._returns is MCPResult and isinstance(value, dict) and "relayed" in value:
+            return Answer(**value["relayed"])
+        return super()._answer(value)
