@@ -83,7 +83,7 @@ class Scheduler:
         for indices in group.waves:
             wave = wave_step(parent, len(indices), self._workers)
             memories = {index: self._memory.branch() for index in indices}
-            steps = {index: self._task_step(wave, self.jobs[index]) for index in indices}
+            steps = {index: self._task_step(wave, index) for index in indices}
             jobs = [
                 functools.partial(self._settle, i, steps[i], memories[i], optional) for i in steps
             ]
@@ -101,9 +101,12 @@ class Scheduler:
         elif output.status == "failed" and not optional:
             self._blocking.add(index)
 
-    def _task_step(self, wave: Step, job: Job) -> Step:
+    def _task_step(self, wave: Step, index: int) -> Step:
+        job = self.jobs[index]
         step = self._owner(job).step(wave, "task", job.name, task=job.name)
         step.content["description"] = job.description
+        if (links := self._schedule.links[index]) is not None:
+            step.content["context"] = [self.jobs[link].name for link in links]
         return step
 
     def _owner(self, job: Job) -> Worker:
