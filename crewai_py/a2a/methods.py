@@ -129,8 +129,7 @@ class Methods:
         if not (pending and self._tasks.is_known(pending, entries)):
             return
         try:
-            decision = _decision_in(parts, pending, by)
-            await self._tasks.journal.decide_async(run.run_id, pending, decision)
+            await self._tasks.decide(run, pending, _decision_in(parts, pending, by))
         except ConfigError as error:
             raise RPCError(str(error), code=INVALID_PARAMS) from None
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, datetime
@@ -25,11 +26,12 @@ from crewai_py.errors import (
     RunPaused,
 )
 from crewai_py.journal.base import Journal
-from crewai_py.journal.decisions import Pending
+from crewai_py.journal.decisions import Decision, Pending
 from crewai_py.journal.records import Entry, RunInfo
 from crewai_py.net.host_exchange import log
 from crewai_py.net.jsonrpc import INTERNAL_ERROR, RPCError
 from crewai_py.offers.base import Answer, Offer
+from crewai_py.offers.requests import Request, noting_requests
 from crewai_py.run.events import Event
 from crewai_py.run.launch import Inputs, RunOptions, as_listeners, loaded_inputs
 from crewai_py.run.record import digest
@@ -40,6 +42,7 @@ OVER_A2A = ", over A2A, "
 """In the `by` of a caller's decision."""
 
 _POLL_SECONDS = 0.5  # For a run that another worker has, or that waits for room.
+_REMEMBERED = 10_000
 _RESUMABLE = ("paused", "interrupted")
 _STATES = {
     "paused": wire.INPUT_REQUIRED,
@@ -82,10 +85,13 @@ class Tasks:
         self._callers_kinds = callers_kinds(ask_caller)
         self._prefix = f"a2a-{digest(offer.name, length=8)}-"
         self._working: dict[str, _Work] = {}
-        self._shown: deque[str] = deque(maxlen=10_000)
+        self._shown: deque[str] = deque(maxlen=_REMEMBERED)
         """The ids of the latest requests that callers were shown."""
         self._stuck: dict[str, str] = {}
         """Runs that are open in the journal, and the error that keeps this process from them."""
+        self._nested: dict[str, dict[str, Request]] = {}
+        """For the latest tasks that paused in a run of its own, the requests there. To find them
+        again, a task is resumed."""
 
     async def begin(self, owner: str | None, message: Json, inputs: Inputs) -> RunInfo:
         """The id comes from the message, so one that is sent twice starts one task."""
@@ -107,7 +113,7 @@ class Tasks:
         with contextlib.suppress(RunNotFound):
             ours = id.startswith(self._prefix) and id.isascii()
             if ours and (run := await self.journal.run_async(id)).owner == owner:
-                return run
+                return await self._with_nested(run)
         raise RPCError("There is no such task.", code=wire.NO_SUCH_TASK)
 
     async def all_of(self, owner: str | None) -> AsyncIterator[RunInfo]:
@@ -116,7 +122,7 @@ class Tasks:
         while page := await self.journal.runs_async(owner=owner, before=last, limit=500):
             for last in page:
                 if last.owner == owner and last.run_id.startswith(self._prefix):
-                    yield last
+                    yield await self._with_nested(last)
 
     async def nudged(self, run: RunInfo) -> RunInfo:
         """Go on, if there is room, with a run whose worker died or whose requests are decided."""
@@ -146,6 +152,7 @@ class Tasks:
             raise RPCError("The task has ended.", code=wire.NOT_CANCELABLE)
         if work := self._working.get(run.run_id):
             work.task.cancel()
+        self._nested.pop(run.run_id, None)
         return run
 
     async def close(self) -> None:
@@ -158,6 +165,14 @@ class Tasks:
     def question_in(self, run: RunInfo) -> Pending | None:
         """The first request that the caller may answer."""
         return next((each for each in run.pending if each.kind in self._callers_kinds), None)
+
+    async def decide(self, run: RunInfo, pending: Pending, decision: Decision) -> None:
+        if nested := self._nested.get(run.run_id, {}).get(pending.id):
+            await nested.journal.decide_async(pending.run_id, pending, decision)
+            # The task's own entries are what tells a reply that is delivered twice.
+            await asyncio.wrap_future(self.journal._settle(run.run_id, pending.id, decision))
+        else:
+            await self.journal.decide_async(run.run_id, pending, decision)
 
     def is_known(self, pending: Pending, entries: Sequence[Entry]) -> bool:
         """Whether the caller's reply is to `pending`. A reply does not say what it answers, and
@@ -173,7 +188,7 @@ class Tasks:
                 replied = OVER_A2A in data["decision"]["by"]
             if replied or (data.get("status") == "paused" and not asked):
                 asked = next(iter(waiting), None)
-        return asked in (None, pending.id) or pending.id in self._shown
+        return (pending.id in waiting and asked in (None, pending.id)) or pending.id in self._shown
 
     def state_of(self, run: RunInfo) -> str:
         if run.run_id in self._stuck and run.status in _RESUMABLE:
@@ -210,6 +225,11 @@ class Tasks:
             parts.append({"text": f"\n\nThese parts of the run failed: {failed}."})
         return {"artifactId": "answer", "parts": parts}
 
+    async def _with_nested(self, run: RunInfo) -> RunInfo:
+        nested = self._nested.get(run.run_id, {}).values() if run.status == "paused" else ()
+        waiting = [each.pending for each in nested if await each.is_open()]
+        return dataclasses.replace(run, pending=run.pending + waiting) if waiting else run
+
     def _lacks_worker(self, run: RunInfo) -> bool:
         return self.state_of(run) == wire.WORKING and run.status != "running"
 
@@ -243,9 +263,13 @@ class Tasks:
     async def _work(self, id: str, owner: str | None, inputs: Inputs, work: _Work) -> None:
         options = self._options(id, owner)
         options["on_event"] = [*as_listeners(options.get("on_event"), "A2AApp"), work]
+        self._nested.pop(id, None)
         try:
-            await self._offer.run(inputs, options)
-        except (RunPaused, RunBusy, RunCancelled):
+            with noting_requests() as noted:
+                await self._offer.run(inputs, options)
+        except RunPaused:
+            self._remember(id, {k: each for k, each in noted.items() if each.pending.run_id != id})
+        except (RunBusy, RunCancelled):
             pass
         except JournalError:  # It may be back when the task is next asked for.
             log.exception("The task %s was interrupted.", id)
@@ -254,6 +278,12 @@ class Tasks:
             with contextlib.suppress(CrewError):
                 if (await self.journal.run_async(id)).status in _RESUMABLE:
                     self._stuck[id] = type(error).__name__
+
+    def _remember(self, id: str, nested: dict[str, Request]) -> None:
+        if nested:
+            self._nested[id] = nested
+        if len(self._nested) > _REMEMBERED:
+            del self._nested[next(iter(self._nested))]
 
     def _options(self, id: str, owner: str | None) -> RunOptions:
         return {**self._offer.options, "run_id": id, "owner": owner}

@@ -131,6 +131,43 @@ def test_a_question_is_input_required_and_the_reply_resumes_it_after_a_restart(j
     assert answer(done) == {"data": {"of": "lamps", "total": 60}}
 
 
+def delegating(inner, journal):
+    class Outer(Flow):
+        @start()
+        def hand_over(self):
+            result = inner.kickoff({"message": "lamps"}, run_id="inner", journal=journal)
+            return [str(result), self.ask("Anything else?")]
+
+    return Outer
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_question_in_a_nested_run_of_its_own_is_the_tasks_question(shared, journal):
+    app = A2AApp(delegating(Order(), journal), journal=journal if shared else None)
+    with app.serving() as url:
+        task = rpc(url, "SendMessage", saying("Go."))["task"]
+        assert (state(task), said(task)) == ("INPUT_REQUIRED", "How many?")
+        assert state(rpc(url, "GetTask", {"id": task["id"]})) == "INPUT_REQUIRED"
+        assert list(map(state, rpc(url, "ListTasks", {})["tasks"])) == ["INPUT_REQUIRED"]
+        reply = saying("5", taskId=task["id"])
+        for _ in "12":  # Delivered again, it does not answer the next question.
+            assert said(rpc(url, "SendMessage", reply)["task"]) == "Anything else?"
+        assert "60" in answer(rpc(url, "SendMessage", saying("No.", taskId=task["id"])))["text"]
+
+
+def test_after_a_restart_a_nested_request_is_found_and_shown_before_it_is_answered(journal):
+    crew, paid = refunds(250)
+    options = {"journal": journal, "ask_caller": True}
+    with A2AApp(delegating(crew, journal), **options).serving() as url:
+        task = rpc(url, "SendMessage", saying("Go."))["task"]
+    with A2AApp(delegating(crew, journal), **options).serving() as url:
+        again = rpc(url, "SendMessage", saying("yes", taskId=task["id"]))["task"]
+        assert (state(again), said(again), paid) == ("INPUT_REQUIRED", said(task), [])
+        journal.decide("inner", *journal.run("inner").pending)
+        last = rpc(url, "SubscribeToTask", {"id": task["id"]})[-1]["statusUpdate"]
+    assert (said(last), paid) == ("Anything else?", [250])
+
+
 def test_a_run_that_a_shutdown_cut_short_goes_on_when_it_is_asked_for(journal):
     crew = poets(journal=journal)
     with A2AApp(crew).serving() as url:

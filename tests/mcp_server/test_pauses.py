@@ -7,6 +7,7 @@ import pytest
 
 from crewai_py import Agent, Crew, Flow, RunPaused, Task, tool
 from crewai_py.flow import start
+from crewai_py.journal import SQLiteJournal
 from crewai_py.mcp import MCPApp
 from crewai_py.testing import MockLLM, ToolCall
 from tests.mcp_server.helpers import Client, accept, client_of, run_id, text
@@ -198,6 +199,21 @@ def test_a_crew_that_a_function_wraps_reports_pauses_and_resumes_through_it(refu
         assert text(client.call("settle", order=7)) == "Refunded."
     assert (paid, len(client.forms)) == ([300], 1)
     assert "Using refund" in [notice["message"] for notice in client.notices]
+
+
+def test_a_form_decides_in_a_nested_run_with_its_own_journal(era, refund, paid, journal, tmp_path):
+    llm = MockLLM([ToolCall("refund", {"amount": 300}), "Refunded."])
+    crew = Crew([Agent("Support", llm=llm, tools=[refund])], [Task("Settle.")])
+
+    class Desk(Flow):
+        @start()
+        def settle(self):
+            return crew.kickoff(run_id="inner", journal=other).raw
+
+    options = {"user": approving, "journal": journal, "ask_caller": True}
+    with SQLiteJournal(tmp_path / "other.db") as other, client_of([Desk], era, **options) as client:
+        assert text(client.call("desk")) == "Refunded."
+    assert (paid, len(client.forms)) == ([300], 1)
 
 
 def test_a_legacy_form_that_nobody_fills_expires_as_a_denial(refund, paid, journal):

@@ -32,6 +32,7 @@ from crewai_py.net.host_exchange import log
 from crewai_py.net.jsonrpc import INVALID_PARAMS, RPCError
 from crewai_py.offers.base import Offer
 from crewai_py.offers.failures import explanation
+from crewai_py.offers.requests import Request, noting_requests
 from crewai_py.run.launch import Inputs, RunOptions, as_listeners, loaded_inputs
 
 META_RUN = "crewai-py/runId"
@@ -66,6 +67,7 @@ class ToolCall:
     _offer: Offer = field(init=False)
     _inputs: Inputs = field(init=False)
     _run_id: str = field(init=False, default="")
+    _requests: Mapping[str, Request] = field(init=False, default_factory=dict)
 
     async def result(self) -> Json:
         """Whatever goes wrong in a run is a result too, for the calling model to read."""
@@ -116,13 +118,13 @@ class ToolCall:
 
     async def _see_through(self, waiting: list[Pending]) -> Json:
         reporter = self._reporter()
-        if self.modern and waiting and self.may_ask and "requestState" in self.params:
-            responses = self.params.get("inputResponses") or {}
-            for pending in [each for each in waiting if each.id in responses]:
-                await self._decide(pending, responses[pending.id], waiting)
+        answered = self.modern and self.may_ask and "requestState" in self.params
+        responses = dict(self.params.get("inputResponses") or {}) if answered else {}
         if waiting and not self.may_ask and self._offer.options.get("reviewer"):
             waiting = []  # It may know by now. Otherwise, running again could only repeat work.
         while True:
+            for pending in [each for each in waiting if each.id in responses]:
+                await self._decide(pending, responses.pop(pending.id), waiting)
             if waiting and not self.may_ask:
                 raise self._still(waiting)
             if waiting and self.modern:
@@ -130,7 +132,8 @@ class ToolCall:
             for pending in list(waiting):
                 await self._decide(pending, await self._show(pending), waiting)
             try:
-                answer = await self._offer.run(self._inputs, self._options(reporter))
+                with noting_requests() as self._requests:
+                    answer = await self._offer.run(self._inputs, self._options(reporter))
             except RunPaused as pause:
                 if pause.run_id != self._run_id or not self._offer.journal:
                     raise
@@ -167,7 +170,8 @@ class ToolCall:
 
     async def _decide(self, pending: Pending, response: Any, waiting: list[Pending]) -> None:
         """Store the form's answer, and take `pending` off `waiting`."""
-        journal, by = self._offer.journal, f"{self.caller.owner or 'the caller'}, over MCP"
+        noted, by = self._requests.get(pending.id), f"{self.caller.owner or 'the caller'}, over MCP"
+        journal = noted.journal if noted else self._offer.journal
         assert journal
         try:
             if response is None or not (decision := forms.decision_in(response, pending, by)):
@@ -176,7 +180,7 @@ class ToolCall:
         except ConfigError as error:
             raise self._still(waiting, f"The form's answer cannot be used. {error} ") from None
         with contextlib.suppress(ConfigError):  # Decided meanwhile, or expired: that stands.
-            await journal.decide_async(self._run_id, pending, decision)
+            await journal.decide_async(pending.run_id, pending, decision)
         waiting.remove(pending)
 
     def _still(self, waiting: Sequence[Pending], reason: str = "") -> ToolError:
