@@ -1,12 +1,16 @@
-"""A request from start to end: guard, connection, redirects and the deadline."""
+"""A request from start to end: guard, connection, redirects and the deadline.
+
+A loop keeps the context of a socket's opener, and of a timer even after it is cancelled. Both are
+given an empty one here, or they would keep a whole run alive, with the user's `deps`.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import math
 import ssl
 from collections.abc import Mapping
+from contextvars import Context
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -123,8 +127,7 @@ class Exchange:
         while True:
             connection = kept or await self._dial(target, route, checked)
             parser = ReplyParser(self.method, target.origin)
-            timer = self._pool.loop.call_at(self._deadline, _expire, connection, target)
-            self._lease = route, connection, parser, timer
+            self._lease = route, connection, parser, self._expiry(connection, target)
             connection.send(head + self.body)
             try:
                 while not parser.status:
@@ -151,18 +154,24 @@ class Exchange:
         return addresses
 
     async def _dial(self, target: Target, route: Route, checked: list[str]) -> Connection:
-        # A socket holds the context that opened it, and in the pool would keep a whole run alive.
-        work = dial(target, route, checked, self.connect_timeout)
-        dialling = asyncio.create_task(work, context=contextvars.Context())
+        async def in_time() -> Connection:
+            try:
+                async with asyncio.timeout_at(self._deadline):
+                    return await dial(target, route, checked, self.connect_timeout)
+            except TimeoutError:
+                raise timed_out(target.origin) from None
+
+        dialling = asyncio.create_task(in_time(), context=Context())
         try:
-            async with asyncio.timeout_at(self._deadline):
-                return await dialling
-        except BaseException as error:
+            return await dialling
+        except asyncio.CancelledError:  # Perhaps just as the connection was made.
             if dialling.done() and not dialling.cancelled() and not dialling.exception():
                 dialling.result().close()
-            if isinstance(error, TimeoutError):
-                raise timed_out(target.origin) from None
             raise
+
+    def _expiry(self, connection: Connection, target: Target) -> asyncio.TimerHandle:
+        loop = self._pool.loop
+        return loop.call_at(self._deadline, _expire, connection, target, context=Context())
 
     def _head(self, target: Target, proxy: Target | None) -> bytes:
         headers = {"host": target.authority, "user-agent": USER_AGENT, "accept-encoding": "gzip"}

@@ -7,6 +7,7 @@ resets, which is how an early 413 arrives, and tells nobody when an idle connect
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import ssl
 from typing import cast
 
@@ -55,7 +56,8 @@ class Connection(asyncio.Protocol):
             data = bytes(self._unread)
             self._unread.clear()
             if len(data) > _MAX_UNREAD_BYTES and not self.closed:
-                self._layers[-1].resume_reading()
+                # The socket keeps the context that it is resumed in, and outlives this request.
+                contextvars.Context().run(self._layers[-1].resume_reading)
             return parser.feed(data)
         if self._error:
             raise self._error

@@ -14,7 +14,8 @@ from collections.abc import AsyncIterator
 
 from crewai_py.net.connection import Connection
 
-MAX_IDLE = 1000  # Runs that are calling their tools have idle connections, and will be back.
+MAX_IDLE = 100  # Few enough for a crawl of many hosts to stay within a limit of 256 open files.
+MAX_IDLE_ON_ONE_ROUTE = 1000  # Runs that are calling their tools will be back for their model.
 IDLE_SECONDS = 30.0
 
 _pools: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
@@ -51,8 +52,10 @@ class Pool:
     def keep(self, route: object, connection: Connection) -> None:
         connection.idle = True
         self._idle[connection] = route, self.loop.time() + IDLE_SECONDS
-        if len(self._idle) > MAX_IDLE or not self._open:
-            self._drop(next(iter(self._idle)))
+        oldest, (its_route, _) = next(iter(self._idle.items()))
+        most = MAX_IDLE_ON_ONE_ROUTE if its_route == route else MAX_IDLE
+        if len(self._idle) > most or not self._open:
+            self._drop(oldest)
 
     def _drop(self, connection: Connection) -> None:
         del self._idle[connection]

@@ -1,4 +1,5 @@
 import asyncio
+import contextvars
 import gc
 import os
 import subprocess
@@ -128,7 +129,7 @@ def test_cancelling_at_any_point_leaves_no_socket_open(tls, trusted):
 
 @pytest.mark.parametrize("count", [110, pytest.param(1000, marks=pytest.mark.slow)])
 def test_requests_at_once_are_not_capped_but_idle_connections_are(count, names, monkeypatch):
-    monkeypatch.setattr(pool, "MAX_IDLE", 100)
+    monkeypatch.setattr(pool, "MAX_IDLE_ON_ONE_ROUTE", 100)
     everyone, lookups = threading.Barrier(count), []
     names["many.example.test"] = lambda: lookups.append(1) or ["127.0.0.1"]
 
@@ -145,6 +146,37 @@ def test_requests_at_once_are_not_capped_but_idle_connections_are(count, names, 
     with serve(handler) as server:
         asyncio.run(main(server))
     assert len(lookups) == 1
+
+
+def test_a_crawl_of_many_hosts_keeps_few_connections(names):
+    async def main(server):
+        for number in range(120):
+            names[f"host{number}.example.test"] = lambda: ["127.0.0.1"]
+            await fetch(f"http://host{number}.example.test:{server.port}")
+        assert await asyncio.to_thread(eventually, lambda: server.open_connections == 100)
+
+    with serve(Response()) as server:
+        asyncio.run(main(server))
+
+
+def test_a_connection_that_was_read_slowly_keeps_nothing_of_its_caller():
+    held = contextvars.ContextVar("held")
+
+    async def read_slowly(url):
+        held.set(threading.Event())
+        async with request("GET", url) as response:
+            await asyncio.sleep(0.05)  # The buffer fills, so the socket is paused and resumed.
+            await response.read()
+        return weakref.ref(held.get())
+
+    async def main(url):
+        watched = await asyncio.create_task(read_slowly(url))
+        await asyncio.sleep(0)
+        gc.collect()
+        assert watched() is None
+
+    with serve(Response(body=b"x" * 2**20)) as server:
+        asyncio.run(main(server.url))
 
 
 def test_an_idle_connection_is_closed_in_time(monkeypatch):
