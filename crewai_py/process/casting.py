@@ -38,6 +38,8 @@ class Casting:
     ) -> None:
         """A trial run saves no memories. In training, a person reviews every task."""
         crew._revalidate()
+        if crew.stages:
+            crew._validate_process()  # A stage's own list may have been edited.
         self.crew, self.trial = crew, trial
         self.advice = read_advice(crew.training) if crew.training else {}
         self.schedule = Schedule(crew.tasks, crew.stages)

@@ -23,7 +23,7 @@ from crewai_py import (
     Usage,
 )
 from crewai_py.testing import MockLLM, Reply
-from tests.support.crews import crew_of
+from tests.support.crews import crew_of, spied_tools
 from tests.support.model_server import model_server
 
 
@@ -222,3 +222,25 @@ def test_an_answer_that_cannot_be_written_is_not_lost(tmp_path):
         crew_of([answer], task={"output_file": tmp_path / "x"}).kickoff()
     (output,) = caught.value.partial.tasks_output
     assert (output.status, output.raw) == ("failed", "precious")
+
+
+@pytest.mark.parametrize(
+    ("edit", "complaint"),
+    [
+        (lambda crew: setattr(crew.agents[0], "max_iter", 0), "max_iter"),
+        (lambda crew: setattr(crew.agents[0], "max_iter", 25.0), "max_iter"),
+        (lambda crew: crew.agents[0].tools.append("search"), "tools or functions"),
+        (lambda crew: setattr(crew.agents[0].tools[0], "name", "add"), "two tools named"),
+        (lambda crew: setattr(crew.tasks[0], "description", " "), "description"),
+        (lambda crew: crew.tasks.append("Three."), "Task objects"),
+        (lambda crew: crew.stages[0].tasks.pop(), "none of the crew's stages"),
+    ],
+)
+def test_a_mistake_made_after_a_run_is_found_at_the_next(edit, complaint):
+    agent = Agent("Clerk", llm=MockLLM(lambda _: "Done."), tools=spied_tools()[0], max_iter=25)
+    tasks = [Task("One."), Task("Two.")]
+    crew = Crew([agent], tasks, stages=[Stage("Both", tasks)])
+    crew.kickoff()
+    edit(crew)
+    with pytest.raises(ConfigError, match=complaint):
+        crew.kickoff()
