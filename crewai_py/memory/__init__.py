@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from crewai_py.memory.entry import MemoryEntry
     from crewai_py.memory.file import FileStore
     from crewai_py.memory.in_memory import InMemoryStore
+    from crewai_py.memory.postgres.store import PostgresStore
     from crewai_py.memory.redis.store import RedisStore
-    from crewai_py.memory.sqlite import SQLiteStore
+    from crewai_py.memory.sqlite.store import SQLiteStore
     from crewai_py.memory.store import MemoryStore, StoreError
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Memory",
     "MemoryEntry",
     "MemoryStore",
+    "PostgresStore",
     "RedisStore",
     "SQLiteStore",
     "StoreError",
@@ -37,8 +39,9 @@ __getattr__, __dir__ = lazy_names(
         ".entry": "MemoryEntry",
         ".file": "FileStore",
         ".in_memory": "InMemoryStore",
+        ".postgres.store": "PostgresStore",
         ".redis.store": "RedisStore",
-        ".sqlite": "SQLiteStore",
+        ".sqlite.store": "SQLiteStore",
         ".store": "MemoryStore StoreError",
     },
 )

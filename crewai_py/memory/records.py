@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from crewai_py.memory.entry import MemoryEntry
 from crewai_py.memory.store import StoreError
 
+T = TypeVar("T")
+
 VERSION = 1
+_BATCH, _BATCH_BYTES = 1000, 8 * 2**20  # Chroma takes 5,461 records and 40 MiB at once.
 _DETAILS = ("id", "source", "owner", "metadata", "created_at", "expires_at")
 
 
@@ -32,6 +36,16 @@ def rebuild(
 ) -> MemoryEntry:
     fields = json.loads(details)
     return MemoryEntry(content, **fields, embedder=embedder, vector=vector, score=score)
+
+
+def batches(items: Sequence[T], size_of: Callable[[T], int]) -> Iterator[Sequence[T]]:
+    """Pieces that one request can carry. `size_of` gives about the bytes that an item takes."""
+    start = size = 0
+    for end, item in enumerate(items, 1):
+        size += size_of(item)
+        if size > _BATCH_BYTES or end - start == _BATCH or end == len(items):
+            yield items[start:end]
+            start, size = end, 0
 
 
 def check_version(found: object, where: str) -> None:

@@ -95,6 +95,10 @@ def locate(path: str | os.PathLike[str], timeout: float) -> Path:
     """Check the arguments of a store that has a file, and give its full path."""
     ok = isinstance(path, str | os.PathLike) and path not in ("", ":memory:")
     expect(ok, "path=", "a file's path (InMemoryStore() needs no file)", path)
+    expect_timeout(timeout)
+    return Path(path).expanduser().absolute()
+
+
+def expect_timeout(timeout: float) -> None:
     expect(timeout is not None, "timeout=", "a number of seconds", timeout)
     expect_positive(timeout, "timeout=")
-    return Path(path).expanduser().absolute()

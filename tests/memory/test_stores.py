@@ -3,12 +3,8 @@ import contextlib
 import multiprocessing
 import os
 import pickle
-import random
 import shutil
 import sqlite3
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -23,8 +19,13 @@ from crewai_py.memory import (
     StoreError,
     check_store,
 )
-from tests.memory.helpers import contents, topics
-from tests.support.shared import ROOT
+from tests.memory.helpers import (
+    assert_holds_the_sample,
+    assert_survives_kills,
+    contents,
+    topics,
+    writer,
+)
 
 SAMPLES = {FileStore: "memory-1.jsonl", SQLiteStore: "memory-1.db"}
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
@@ -32,11 +33,6 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
 def sample(kind, folder):
     return Path(shutil.copy(Path(__file__).with_name("samples") / SAMPLES[kind], folder))
-
-
-def writer(kind, path, *args):
-    command = [sys.executable, "-m", "tests.memory.writer", kind.__name__, path, *args]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=ROOT)
 
 
 def test_the_stores_conform(store):
@@ -76,23 +72,7 @@ def test_two_stores_on_one_file_see_each_others_writes(kind, tmp_path):
 
 
 def test_the_sample_of_format_1_opens_whole(kind, tmp_path):
-    memory = Memory(kind(sample(kind, tmp_path)), embedder=topics, scope="ann")
-    hound = MemoryEntry(
-        "Zoë's hound is 3 years old.",
-        id="1",
-        source="chat",
-        owner="ann",
-        metadata={"task": "Greet"},
-        created_at=1790000000.5,
-        expires_at=9e9,
-        embedder="a function",
-    )
-    assert memory.recall("puppy") == memory.recall("zoe") == [hound]
-    assert [entry.id for entry in memory.entries()] == ["3", "1"]
-    assert [entry.id for entry in memory.recall("北京", scope="team/東")] == ["1"]
-    # Stored terms must be today's, or old entries would no longer be found.
-    [entry] = memory.entries(source="words")
-    assert all(memory.store.search("ann", [term], 9).count(entry) for term in entry.terms())
+    assert_holds_the_sample(kind(sample(kind, tmp_path)))
 
 
 def test_a_newer_format_is_refused_and_left_alone(kind, tmp_path):
@@ -154,23 +134,11 @@ def test_forked_workers_share_a_store_that_is_in_use(kind, tmp_path):
 
 @pytest.mark.slow
 def test_many_processes_write_at_once(kind, tmp_path):
-    writers = [writer(kind, tmp_path / "m", f"w{n}", "20") for n in range(4)]
+    writers = [writer(kind.__name__, tmp_path / "m", f"w{n}", "20") for n in range(4)]
     assert [len(each.communicate()[0].split()) for each in writers] == [20] * 4
     assert len(kind(tmp_path / "m").entries("s")) == 4 * 20 * 3 + 1
 
 
 @pytest.mark.slow
 def test_killing_a_writer_loses_nothing_that_it_reported(kind, tmp_path):
-    chance, reported = random.Random(6), set()
-    for life in range(15):
-        with writer(kind, tmp_path / "m", f"w{life}") as process:
-            reported.add(process.stdout.readline().strip())
-            time.sleep(chance.uniform(0, 0.06))
-            process.kill()
-            reported.update(line.strip() for line in process.stdout if line.endswith("\n"))
-        store = kind(tmp_path / "m")
-        sizes = collections.Counter(entry.source for entry in store.entries("s"))
-        assert sizes.pop("last") == 1
-        assert set(sizes.values()) == {3}
-        assert reported <= set(sizes)
-        assert len(store.search("s", list(sizes)[:1], 9)) == 4
+    assert_survives_kills(kind.__name__, tmp_path / "m", lambda: kind(tmp_path / "m"), lives=15)

@@ -6,7 +6,12 @@ import sys
 from crewai_py import memory
 
 kind, path, name, *count = sys.argv[1:]
-store = getattr(memory, kind)(path)
+if kind == "server":
+    from tests.memory.servers import open_store
+
+    store = open_store(path)
+else:
+    store = getattr(memory, kind)(path)
 for turn in range(int(count[0])) if count else itertools.count():
     batch = f"{name}x{turn}"
     entries = [memory.MemoryEntry(f"{batch} {'é' * 3000}", source=batch) for _ in range(3)]

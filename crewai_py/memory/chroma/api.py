@@ -8,14 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from crewai_py.memory.records import VERSION, check_version
+from crewai_py.memory.records import VERSION, batches, check_version
 from crewai_py.memory.store import StoreError
 from crewai_py.net import NetError, request
 
 Where = dict[str, Any]
 
-_BATCH = 2000  # Records. The server takes 5,461 at once.
-_BATCH_BYTES = 8 * 2**20  # And 40 MiB.
+_BATCH = 2000  # Keys in one request.
 _MAX_REPLY = 4 * 2**30
 _SETTINGS = {"crewai_py.memory": VERSION, "hnsw:space": "ip"}
 _ADVICE = dict.fromkeys((401, 403), "Pass its token in headers=.") | {
@@ -89,7 +88,7 @@ class Collection(NamedTuple):
 
     async def add(self, records: Sequence[Record]) -> None:
         """A key that is taken keeps its record."""
-        for batch in _batches(records):
+        for batch in batches(records, _size):
             keys, fields, texts, vectors = zip(*batch, strict=True)
             # Chroma wants a vector for every record, and indexes equal ones slowly.
             rows = [
@@ -133,13 +132,8 @@ def pieces(items: Sequence[str], size: int) -> Iterator[Sequence[str]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def _batches(records: Sequence[Record]) -> Iterator[Sequence[Record]]:
-    start = size = 0
-    for end, record in enumerate(records, 1):
-        size += len(json.dumps(record[:3])) + 24 * len(record.vector or ())
-        if size > _BATCH_BYTES or end - start == _BATCH or end == len(records):
-            yield records[start:end]
-            start, size = end, 0
+def _size(record: Record) -> int:
+    return len(json.dumps(record[:3])) + 24 * len(record.vector or ())
 
 
 def _records(reply: dict[str, Any]) -> list[Record]:

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
-from crewai_py._checks import expect, expect_instance, expect_positive, expect_text
+from crewai_py._checks import expect, expect_instance, expect_text
 from crewai_py._keywords import strict_keywords
 from crewai_py.memory.chroma import api
 from crewai_py.memory.chroma.api import Record, Where, pieces
@@ -20,6 +20,7 @@ from crewai_py.memory.chroma.commits import UNBORN, Plan, Scope, View, by_size
 from crewai_py.memory.entry import MemoryEntry, pack, unpack
 from crewai_py.memory.ranking import best_by_words, closest
 from crewai_py.memory.records import details, digest, rebuild
+from crewai_py.memory.store import expect_timeout
 from crewai_py.net.url import parse_url
 from crewai_py.run.blocking import run_blocking
 
@@ -50,8 +51,7 @@ class ChromaStore:
         expect(ok, "collection=", "3 or more letters and digits, with _ or - between", collection)
         expect(isinstance(headers, Mapping | None), "headers=", "a dict", type(headers))
         expect_instance(ssl_context, ssl.SSLContext, "ssl_context=")
-        expect(timeout is not None, "timeout=", "a number of seconds", timeout)
-        expect_positive(timeout, "timeout=")
+        expect_timeout(timeout)
         root = url.strip().rstrip("/").removesuffix("/api/v2")
         place = f"api/v2/tenants/{quote(tenant, '')}/databases/{quote(database, '')}/collections"
         origin = parse_url(root).origin
@@ -139,7 +139,8 @@ class ChromaStore:
         async def read(view: View) -> list[MemoryEntry]:
             where = {"$and": [{"scope": view.scope}, {"born": {"$lte": view.head["version"]}}]}
             vectors = view.main.of_vectors(len(vector))
-            keys = await vectors.nearest(vector, where, limit + len(view.expired))
+            many = min(limit + len(view.expired), view.head["entries"])
+            keys = await vectors.nearest(vector, where, many)
             found = [r for r in await view.main.get(keys, "metadatas") if not view.has_expired(r)]
             found.sort(key=lambda record: record.fields["number"])
             hits = await _whole(view, [(0.0, record) for record in found])

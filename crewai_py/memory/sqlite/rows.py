@@ -11,11 +11,12 @@ import collections
 import json
 import sqlite3
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from crewai_py.memory.entry import MemoryEntry, pack, unpack
 from crewai_py.memory.ranking import closest, damping, term_weights
+from crewai_py.memory.tables import Counted, Filter
 
 _BLOCK = 4096  # Entries.
 _PLAIN = ("id", "source", "owner", "created_at", "expires_at", "embedder", "content")
@@ -23,7 +24,7 @@ _COLUMNS = ", ".join((*_PLAIN, "metadata", "vector"))
 _EXPIRED = "FROM entries INDEXED BY by_expiry WHERE scope = :scope AND expires_at <= :now"
 _FILTERS = {  # In order of preference for its index, which the planner has no statistics to choose.
     "ids": ("by_id", "id IN (SELECT value FROM json_each(:ids))"),
-    "source": ("by_source", "source = :source"),
+    "sources": ("by_source", "source IN (SELECT value FROM json_each(:sources))"),
     "owner": ("by_owner", "owner = :owner"),
     "embedded": ("with_vector", "vector IS NOT NULL"),
     "bare": ("without_vector", "vector IS NULL"),
@@ -41,8 +42,8 @@ class Rows:
         self._scope, self._entries, self._length, self._added = row
         self._values: dict[str, Any] = {"scope": self._scope, "now": time.time()}
 
-    def find(self, limit: int | None, **filters: Any) -> list[MemoryEntry]:
-        clause, values = self._where(**filters)
+    def find(self, wanted: Filter, limit: int | None) -> list[MemoryEntry]:
+        clause, values = self._where(wanted)
         query = f"SELECT {_COLUMNS} {clause} ORDER BY number DESC LIMIT :limit"
         found = self._db.execute(query, {**values, "limit": -1 if limit is None else limit})
         return [_entry(row) for row in found]
@@ -73,13 +74,13 @@ class Rows:
         return self._scored(self._db.execute(query, values).fetchall())
 
     def nearest(self, vector: Sequence[float], limit: int) -> list[MemoryEntry]:
-        clause, values = self._where(embedded=True)
+        clause, values = self._where(Filter(embedded=True))
         found = self._db.execute(f"SELECT number, vector {clause}", values)
         return self._scored(closest(vector, ((n, unpack(data)) for n, data in found), limit))
 
-    def add(self, entries: Sequence[MemoryEntry], terms: list[collections.Counter[str]]) -> None:
+    def add(self, entries: Sequence[Counted]) -> None:
         postings = collections.defaultdict(list)
-        for entry, counts in zip(entries, terms, strict=True):
+        for entry, counts in entries:
             block, length = self._added // _BLOCK, counts.total()
             row = [getattr(entry, name) for name in _PLAIN]
             row += [json.dumps(entry.metadata), _packed(entry), self._scope, length, block]
@@ -103,8 +104,8 @@ class Rows:
             ((_packed(entry), entry.embedder, self._scope, entry.id) for entry in entries),
         )
 
-    def delete(self, **filters: Any) -> int:
-        return self._remove(*self._where(**filters))
+    def delete(self, wanted: Filter) -> int:
+        return self._remove(*self._where(wanted))
 
     def expire(self) -> None:
         self._remove(_EXPIRED, self._values)
@@ -116,15 +117,16 @@ class Rows:
         if not self._entries:
             self._db.execute("DELETE FROM scopes WHERE number = ?", [self._scope])
 
-    def _where(
-        self, ids: Collection[str] | None = None, embedded: bool | None = None, **equal: str | None
-    ) -> tuple[str, dict[str, Any]]:
-        """The FROM clause, and its values, for the live entries that pass the filters given."""
-        values = self._values | {name: value for name, value in equal.items() if value is not None}
-        if ids is not None:
-            values["ids"] = json.dumps(list(ids), ensure_ascii=False)
-        if embedded is not None:
-            values["embedded" if embedded else "bare"] = True
+    def _where(self, wanted: Filter) -> tuple[str, dict[str, Any]]:
+        """The FROM clause, and its values."""
+        values = dict(self._values)
+        for name, names in [("ids", wanted.ids), ("sources", wanted.sources)]:
+            if names is not None:
+                values[name] = json.dumps(list(names), ensure_ascii=False)
+        if wanted.owner is not None:
+            values["owner"] = wanted.owner
+        if wanted.embedded is not None:
+            values["embedded" if wanted.embedded else "bare"] = True
         indexes, tests = zip(*(_FILTERS[name] for name in _FILTERS if name in values), strict=True)
         condition = " AND ".join(("scope = :scope", *tests))
         return f"FROM entries INDEXED BY {indexes[0]} WHERE {condition}", values

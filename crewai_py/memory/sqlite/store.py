@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import os
 import sqlite3
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any
 
 from crewai_py._keywords import strict_keywords
-from crewai_py.memory.database import Lane
-from crewai_py.memory.entry import MemoryEntry
-from crewai_py.memory.rows import Rows
+from crewai_py.memory.sqlite.database import Lane
+from crewai_py.memory.sqlite.rows import Rows
 from crewai_py.memory.store import StoreError, locate
+from crewai_py.memory.tables import TableStore
 
 _READERS = 4
 
 
 @strict_keywords
-class SQLiteStore:
+class SQLiteStore(TableStore):
     """A `MemoryStore` that the threads and processes of one machine can share.
 
     The file is made on first use. `timeout` is how many seconds to wait for another process.
@@ -37,66 +36,15 @@ class SQLiteStore:
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(SQLiteStore, timeout=self.timeout), (self.path,)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def close(self) -> None:
-        """Close the connections. Any later use opens them again."""
         for lane in (*self._readers, self._writer):
             with lane.lock:
                 lane.let_go()
 
-    def save(
-        self, scope: str, entries: Sequence[MemoryEntry], *, replace: Collection[str] = ()
-    ) -> None:
-        terms = [collections.Counter(entry.terms()) for entry in entries]  # Before the lock.
-        with self._writing(scope) as rows:
-            for source in replace:
-                rows.delete(source=source)
-            rows.add(entries, terms)
-
-    def update(self, scope: str, entries: Sequence[MemoryEntry]) -> None:
-        with self._writing(scope) as rows:
-            rows.set_vectors(entries)
-
-    def entries(
-        self,
-        scope: str,
-        *,
-        ids: Collection[str] | None = None,
-        source: str | None = None,
-        embedded: bool | None = None,
-        limit: int | None = None,
-    ) -> list[MemoryEntry]:
-        with self._reading() as db:
-            return Rows(db, scope).find(limit, ids=ids, source=source, embedded=embedded)
-
-    def delete(
-        self,
-        scope: str,
-        *,
-        ids: Collection[str] | None = None,
-        source: str | None = None,
-        owner: str | None = None,
-    ) -> int:
-        with self._writing(scope) as rows:
-            return rows.delete(ids=ids, source=source, owner=owner)
-
-    def search(self, scope: str, terms: Sequence[str], limit: int) -> list[MemoryEntry]:
-        with self._reading() as db:
-            return Rows(db, scope).search(terms, limit)
-
-    def nearest(self, scope: str, vector: Sequence[float], limit: int) -> list[MemoryEntry]:
-        with self._reading() as db:
-            return Rows(db, scope).nearest(vector, limit)
-
     def scopes(self, *, owner: str | None = None) -> list[str]:
         owned = "number IN (SELECT scope FROM entries WHERE owner = :owner)"
         query = f"SELECT name FROM scopes WHERE {'1' if owner is None else owned} ORDER BY name"
-        with self._reading() as db:
+        with self._snapshot() as db:
             return [name for (name,) in db.execute(query, {"owner": owner})]
 
     def compact(self) -> None:
@@ -115,9 +63,14 @@ class SQLiteStore:
                 "someone else is reading it. Try again."
             )
 
-    def _reading(self) -> contextlib.AbstractContextManager[sqlite3.Connection]:
+    def _snapshot(self) -> contextlib.AbstractContextManager[sqlite3.Connection]:
         free = (lane for lane in self._readers if not lane.lock.locked())
         return next(free, self._readers[0]).transaction("BEGIN")
+
+    @contextlib.contextmanager
+    def _reading(self, scope: str) -> Iterator[Rows]:
+        with self._snapshot() as db:
+            yield Rows(db, scope)
 
     @contextlib.contextmanager
     def _writing(self, scope: str) -> Iterator[Rows]:

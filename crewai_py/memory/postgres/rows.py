@@ -1,0 +1,238 @@
+"""The tables of a `PostgresStore`.
+
+The word index is a plain table, as in `SQLiteStore` and for its reasons: Postgres's own text search
+has other stems and no rarity of terms. Vectors are `real[]`, which pgvector reads as they are, so
+the extension can be added or dropped at any time. Many values travel as one JSON text, which every
+driver sends alike.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from crewai_py._postgres import Query
+from crewai_py.memory.entry import MemoryEntry, pack, unpack
+from crewai_py.memory.ranking import closest, damping, term_weights
+from crewai_py.memory.records import batches, details, digest, rebuild
+from crewai_py.memory.tables import Counted, Filter
+
+SCHEMA = """
+DO $$ BEGIN IF getdatabaseencoding() <> 'UTF8' THEN
+    RAISE 'A memory needs a database that was created with ENCODING UTF8'; END IF; END $$;
+CREATE TABLE @_scopes (
+    number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, digest uuid UNIQUE NOT NULL,
+    name text NOT NULL, entries bigint DEFAULT 0, length bigint DEFAULT 0, added bigint DEFAULT 0);
+CREATE TABLE @_entries (
+    scope bigint, number bigint, id uuid NOT NULL, source uuid, owner uuid, expires_at float8,
+    length integer NOT NULL, embedder text, details text NOT NULL, content text NOT NULL,
+    vector real[], PRIMARY KEY (scope, number), UNIQUE (scope, id));
+CREATE TABLE @_postings (
+    scope bigint, entry bigint, count integer, length integer, term text COLLATE "C",
+    PRIMARY KEY (scope, term, entry) INCLUDE (count, length));
+CREATE INDEX ON @_postings (entry, scope);
+CREATE INDEX ON @_entries (source, scope) WHERE source IS NOT NULL;
+CREATE INDEX ON @_entries (owner, scope) WHERE owner IS NOT NULL;
+CREATE INDEX ON @_entries (scope, expires_at) WHERE expires_at IS NOT NULL;
+CREATE INDEX ON @_entries (scope, number) WHERE vector IS NOT NULL
+"""
+_COLUMNS = "content, details, embedder, array_send(vector)"  # Exact, and quick to read.
+_LISTED = "ANY(string_to_array(%s, ',')::{}[])"
+_PGVECTOR = (
+    "SELECT extnamespace::regnamespace::text FROM pg_extension "
+    "WHERE extname = 'vector' AND has_schema_privilege(extnamespace, 'USAGE')"
+)
+_PGVECTOR_MAX_SIZE = 16_000
+_PAGE = 1000  # Vectors.
+
+
+class Rows:
+    """One scope's rows, within one transaction."""
+
+    def __init__(self, query: Query, totals: Sequence[int]) -> None:
+        self._query, self._now = query, time.time()
+        self._scope, self._entries, self._length, self._added = totals
+
+    def find(self, wanted: Filter, limit: int | None) -> list[MemoryEntry]:
+        where, values = self._where(wanted)
+        statement = f"SELECT {_COLUMNS} FROM @_entries WHERE {where} ORDER BY number DESC LIMIT %s"
+        return [_entry(row) for row in self._query(statement, *values, limit)]
+
+    def search(self, terms: Sequence[str], limit: int) -> list[MemoryEntry]:
+        holders = self._query(
+            "SELECT value, (SELECT count(*) FROM @_postings WHERE scope = %s AND term = value) "
+            "FROM json_array_elements_text(%s::json)",
+            self._scope,
+            json.dumps(list(terms)),
+        )
+        if not (weights := term_weights(dict(holders), self._entries)):
+            return []
+        # OFFSET 0 keeps it to one look-up for each term, whatever the planner's statistics say.
+        # Adding in one order gives equal entries equal scores.
+        ranked = self._query(
+            "SELECT sum((pair->>1)::float8 * count / (count + %s::float8 + %s::float8 * length) "
+            "ORDER BY place), entry "
+            "FROM json_array_elements(%s::json) WITH ORDINALITY AS wanted (pair, place), "
+            "LATERAL (SELECT entry, count, length FROM @_postings "
+            "WHERE scope = %s AND term = pair->>0 OFFSET 0) AS found GROUP BY entry "
+            "HAVING entry NOT IN (SELECT number FROM @_entries WHERE scope = %s "
+            "AND expires_at <= %s) ORDER BY 1 DESC, 2 DESC LIMIT %s",
+            *damping(self._entries, self._length),
+            *(json.dumps(list(weights.items())), self._scope, self._scope, self._now, limit),
+        )
+        return self._scored(ranked)
+
+    def nearest(self, vector: Sequence[float], limit: int) -> list[MemoryEntry]:
+        return self._scored(closest(vector, self._candidates(vector, limit), limit))
+
+    def add(self, entries: Sequence[Counted]) -> None:
+        for batch in batches(entries, lambda counted: _size(counted[0])):
+            self._add(batch)
+
+    def set_vectors(self, entries: Sequence[MemoryEntry]) -> None:
+        for batch in batches(list({entry.id: entry for entry in entries}.values()), _size):
+            self._query(
+                "UPDATE @_entries AS stored SET vector = new.vector, embedder = new.embedder "
+                "FROM json_populate_recordset(NULL::@_entries, %s::json) AS new "
+                "WHERE stored.scope = %s AND stored.id = new.id",
+                json.dumps([{"id": digest(entry.id), **_embedding(entry)} for entry in batch]),
+                self._scope,
+            )
+
+    def delete(self, wanted: Filter) -> int:
+        return self._remove(*self._where(wanted))
+
+    def expire(self) -> None:
+        self._remove("scope = %s AND expires_at <= %s", [self._scope, self._now])
+
+    def finish(self) -> None:
+        """Call it after any write."""
+        if self._entries:
+            statement = (
+                "UPDATE @_scopes SET entries = %s, length = %s, added = %s WHERE number = %s"
+            )
+            self._query(statement, self._entries, self._length, self._added, self._scope)
+        else:
+            self._query("DELETE FROM @_scopes WHERE number = %s", self._scope)
+
+    def _add(self, entries: Sequence[Counted]) -> None:
+        where, values = self._where(Filter(ids=[entry.id for entry, _ in entries]))
+        stored = self._query(f"SELECT details FROM @_entries WHERE {where}", *values)
+        taken = {json.loads(fields)["id"] for (fields,) in stored}
+        rows, postings = [], []
+        for entry, counts in entries:
+            if entry.id in taken:
+                continue
+            taken.add(entry.id)
+            length = counts.total()
+            self._entries += 1
+            self._added += 1
+            self._length += length
+            rows.append({"scope": self._scope, "number": self._added, "length": length})
+            rows[-1] |= _row(entry)
+            postings.append({"entry": self._added, "length": length, "counts": counts})
+        self._query(
+            "INSERT INTO @_entries "
+            "SELECT * FROM json_populate_recordset(NULL::@_entries, %s::json)",
+            json.dumps(rows),
+        )
+        self._query(
+            "INSERT INTO @_postings SELECT %s, entry, value::integer, length, key "
+            "FROM json_to_recordset(%s::json) AS new (entry bigint, length integer, counts json), "
+            "json_each_text(counts)",
+            self._scope,
+            json.dumps(postings),
+        )
+
+    def _candidates(
+        self, vector: Sequence[float], limit: int
+    ) -> Iterator[tuple[int, Sequence[float]]]:
+        """The closest, by pgvector; without it, all of this size, a page at a time."""
+        where, values = self._where(Filter(embedded=True))
+        select = f"SELECT number, array_send(vector) FROM @_entries WHERE {where}"
+        select, values = f"{select} AND cardinality(vector) = %s", [*values, len(vector)]
+        if len(vector) <= _PGVECTOR_MAX_SIZE and (found := self._query(_PGVECTOR)):
+            [[home]] = found
+            target = f"(SELECT %s::{home}.vector)"
+            order = f"ORDER BY {home}.inner_product(vector::{home}.vector, {target}) DESC, 1 DESC"
+            best = self._query(f"{select} {order} LIMIT %s", *values, _json_floats(vector), limit)
+            yield from ((number, _floats(data)) for number, data in best)
+            return
+        select, after = f"{select} AND number > %s ORDER BY number LIMIT {_PAGE}", 0
+        while page := self._query(select, *values, after):
+            yield from ((number, _floats(data)) for number, data in page)
+            after = page[-1][0]
+
+    def _where(self, wanted: Filter) -> tuple[str, list[Any]]:
+        """The condition, and its values."""
+        tests = ["scope = %s", "(expires_at IS NULL OR expires_at > %s)"]
+        values: list[Any] = [self._scope, self._now]
+        ids, sources, owner, embedded = wanted
+        owners = None if owner is None else [owner]
+        for column, names in [("id", ids), ("source", sources), ("owner", owners)]:
+            if names is not None:
+                tests.append(f"{column} = {_LISTED.format('uuid')}")
+                values.append(",".join(map(digest, names)))
+        if embedded is not None:
+            tests.append("vector IS NOT NULL" if embedded else "vector IS NULL")
+        return " AND ".join(tests), values
+
+    def _scored(self, ranked: Sequence[Sequence[Any]]) -> list[MemoryEntry]:
+        found = self._query(
+            f"SELECT number, {_COLUMNS} FROM @_entries "
+            f"WHERE scope = %s AND number = {_LISTED.format('bigint')}",
+            self._scope,
+            ",".join(str(number) for _, number in ranked),
+        )
+        rows = {number: row for number, *row in found}
+        return [_entry(rows[number], score) for score, number in ranked]
+
+    def _remove(self, where: str, values: list[Any]) -> int:
+        gone = self._query(f"DELETE FROM @_entries WHERE {where} RETURNING number, length", *values)
+        if gone:
+            self._entries -= len(gone)
+            self._length -= sum(length for _, length in gone)
+            self._query(
+                f"DELETE FROM @_postings WHERE scope = %s AND entry = {_LISTED.format('bigint')}",
+                self._scope,
+                ",".join(str(number) for number, _ in gone),
+            )
+        return len(gone)
+
+
+def _size(entry: MemoryEntry) -> int:
+    return 6 * len(entry.content) + 24 * len(entry.vector or ())
+
+
+def _row(entry: MemoryEntry) -> dict[str, Any]:
+    return {
+        "id": digest(entry.id),
+        "source": entry.source and digest(entry.source),
+        "owner": entry.owner and digest(entry.owner),
+        "expires_at": entry.expires_at,
+        "details": details(entry),
+        "content": entry.content,
+        **_embedding(entry),
+    }
+
+
+def _embedding(entry: MemoryEntry) -> dict[str, Any]:
+    """Rounded here, since Postgres refuses a number that is too small for a `real`."""
+    return {"embedder": entry.embedder, "vector": unpack(pack(entry.vector or ())) or None}
+
+
+def _json_floats(vector: Sequence[float]) -> str:
+    return json.dumps(unpack(pack(vector)))
+
+
+def _floats(data: bytes) -> tuple[float, ...]:
+    """An array's binary form has five words of header, then a length before each number."""
+    return struct.unpack(f">{len(data) // 4}f", data)[6::2]
+
+
+def _entry(row: Sequence[Any], score: float = 0.0) -> MemoryEntry:
+    content, fields, embedder, vector = row
+    return rebuild(content, fields, embedder, _floats(vector) if vector else None, score)
