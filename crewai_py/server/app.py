@@ -59,7 +59,7 @@ def create_app(
     max_running: int = 100,
     max_running_per_owner: int = 10,
     keep_seconds: float | None = 30 * 24 * 3600,
-    shutdown_seconds: float = 5,
+    shutdown_timeout: float = 5,
     allowed_hosts: Iterable[str] | None = None,
     allowed_origins: Iterable[str] = (),
     max_body_bytes: int = 2**20,
@@ -85,7 +85,7 @@ def create_app(
     expect_count(max_running, "max_running=", least=1)
     expect_count(max_running_per_owner, "max_running_per_owner=", least=1)
     expect_positive(keep_seconds, "keep_seconds=")
-    expect_positive(shutdown_seconds or None, "shutdown_seconds=")
+    expect_positive(shutdown_timeout or None, "shutdown_timeout=")
     service = Service(
         Ledger(journal),
         Catalog(crews, llm, limits, setting_of(None, bool(credentials), False, journal=journal)),
@@ -94,7 +94,7 @@ def create_app(
         max_running,
         max_running_per_owner,
         keep_seconds,
-        shutdown_seconds or 0,
+        shutdown_timeout or 0,
     )
     if allowed_hosts is None:  # A page that points its name at this server still has no token.
         allowed_hosts = () if insecure_dev else ("*",)

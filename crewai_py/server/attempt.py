@@ -36,6 +36,7 @@ class Attempt:
         self._ledger, self._order, self._epoch, self._keys = ledger, order, epoch, keys
         self._stir = stir
         self._loop = asyncio.get_running_loop()
+        self.task = asyncio.current_task()
         self._frames: collections.deque[Json] = collections.deque()
         self._news = asyncio.Event()
         self._token = CancelToken()
@@ -107,8 +108,11 @@ class Attempt:
             try:
                 answer = await offer.run(inputs, offer.options | own)
                 return {"status": "completed", **views.result(answer)}
-            except RunBusy:  # A dead worker's lease on the run may outlast that on the session.
-                await asyncio.sleep(_CHECK_SECONDS)
+            except RunBusy:
+                if await self._ledger.read(sessions.failure_of, about["run_id"]):
+                    raise  # It is about some other run, which this one wanted.
+            # A dead worker's lease on the run may outlast that on the session.
+            await asyncio.sleep(_CHECK_SECONDS)
         return _FOR_ANOTHER_WORKER
 
     def _told(self, error: Exception) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from crewai_py._checks import expect, expect_instance
 from crewai_py._threads import in_thread
+from crewai_py.agent import Agent
 from crewai_py.crew import Crew
 from crewai_py.errors import ConfigError
 from crewai_py.llm.adapters import checked_llm
@@ -85,7 +86,7 @@ class Catalog:
         )
 
     def _with_model(self, thing: Any) -> Any:
-        if isinstance(thing, Crew) and thing.llm is None and self._llm is not None:
+        if isinstance(thing, Crew | Agent) and thing.llm is None and self._llm is not None:
             thing = copy.copy(thing)
             thing.llm = self._llm
         return thing

@@ -5,11 +5,7 @@ from __future__ import annotations
 from crewai_py.journal.store import Head, Store
 from crewai_py.server import webhooks
 from crewai_py.server.ledger import Refused, entry, is_held
-from crewai_py.server.sessions import (
-    find,
-    has_ended,
-    uses_of,
-)
+from crewai_py.server.sessions import find, has_ended, uses_of
 
 
 def delete(store: Store, owner: str | None, session_id: str) -> None:

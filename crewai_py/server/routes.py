@@ -12,10 +12,10 @@ from crewai_py._text import excerpt
 from crewai_py.journal.decisions import Decision
 from crewai_py.net.asgi import EventStream, Reply, Request
 from crewai_py.net.client import USER_AGENT
-from crewai_py.server import erasing, sessions, views
+from crewai_py.server import approvals, erasing, sessions, views
 from crewai_py.server.defined import Keys, definition_of
 from crewai_py.server.frames import timestamp
-from crewai_py.server.ledger import Json, Refused
+from crewai_py.server.ledger import Json, Ledger, Refused
 from crewai_py.server.worker import Worker
 
 PREFIX = "/api/v1"
@@ -23,6 +23,7 @@ VERSION = USER_AGENT.partition("/")[2]
 MAX_KEY, MAX_PAGE = 255, 200
 
 _TITLE = 100
+_NOT_FOR_A_PATH = re.compile(r"[/\x00-\x1f\ud800-\udfff]|^\.\.?$")
 _TRACE = ("traceparent", "tracestate")
 
 
@@ -33,9 +34,12 @@ class Call:
     body: Json
     worker: Worker
 
+    @property
+    def ledger(self) -> Ledger:
+        return self.worker.service.ledger
+
     async def session(self, session_id: str) -> Reply:
-        ledger = self.worker.service.ledger
-        return Reply.json(await ledger.read(views.session, self.owner, session_id))
+        return Reply.json(await self.ledger.read(views.session, self.owner, session_id))
 
 
 Handler = Callable[..., Awaitable[Reply | EventStream]]
@@ -121,6 +125,8 @@ async def _start(call: Call, crew: str, title: str, request: Json, keys: Keys) -
     if url := call.body.get("webhook_url", ""):
         await call.worker.service.webhooks.check(url, call.owner)
     session_id = call.body.get("session_id") or f"sess_{secrets.token_hex(12)}"
+    if _NOT_FOR_A_PATH.search(session_id):
+        raise Refused("session_id must fit in a path: no slash or control character, not . or ..")
     about = {
         "session_id": session_id,
         "run_id": secrets.token_hex(12),
@@ -144,8 +150,7 @@ async def list_sessions(call: Call) -> Reply:
         raise Refused(f"status must be one of {', '.join(sessions.STATUSES)}.")
     limit = _number(query.get("limit") or "50", "limit", least=1, most=MAX_PAGE)
     before = _number(query["before"], "before", least=1) if query.get("before") else None
-    ledger = call.worker.service.ledger
-    return Reply.json(await ledger.read(views.page, call.owner, status, before, limit))
+    return Reply.json(await call.ledger.read(views.page, call.owner, status, before, limit))
 
 
 @_route("GET", "/sessions/{id}", {200: "Session", **_NO_SESSION})
@@ -157,14 +162,14 @@ async def get_session(call: Call, id: str) -> Reply:
 @_route("DELETE", "/sessions/{id}", {204: "", **_NO_SESSION, 409: "It has not ended."})
 async def delete_session(call: Call, id: str) -> Reply:
     """Erase a session that has ended, and its run."""
-    await call.worker.service.ledger.run("erase", erasing.delete, call.owner, id)
+    await call.ledger.run("erase", erasing.delete, call.owner, id)
     return Reply(status=204)
 
 
 @_route("POST", "/sessions/{id}/cancel", {200: "Session", **_NO_SESSION, 409: "It has ended."})
 async def cancel_session(call: Call, id: str) -> Reply:
     """End a session for good, whichever worker has it."""
-    call.worker.cancelled(await call.worker.service.ledger.write(sessions.cancel, call.owner, id))
+    await call.worker.cancelled(await call.ledger.write(sessions.cancel, call.owner, id))
     return await call.session(id)
 
 
@@ -176,8 +181,8 @@ async def cancel_session(call: Call, id: str) -> Reply:
 )
 async def decide(call: Call, id: str, pending_id: str) -> Reply:
     """Answer one of a session's `pending` requests. The run then goes on by itself."""
-    decision, service = Decision(**call.body, by=call.owner or ""), call.worker.service
-    record, about = await service.ledger.write(views.decide, call.owner, id, pending_id, decision)
+    decision = Decision(**call.body, by=call.owner or "")
+    record, about = await call.ledger.write(approvals.decide, call.owner, id, pending_id, decision)
     await call.worker.resume(record, about)
     return await call.session(id)
 
@@ -185,7 +190,7 @@ async def decide(call: Call, id: str, pending_id: str) -> Reply:
 @_route("GET", "/stream/{id}", {200: "Frame", 204: "", **_NO_SESSION}, options=("Last-Event-ID",))
 async def stream(call: Call, id: str) -> Reply | EventStream:
     """A session's events from its start, until it ends. 204 if the last has been seen."""
-    head = await call.worker.service.ledger.read(sessions.find, call.owner, id)
+    head = await call.ledger.read(sessions.find, call.owner, id)
     seen = _number(call.request.headers.get("last-event-id") or "0", "Last-Event-ID", least=0)
     if seen >= head.length and sessions.has_ended(head):
         return Reply(status=204)  # Only this stops a browser from connecting again.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Any
 
 from crewai_py.net.jsonrpc import RPCError, parse_json
@@ -12,6 +13,9 @@ from crewai_py.server.sessions import STATUSES
 
 TOOLS = ("JSONTool", "RegexTool")
 PROCESSES = ("sequential", "hierarchical", "consensual", "graph", "reflective", "state_machine")
+
+_ABOUT_A_KEY = re.compile(r"^(\S*api_key): .*", re.DOTALL)
+_HIDDEN = r"\1: expected text of up to 512 characters"
 
 
 def _text(length: int | None = None, about: str = "", **more: Any) -> Json:
@@ -36,7 +40,7 @@ _TIME = _text(format="date-time")
 _ITERATIONS = {"type": "integer", "minimum": 0, "maximum": 1000, "description": "0 means 25."}
 _TOOLS = _list({"enum": list(TOOLS)}, 32)
 _EVERY_KICKOFF = {
-    "session_id": _text(128, "By default a random one.", pattern=r"^(?!\.\.?$)[^/\x00-\x1f]*$"),
+    "session_id": _text(128, "With no slash. By default a random one."),
     "webhook_url": _text(2048, "Told when the session pauses or ends."),
 }
 _AGENT = _object(
@@ -177,8 +181,7 @@ def parsed(body: bytes, name: str) -> Json:
         raise Refused("The body must be a JSON object.")
     known: Json = _known(given, SCHEMAS[name])
     if problems := validate(known, SCHEMAS[name]):
-        hidden = "api_key: expected text of up to 512 characters"
-        raise Refused("; ".join(hidden if "api_key" in each else each for each in problems[:10]))
+        raise Refused("; ".join(_ABOUT_A_KEY.sub(_HIDDEN, each) for each in problems[:10]))
     return known
 
 

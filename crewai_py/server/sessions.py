@@ -6,8 +6,8 @@
      paused ──► cancelled
 
 A running session that no worker holds is waiting for one. Entry 1 says what the session is,
-entry 2 is the request, and the rest are frames. `head.outcome` is the frame that paused or ended
-it. Every id is derived from the owner, so no tenant can name a record of another's.
+entry 2 is the request, and the rest are frames. `head.outcome` is the frame that last paused or
+ended it. Every id is derived from the owner, so no tenant can name a record of another's.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import json
 import time
 from dataclasses import dataclass
 
-from crewai_py.journal import reading, writing
+from crewai_py.journal import writing
 from crewai_py.journal.store import Head, Store
 from crewai_py.run.record import digest
 from crewai_py.server import webhooks
@@ -28,6 +28,10 @@ RUNNING, PAUSED = "session running", "session paused"
 FIRST_FRAME = 3
 
 _MAX_CRASHES = 10
+_ELSEWHERE = (
+    "A run inside this one waits for a decision in a journal of its own, which this server "
+    "cannot reach. Give that run the server's journal, or no run_id."
+)
 
 
 @dataclass(frozen=True)
@@ -92,12 +96,19 @@ def take(store: Store, id: str, epoch: int) -> Order | None:
 def _hopeless(store: Store, about: Json, crashes: int) -> str:
     if about["needs_key"]:
         return (
-            "The server restarted during this run, which needs the api_key of its request. "
-            "A caller's key is never stored: send the request again."
+            "This run was interrupted, as by a restart, and needs the api_key of its request. A "
+            "caller's key is never stored: send the request again, with a new Idempotency-Key."
         )
-    if (run := store.head(about["run_id"])) and run.status == "failed":  # To resume is to retry.
-        return f"The run failed with {entry(store, run, run.outcome)['error'].partition(':')[0]}."
+    if error := failure_of(store, about["run_id"]):  # To resume it would be to retry it.
+        return f"The run failed with {error}."
     return f"The run lost its worker {crashes} times." if crashes >= _MAX_CRASHES else ""
+
+
+def failure_of(store: Store, run_id: str) -> str:
+    """The class of the error with which the run has failed, if it has."""
+    run = store.head(run_id)
+    error = entry(store, run, run.outcome)["error"] if run and run.status == "failed" else ""
+    return str(error).partition(":")[0]
 
 
 def note(store: Store, id: str, epoch: int, frames: list[Json]) -> None:
@@ -112,30 +123,10 @@ def leave(store: Store, id: str, epoch: int, frames: list[Json], ending: Json) -
     head = held(store, id, epoch)
     head.epoch = 0
     add(store, head, *map(stored, frames))
-    if ending["status"] != "running":
+    if not all(store.head(each["run_id"]) for each in ending.get("pending", ())):
+        _end(store, head, "failed", error=_ELSEWHERE)
+    elif ending["status"] != "running":
         _end(store, head, **ending)
-
-
-def wake(store: Store, id: str) -> bool:
-    """Have a paused session wait for a worker, if its run can go on."""
-    if (head := store.head(id)) is None or not can_go_on(store, head):
-        return False
-    head.status, head.outcome = RUNNING, 0
-    add(store, head)
-    return True
-
-
-def can_go_on(store: Store, head: Head) -> bool:
-    """Whether a request has been decided or has expired, here or through the journal itself."""
-    if head.status != PAUSED:
-        return False
-    run = store.head(entry(store, head, 1)["run_id"])
-    if run is None or run.status != "paused":
-        return True
-    waited = {
-        each["id"] for each in entry(store, head, head.outcome)["frame"]["payload"]["pending"]
-    }
-    return not waited <= {each.id for each in reading.open_requests(store, run)}
 
 
 def abandon(store: Store, id: str, reason: str) -> None:

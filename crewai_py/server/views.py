@@ -5,16 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 
-from crewai_py.errors import ConfigError
-from crewai_py.journal import reading, writing
-from crewai_py.journal.decisions import Decision, Pending
+from crewai_py.journal.decisions import Pending
 from crewai_py.journal.store import Head, Store
 from crewai_py.offers.base import Answer
 from crewai_py.run.outputs import CrewOutput, RunOutput
 from crewai_py.schema import InvalidValue, to_json
-from crewai_py.server import sessions
+from crewai_py.server import approvals, sessions
 from crewai_py.server.frames import timestamp
-from crewai_py.server.ledger import Json, Refused, entry
+from crewai_py.server.ledger import Json, entry
 
 _FRAMES_AT_ONCE = 200
 
@@ -30,8 +28,7 @@ def session(store: Store, owner: str | None, session_id: str) -> Json:
     head = sessions.find(store, owner, session_id)
     shown = summary(store, head)
     if not sessions.has_ended(head):
-        run = store.head(shown["run_id"])
-        waiting = reading.open_requests(store, run) if run else []
+        waiting = approvals.open_requests(store, head)
         # A session is paused only while there is something to decide.
         status = shown["status"] if waiting else "running"
         return shown | {"status": status, "pending": [pending(each) for each in waiting]}
@@ -59,24 +56,6 @@ def frames(store: Store, id: str, after: int) -> tuple[list[Json], bool]:
     last = min(head.length, after + _FRAMES_AT_ONCE)
     found = [entry(store, head, number)["frame"] for number in range(after + 1, last + 1)]
     return found, last == head.length and sessions.has_ended(head)
-
-
-def decide(
-    store: Store, owner: str | None, session_id: str, id: str, decision: Decision
-) -> tuple[str, Json]:
-    """Store the decision in the session's run. Gives the session's record, and its first entry."""
-    head = sessions.find(store, owner, session_id)
-    about = entry(store, head, 1)
-    run = store.head(about["run_id"])
-    asked, decided = store.request(run, id) if run else (0, 0)
-    if not (run and asked):
-        raise Refused("The session has no such request.", status=404)
-    late = decided or reading.has_expired(reading.pending_at(store, run, asked))
-    try:
-        writing.decide(store, run, id, decision)
-    except ConfigError as error:
-        raise Refused(str(error), status=409 if late else 400) from None
-    return head.run_id, about
 
 
 def pending(request: Pending) -> Json:

@@ -15,7 +15,7 @@ from crewai_py.errors import JournalError, RunBusy
 from crewai_py.journal.store import Head, Store
 from crewai_py.net.host_exchange import log
 from crewai_py.run.launch import OnEvent
-from crewai_py.server import admission, erasing, sessions, webhooks
+from crewai_py.server import admission, approvals, erasing, sessions, webhooks
 from crewai_py.server.access import InUse
 from crewai_py.server.attempt import Attempt
 from crewai_py.server.catalog import Catalog
@@ -29,7 +29,7 @@ _SWEPT_AT_ONCE = 100
 _MAX_DELIVERIES = 50
 _ORPHAN_SECONDS = 600
 """How long a session may wait for a worker that has its crew, as during a deployment."""
-_STOP_SECONDS = 5
+_CANCEL_SECONDS, _STOP_SECONDS = 1, 5
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Service:
     max_running: int
     max_running_per_owner: int
     keep_seconds: float | None
-    shutdown_seconds: float
+    shutdown_timeout: float
 
 
 class Worker:
@@ -74,14 +74,16 @@ class Worker:
 
     async def resume(self, id: str, about: Json) -> None:
         """Go on with a paused session, if it can. If this worker cannot, any other may."""
-        if await self._ledger.write(sessions.wake, id):
+        if await self._ledger.write(approvals.wake, id):
             self._spawn(self._take(id, about))
 
-    def cancelled(self, id: str) -> None:
-        if attempt := self._attempts.get(id):
-            attempt.stop()
+    async def cancelled(self, id: str) -> None:
         self.streams.stir(id)
         self._hurry.set()
+        if (attempt := self._attempts.get(id)) and attempt.task:
+            attempt.stop()
+            # So that its place is free for the caller's next request, unless a tool drags on.
+            await asyncio.wait([attempt.task], timeout=_CANCEL_SECONDS)
 
     # Running sessions
 
@@ -145,8 +147,8 @@ class Worker:
             await wait(self._hurry, _SWEEP_SECONDS)
 
     async def _sweep(self) -> None:
-        for head, _ in await self._next(sessions.PAUSED, sessions.can_go_on):
-            await self._ledger.write(sessions.wake, head.run_id)
+        for head, _ in await self._next(sessions.PAUSED, approvals.can_go_on):
+            await self._ledger.write(approvals.wake, head.run_id)
         for head, about in await self._next(sessions.RUNNING, lambda *at: not is_held(*at)):
             if self.service.catalog.can_run(about["crew"]):
                 self._spawn(self._take(head.run_id, about))
@@ -205,7 +207,7 @@ class Worker:
     async def stop(self) -> None:
         """Let the runs finish for a while, then hand the rest to whichever worker comes next."""
         self.close()
-        await self._wait(self.service.shutdown_seconds)
+        await self._wait(self.service.shutdown_timeout)
         for attempt in self._attempts.values():
             attempt.stop()
         await self._wait(_STOP_SECONDS if self._attempts else 0)

@@ -34,7 +34,7 @@ def serving(setup, journal):
 
     @contextlib.contextmanager
     def worker(**options):
-        usual = {"tokens": TOKENS, "llm": echo(), "shutdown_seconds": 0, "journal": journal}
+        usual = {"tokens": TOKENS, "llm": echo(), "shutdown_timeout": 0, "journal": journal}
         app = create_app(**usual | options)
         with under_uvicorn(app) if setup == "uvicorn" else app.serving() as url:
             yield Client(url)

@@ -9,7 +9,7 @@ from crewai_py._trace_context import callers_span
 from crewai_py.journal import SQLiteJournal
 from crewai_py.server import create_app
 from crewai_py.testing import MockLLM, ToolCall
-from tests.server.support import TOKENS, Booking, echo
+from tests.server.support import TOKENS, Booking
 from tests.support.crews import crew_of
 
 
@@ -25,7 +25,7 @@ class Project:
 def test_crews_agents_flows_and_factories_are_listed_and_run(serve):
     made = []
     crews = {"crew": essay(), "factory": lambda: made.append(1) or essay(), "project": Project}
-    client = serve(crews=crews | {"agent": Agent("Guide", llm=echo()), "flow": Booking})
+    client = serve(crews=crews | {"agent": Agent("Guide"), "flow": Booking})
     listed = {each["name"]: each for each in client.get("crews").json["crews"]}
     assert [each["kind"] for each in listed.values()] == ["crew"] * 3 + ["agent", "flow"]
     assert listed["crew"]["inputs"]["required"] == ["topic"]
@@ -33,7 +33,10 @@ def test_crews_agents_flows_and_factories_are_listed_and_run(serve):
         session = client.until(client.kickoff({"inputs": {"topic": "{bees}"}}, name))
         assert (session["crew"], session["result"]) == (name, "Done: Write on {bees}.")
     assert len(made) == 2
-    assert client.until(client.kickoff({"inputs": {"message": "Hi."}}, "agent"))["result"]
+    assert (
+        client.until(client.kickoff({"inputs": {"message": "Hi."}}, "agent"))["result"]
+        == "Done: Hi."
+    )
 
 
 def test_wrong_inputs_and_names_are_refused(serve):

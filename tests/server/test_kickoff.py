@@ -91,7 +91,7 @@ INVALID = [
     ({}, "agent_role"),
     (FLAT | {"task_description": " "}, "task_description"),
     (FLAT | {"agent_role": 7}, "agent_role"),
-    (FLAT | {"session_id": "a/b"}, "session_id"),
+    *((FLAT | {"session_id": id}, "fit in a path") for id in ("a/b", "..", "a\n", "\ud800")),
     (FLAT | {"agent_model": "m" * 129}, "agent_model"),
     (FLAT | {"agent_model": "ollama/qwen3"}, "cannot choose"),
     (FLAT | {"agent_model": "nobody/m"}, "unknown provider"),
@@ -110,7 +110,9 @@ INVALID = [
     ({"agents": AGENTS, "tasks": TASKS * 17}, "tasks"),
     ({"agents": AGENTS, "tasks": [{"description": "Whose?"}]}, "needs an agent_role"),
     ({"agents": AGENTS[1:], "tasks": TASKS}, "'Scout'"),
-    (with_agent(model="gpt-x", api_key=KEY * 20), "api_key"),
+    (with_agent(model="gpt-x", api_key=KEY * 20), "agents[0].api_key: expected text"),
+    (with_agent(model="gpt-x", api_key=[KEY]), "agents[0].api_key: expected text"),
+    (FLAT | {"task_tools": ["api_key"]}, "task_tools[0]"),
     (with_agent(model="gpt-x", api_key=KEY + "é"), "API key"),
 ]
 

@@ -5,8 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from crewai_py import Flow, RunBusy
+from crewai_py.flow import start
+from crewai_py.journal import SQLiteJournal
 from crewai_py.testing import MockLLM, ToolCall
-from tests.server.support import FLAT, Booking, Held, echo, frames_in, refunds, until
+from tests.server.support import FLAT, PATIENCE, Booking, Held, echo, frames_in, refunds, until
 from tests.support.model_server import model_server
 from tests.support.server import STALL
 
@@ -138,6 +141,53 @@ def test_a_denial_an_answer_an_expiry_and_the_journals_own_verbs_all_count(serve
     assert paid == [("A7", 250)]
 
 
+class Outer(Flow):
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+
+    @start()
+    def only(self):
+        return self.step()
+
+
+def test_a_request_of_an_inner_run_with_its_own_id_is_decided_through_the_session(serve, journal):
+    paid, passes = [], []
+
+    def step():
+        passes.append(1)
+        return refunds(paid, journal=journal).kickoff({"order": "A7"}, run_id="inner").raw
+
+    one, two = (serve(crews={"outer": Outer(step)}) for _ in range(2))
+    id = one.kickoff({}, "outer")
+    assert two.decide(id, approve=True).status == 200
+    assert one.until(id, "completed")["result"].endswith("Paid 250.")
+    assert (paid, len(passes)) == ([("A7", 250)], 2)
+
+
+def test_a_run_that_cannot_go_on_fails_and_is_not_run_again(serve, tmp_path):
+    def busy():
+        passes.append("busy")
+        raise RunBusy("Another run is.")
+
+    def elsewhere():
+        passes.append("elsewhere")
+        with SQLiteJournal(tmp_path / "other.db") as other:
+            refunds([], journal=other).kickoff({"order": "A7"}, run_id="inner")
+
+    passes, client = [], serve(crews={"busy": Outer(busy), "elsewhere": Outer(elsewhere)})
+    assert "Another run is." in client.until(client.kickoff({}, "busy"))["error"]
+    assert "journal of its own" in client.until(client.kickoff({}, "elsewhere"))["error"]
+    assert passes == ["busy", "elsewhere"]
+
+
+def test_a_cancelled_runs_place_is_free_at_once(serve, monkeypatch):
+    monkeypatch.setattr("crewai_py.server.worker._CANCEL_SECONDS", PATIENCE)
+    client = serve(llm=Held(), max_running_per_owner=1)
+    for _ in range(10):
+        client.post(f"sessions/{client.kickoff()}/cancel")
+
+
 def test_a_restart_keeps_runs_but_fails_one_that_needs_a_callers_key(serving, monkeypatch):
     held = Held()
     tasks = [{"description": "First."}, {"description": "Second."}]
@@ -162,7 +212,7 @@ def test_a_restart_keeps_runs_but_fails_one_that_needs_a_callers_key(serving, mo
 
 
 def test_a_shutdown_lets_a_short_run_finish(serving, journal):
-    with serving(llm=MockLLM(lambda _: "Quick."), shutdown_seconds=60) as client:
+    with serving(llm=MockLLM(lambda _: "Quick."), shutdown_timeout=60) as client:
         client.kickoff()
     assert [run.status for run in journal.runs()] == ["completed"]
 

@@ -16,7 +16,7 @@ HOOKS = {"webhook_secret": {"ann": "anns-secret"}, "webhook_guard": AddressGuard
 
 def test_a_webhook_is_signed_and_sent_again_after_a_restart_until_it_is_taken(serving, serve):
     with server.serve([Response(302, headers={"location": "/elsewhere"}), Response()]) as receiver:
-        with serving(**HOOKS | {"shutdown_seconds": 60}) as client:
+        with serving(**HOOKS | {"shutdown_timeout": 60}) as client:
             id = client.kickoff(FLAT | {"webhook_url": f"{receiver.url}/hook"})
             until(lambda: receiver.requests)
         client, _ = serve(**HOOKS), serve(**HOOKS)

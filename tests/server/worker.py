@@ -38,7 +38,7 @@ def opened():
 
 llm = MockLLM(reply, native_tools=True)
 crews = {"pay": Crew([Agent("Payer", tools=[pay])], [Task("Pay.")]), "refund": refunds([])}
-app = create_app(journal=opened(), tokens=TOKENS, crews=crews, llm=llm, shutdown_seconds=0.1)
+app = create_app(journal=opened(), tokens=TOKENS, crews=crews, llm=llm, shutdown_timeout=0.1)
 if host == "uvicorn":
     sys.path.append(uvicorn_folder())
     import uvicorn
