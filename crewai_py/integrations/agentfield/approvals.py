@@ -6,28 +6,22 @@ not sign those that it makes.
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import dataclasses
-import math
-import time
-from collections.abc import Awaitable, Callable
-from typing import Any, Literal, cast
+from typing import Literal, cast
 
-from crewai_py._checks import expect_callable, expect_count, expect_positive, expect_text
+from crewai_py._checks import expect_count, expect_positive, expect_text
 from crewai_py._keywords import strict_keywords
-from crewai_py.errors import ConfigError
 from crewai_py.integrations.agentfield.client import AgentFieldClient, blocking
-from crewai_py.integrations.agentfield.context import ExecutionContext, current
+from crewai_py.integrations.agentfield.context import serving
 from crewai_py.integrations.agentfield.plane import AgentFieldError
 from crewai_py.integrations.agentfield.wire import Json, text_in
-from crewai_py.journal.decisions import EXPIRY, Decision, Pending
 from crewai_py.net.jsonrpc import RPCError, parse_json
-from crewai_py.run.context import RunContext, call_function
 
 Status = Literal["pending", "approved", "rejected", "request_changes", "expired"]
 
-_HOURS = 72
+HOURS = 72
+
 _STATUSES = ("pending", "approved", "rejected", "request_changes", "expired")
 _CHANGES = "approval_changes_requested"
 
@@ -57,7 +51,7 @@ class Approvals(AgentFieldClient):
         approval_request_id: str,
         *,
         approval_request_url: str | None = None,
-        expires_in_hours: int = _HOURS,
+        expires_in_hours: int = HOURS,
         execution_id: str | None = None,
     ) -> None:
         """Mark the execution as waiting. The URL is where a person can see what is asked."""
@@ -84,58 +78,33 @@ class Approvals(AgentFieldClient):
 
     @strict_keywords
     async def wait_for_approval_async(
-        self, execution_id: str | None = None, *, timeout: float = _HOURS * 3600
+        self, execution_id: str | None = None, *, timeout: float = HOURS * 3600
     ) -> Approval:
         """Until it is no longer pending. After `timeout` seconds, it counts as expired."""
         expect_positive(timeout or 0, "timeout=")
-        path = self._path(execution_id)
-        replies = self._plane.poll(*path, "approval-status", seconds=timeout, longest_pause=5)
-        approval = None
-        try:
-            async for reply in replies:
-                if (approval := self._approval_in(reply)).status != "pending":
-                    return approval
-        except AgentFieldError as error:
-            return await self._changes_behind(error, path[-1], was_pending=approval is not None)
-        return Approval("expired")
+        return await self._wait(execution_id, timeout)
 
     request_approval = blocking(request_approval_async)
     get_approval_status = blocking(get_approval_status_async)
     wait_for_approval = blocking(wait_for_approval_async)
 
-    @strict_keywords
-    def reviewer(
-        self, publish: Callable[[Pending], Any] | None = None
-    ) -> Callable[[Pending, RunContext[Any]], Awaitable[Decision]]:
-        """A `reviewer=` that has the control plane wait for each decision, under the request's id.
-
-        The control plane is not told what is asked. `publish`, plain or async, gets each `Pending`
-        to show to a person, and may return the URL where it does.
-        """
-        expect_callable(publish, "reviewer(publish=)")
-
-        async def agentfield(pending: Pending, context: RunContext[Any]) -> Decision:
-            turn = _serving()._asking
-            while not turn.acquire(blocking=False):  # Its holder may be on another thread's loop.
-                await asyncio.sleep(0.05)
-            try:
-                url = await call_function(context._step, publish, pending) if publish else None
-                left = pending.expires_at - time.time() if pending.expires_at else _HOURS * 3600
-                hours = max(1, math.ceil(left / 3600))
-                await self.request_approval_async(
-                    pending.id,
-                    approval_request_url=url if isinstance(url, str) else None,
-                    expires_in_hours=hours,
-                )
-                return _decision(pending, await self.wait_for_approval_async(timeout=hours * 3600))
-            finally:
-                turn.release()
-
-        return agentfield
+    async def _wait(
+        self, execution_id: str | None, seconds: float, *, was_pending: bool = False
+    ) -> Approval:
+        path = self._path(execution_id)
+        replies = self._plane.poll(*path, "approval-status", seconds=seconds, longest_pause=5)
+        try:
+            async for reply in replies:
+                if (approval := self._approval_in(reply)).status != "pending":
+                    return approval
+                was_pending = True
+        except AgentFieldError as error:
+            return await self._changes_behind(error, path[-1], was_pending=was_pending)
+        return Approval("expired")
 
     def _path(self, execution_id: str | None) -> tuple[str, ...]:
         expect_text(execution_id, "execution_id=")
-        return "agents", self.node_id, "executions", execution_id or _serving().execution_id
+        return "agents", self.node_id, "executions", execution_id or serving().execution_id
 
     async def _has(self, path: tuple[str, ...], approval_request_id: str) -> bool:
         """A retry is refused if the first try did arrive."""
@@ -166,23 +135,3 @@ class Approvals(AgentFieldClient):
             if reason == _CHANGES or was_pending:
                 return Approval("request_changes", feedback if reason == _CHANGES else "")
         raise error
-
-
-def _serving() -> ExecutionContext:
-    if serving := current.get():
-        return serving
-    raise ConfigError(
-        "An AgentField approval belongs to an execution, and this code is not serving one. Ask "
-        "from a skill or a reasoner that was called through the control plane."
-    )
-
-
-def _decision(pending: Pending, approval: Approval) -> Decision:
-    if approval.status == "expired":
-        return Decision(False, by=EXPIRY, feedback="Nobody answered in time.")
-    edit = "arguments" if pending.kind == "approval" else "result"
-    edited = approval.response.get(edit)
-    if edited is None and pending.kind == "question" and not pending._is_yes_or_no():
-        edited = approval.feedback or None
-    edits = {edit: edited} if approval.approved else {}
-    return Decision(approval.approved, by="AgentField", feedback=approval.feedback, **edits)

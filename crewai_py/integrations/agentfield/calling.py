@@ -13,12 +13,17 @@ from crewai_py._checks import expect
 from crewai_py._text import excerpt
 from crewai_py.errors import ConfigError
 from crewai_py.integrations.agentfield.plane import AgentFieldError, ControlPlane, InDoubt
-from crewai_py.integrations.agentfield.wire import TARGET, Json, text_in, unpacked
+from crewai_py.integrations.agentfield.wire import (
+    ENDED,
+    FAILED,
+    SUCCEEDED,
+    TARGET,
+    Json,
+    text_in,
+    unpacked,
+)
 from crewai_py.schema import InvalidValue, to_json
 
-_SUCCEEDED = ("succeeded", "success", "completed")
-_FAILED = ("failed", "error")
-_CUT_SHORT = ("cancelled", "canceled", "timeout")
 _CANCEL_SECONDS = 1.5  # Less than Ctrl-C allows for cleaning up.
 
 
@@ -62,7 +67,7 @@ async def _ending(plane: ControlPlane, execution_id: str, seconds: float) -> Jso
     async for reply in plane.poll("executions", execution_id, seconds=seconds, longest_pause=2):
         if not (status := text_in(reply, "status").lower()):
             raise plane.nonsense("an execution has no status")
-        if status in (*_SUCCEEDED, *_FAILED, *_CUT_SHORT):
+        if status in ENDED:
             return reply | {"status": status}
     raise AgentFieldError(
         f"It was still {excerpt(status, 40)!r} after timeout={plane.timeout:g} seconds. If it is "
@@ -78,12 +83,12 @@ async def _cancel(plane: ControlPlane, execution_id: str) -> None:
 
 
 def _result(target: str, execution_id: str, ending: Json) -> Any:
-    if (status := ending["status"]) in _SUCCEEDED:
+    if (status := ending["status"]) in SUCCEEDED:
         return unpacked(ending.get("result"))
     said = text_in(ending, "error", "error_message", "status_reason") or "No reason was given."
     if details := ending.get("error_details"):
         said += f" {json.dumps(details, ensure_ascii=False)}"
-    kind = AgentFieldError if status in _FAILED else InDoubt
+    kind = AgentFieldError if status in FAILED else InDoubt
     raise _about(execution_id, kind(f"{target} ended as {status!r}. {excerpt(said, 2000)}"))
 
 

@@ -74,6 +74,9 @@ class Catalog:
         entry = self._entries.get(name)
         return entry.offer if entry and entry.kind == kind else None
 
+    def reasoners(self) -> list[Offer]:
+        return [entry.offer for entry in self._entries.values() if entry.kind == "reasoner"]
+
     def listing(self) -> Json:
         return {
             f"{kind}s": [entry.listing for entry in self._entries.values() if entry.kind == kind]

@@ -2,16 +2,40 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import contextvars
 import os
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
+from crewai_py.errors import ConfigError
 from crewai_py.net.asgi import HttpError
 
 ID = re.compile(r"(?!\.+$)[ -~]{1,256}")  # It may become a part of a path.
+
+
+class Asking:
+    """What the reviewers of one execution share."""
+
+    def __init__(self) -> None:
+        self.heard: dict[str, Any] = {}
+        """Each `Approval` so far, by its request's id."""
+        self.can_be_picked_up = False
+        """A request is open, and the journal knows."""
+        self._turn = threading.Lock()
+
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        while not self._turn.acquire(blocking=False):  # Its holder may be on another thread's loop.
+            await asyncio.sleep(0.05)
+        try:
+            yield
+        finally:
+            self._turn.release()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +50,12 @@ class ExecutionContext:
     parent_execution_id: str | None = None
     session_id: str | None = None
     actor_id: str | None = None
-    _asking: threading.Lock = field(default_factory=threading.Lock, repr=False, compare=False)
-    """Held while a reviewer waits, since an execution has room for one approval at a time."""
+    _asking: Asking = field(default_factory=Asking, init=False, repr=False, compare=False)
+
+    @property
+    def _run(self) -> str:
+        """The id of our own run for it."""
+        return f"{self.target}-{self.execution_id}"
 
 
 current: contextvars.ContextVar[ExecutionContext | None] = contextvars.ContextVar(
@@ -35,7 +63,16 @@ current: contextvars.ContextVar[ExecutionContext | None] = contextvars.ContextVa
 )
 
 
-def new_id(kind: str) -> str:
+def serving() -> ExecutionContext:
+    if execution := current.get():
+        return execution
+    raise ConfigError(
+        "An AgentField approval belongs to an execution, and this code is not serving one. Ask "
+        "from a skill or a reasoner that was called through the control plane."
+    )
+
+
+def _new_id(kind: str) -> str:
     return f"{kind}_{os.urandom(12).hex()}"
 
 
@@ -49,8 +86,8 @@ def context_of(target: str, headers: Mapping[str, str]) -> ExecutionContext:
 
     return ExecutionContext(
         target=target,
-        execution_id=read("execution") or new_id("exec"),
-        run_id=read("run") or read("workflow") or new_id("run"),
+        execution_id=read("execution") or _new_id("exec"),
+        run_id=read("run") or read("workflow") or _new_id("run"),
         parent_execution_id=read("parent-execution"),
         session_id=read("session"),
         actor_id=read("actor"),
@@ -59,16 +96,16 @@ def context_of(target: str, headers: Mapping[str, str]) -> ExecutionContext:
 
 def lineage(session_id: str | None, actor_id: str | None) -> dict[str, str]:
     """The headers that make a call a child of the running execution, or else a new run."""
-    serving = current.get()
-    run_id = serving.run_id if serving else new_id("run")
-    node_id = serving and serving.target.partition(".")[0]
+    outer = current.get()
+    run_id = outer.run_id if outer else _new_id("run")
+    node_id = outer and outer.target.partition(".")[0]
     headers = {
         "x-run-id": run_id,
         "x-workflow-id": run_id,
-        "x-parent-execution-id": serving and serving.execution_id,
+        "x-parent-execution-id": outer and outer.execution_id,
         "x-caller-agent-id": node_id,
         "x-agent-node-id": node_id,
-        "x-session-id": (serving and serving.session_id) or session_id,
-        "x-actor-id": (serving and serving.actor_id) or actor_id,
+        "x-session-id": (outer and outer.session_id) or session_id,
+        "x-actor-id": (outer and outer.actor_id) or actor_id,
     }
     return {name: value for name, value in headers.items() if value}

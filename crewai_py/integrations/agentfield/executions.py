@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 from typing import Any, NamedTuple
 
-from crewai_py.errors import CrewError, RunCancelled, ToolError
+from crewai_py.errors import CrewError, RunBusy, RunCancelled, ToolError
 from crewai_py.integrations.agentfield.context import ExecutionContext, current
 from crewai_py.integrations.agentfield.functions import FunctionOffer
 from crewai_py.integrations.agentfield.plane import AgentFieldError, ControlPlane, log
@@ -28,8 +29,9 @@ class Execution(NamedTuple):
 
 
 class Executions:
-    def __init__(self, plane: ControlPlane, max_calls: int) -> None:
-        self._plane, self._max_calls = plane, max_calls
+    def __init__(self, plane: ControlPlane, max_calls: int, has_successor: bool) -> None:
+        """`has_successor`: the node's next process will pick up what waits for a person."""
+        self._plane, self._max_calls, self._has_successor = plane, max_calls, has_successor
         self._running: dict[tuple[str | None, str], Execution] = {}
         """By owner and id, so that one token's holder cannot touch another's."""
         self.draining = False
@@ -51,11 +53,14 @@ class Executions:
             state = "shutting down" if self.draining else f"at max_calls={self._max_calls}"
             raise HttpError(503, f"This node is {state}. Try again later.", {"retry-after": "1"})
         token = CancelToken()
-        own: RunOptions = {"run_id": f"{context.target}-{key[1]}", "owner": owner, "cancel": token}
+        own: RunOptions = {"run_id": context._run, "owner": owner, "cancel": token}
         task = asyncio.create_task(self._see_through(offer, inputs, own, context, report))
         task.add_done_callback(lambda _: self._running.pop(key))
         self._running[key] = Execution(task, token)
         return self._running[key]
+
+    def has(self, owner: str | None, execution_id: str) -> bool:
+        return (owner, execution_id) in self._running
 
     def cancel(self, owner: str | None, execution_id: str) -> bool:
         if execution := self._running.get((owner, execution_id)):
@@ -63,7 +68,7 @@ class Executions:
         return execution is not None
 
     async def drain(self, seconds: float) -> None:
-        """Let them finish; after `seconds` cancel them, and let them say so."""
+        """Let them finish; after `seconds` cancel them, and let them say so, or be picked up."""
         await self._wait(seconds)
         for execution in self._running.values():
             execution.token.cancel("The node shut down.")
@@ -87,16 +92,20 @@ class Executions:
             ending = {"status": "succeeded", "result": result}
         except RunCancelled as error:
             ending = {"status": "cancelled", "error": str(error)}
+            if self.draining and self._has_successor and context._asking.can_be_picked_up:
+                return ending
         except (Exception, SystemExit) as error:
             cause = None if isinstance(error, ToolError) else error
             log.warning("%s failed. %s", context.target, error, exc_info=cause)
             ending = {"status": "failed", "error": explanation(error, in_full=False)}
+            if isinstance(error, RunBusy) and await _is_running(offer, context):
+                return ending  # Another process has it, and will report its end.
         if report:
             took = {"duration_ms": round((time.monotonic() - started) * 1000)}
-            await self._report(context, ending | took)
+            await self.report(context, ending | took)
         return ending
 
-    async def _report(self, context: ExecutionContext, ending: Json) -> None:
+    async def report(self, context: ExecutionContext, ending: Json) -> None:
         execution_id, name = context.execution_id, context.target.partition(".")[2]
         body = ending | {"execution_id": execution_id, "reasoner": name, "completed_at": now()}
         try:
@@ -109,7 +118,14 @@ class Executions:
                 log.error("The end of %s could not be reported. %s", execution_id, error)
             if status in (400, 413) and "result" in ending:  # Or its caller would wait in vain.
                 refused = f"It ran, but its result was refused. {error}"
-                await self._report(context, {"status": "failed", "error": refused})
+                await self.report(context, {"status": "failed", "error": refused})
+
+
+async def _is_running(offer: Offer, context: ExecutionContext) -> bool:
+    with contextlib.suppress(CrewError):
+        if offer.journal:
+            return (await offer.journal.run_async(context._run)).status == "running"
+    return False
 
 
 def _value_of(answer: Answer, offer: Offer) -> Any:

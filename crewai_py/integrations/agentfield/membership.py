@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
-import os
 from collections.abc import Callable
 
 from crewai_py.errors import CrewError
@@ -27,7 +26,7 @@ class Membership:
         heartbeat_interval: float,
     ) -> None:
         self._plane, self._offered, self._interval = plane, offered, heartbeat_interval
-        self._about = about | {"instance_id": os.urandom(16).hex()}
+        self._about = about
         self._id: str = about["id"]
         self._registered: Json | None = None
         """What the control plane has been told that we offer, if it still knows."""

@@ -4,11 +4,27 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import re
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from typing import Any, TypeVar, Unpack, overload
 
-from crewai_py._checks import as_list, expect, expect_count, expect_positive, expect_text
+from crewai_py._checks import (
+    as_list,
+    expect,
+    expect_callable,
+    expect_count,
+    expect_positive,
+    expect_text,
+)
 from crewai_py._keywords import strict_keywords
 from crewai_py.errors import ConfigError, CrewError, ToolError
 from crewai_py.integrations.agentfield.approvals import Approvals
@@ -16,8 +32,11 @@ from crewai_py.integrations.agentfield.catalog import Catalog, EntryOptions
 from crewai_py.integrations.agentfield.context import ExecutionContext, context_of, current
 from crewai_py.integrations.agentfield.executions import Executions
 from crewai_py.integrations.agentfield.membership import Membership
+from crewai_py.integrations.agentfield.recovery import Recovery
+from crewai_py.integrations.agentfield.reviewing import Reviewer
 from crewai_py.integrations.agentfield.wire import NAME
 from crewai_py.journal.base import Journal
+from crewai_py.journal.decisions import Decision, Pending
 from crewai_py.llm.keys import KeySource
 from crewai_py.llm.routing import from_environment
 from crewai_py.net.asgi import MAX_BODY_BYTES, App, HttpError, Reply, Request
@@ -26,7 +45,9 @@ from crewai_py.net.host_exchange import Event, Receive, Send
 from crewai_py.net.jsonrpc import RPCError, parse_json
 from crewai_py.net.url import parse_url
 from crewai_py.offers.base import Offer
+from crewai_py.run.context import RunContext
 from crewai_py.run.launch import Inputs, OnEvent
+from crewai_py.run.record import digest
 
 T = TypeVar("T")
 
@@ -90,7 +111,11 @@ class AgentFieldNode(Approvals, App):
                 "on_event": on_event,
             },
         )
-        self._executions = Executions(self._plane, max_calls)
+        self._executions = Executions(self._plane, max_calls, journal is not None)
+        self._recovery = journal and Recovery(
+            node_id, journal, self._plane, self._catalog, self._executions
+        )
+        self._recovering: asyncio.Task[None] | None = None
         self._membership: Membership | None = None
         self._hosts_itself = False
         self._loop: asyncio.AbstractEventLoop
@@ -118,6 +143,18 @@ class AgentFieldNode(Approvals, App):
     def reasoner(self, target: Any = None, /, **options: Unpack[EntryOptions]) -> Any:
         """As `skill`, for what takes its time: the result is reported when it is there."""
         return self._catalog.add("reasoner", options, target)
+
+    @strict_keywords
+    def reviewer(
+        self, publish: Callable[[Pending], Any] | None = None
+    ) -> Callable[[Pending, RunContext[Any]], Awaitable[Decision]]:
+        """A `reviewer=` that has the control plane wait for each decision, under the request's id.
+
+        The control plane is not told what is asked. `publish`, plain or async, gets each `Pending`
+        to show to a person, and may return the URL where it does.
+        """
+        expect_callable(publish, "reviewer(publish=)")
+        return Reviewer(self, publish)
 
     # Being registered
 
@@ -171,13 +208,20 @@ class AgentFieldNode(Approvals, App):
         if not url:
             raise ConfigError(_NEEDS_URL)
         about = {"id": self.node_id, "version": self._version, "base_url": url}
+        # The control plane fails the open executions of an instance that another has replaced.
+        lasting = self._recovery and digest([self.node_id, self._version], length=32)
+        about["instance_id"] = lasting or os.urandom(16).hex()
         membership = Membership(self._plane, about, self._catalog.listing, self._heartbeat_interval)
         self._executions.draining = False
         await membership.join()
         self._membership = membership
+        if self._recovery:
+            self._recovering = asyncio.create_task(self._recovery.keep_looking())
 
     async def _shutdown(self) -> None:
         membership, self._membership = self._membership, None
+        if self._recovering:
+            self._recovering.cancel()
         if membership:
             self._executions.draining = True
             seconds = self._shutdown_timeout
