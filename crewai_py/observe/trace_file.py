@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import json
+import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from crewai_py._checks import as_list, expect
-from crewai_py._files import write_private
+from crewai_py._checks import as_list, expect, expect_callable
 from crewai_py._keywords import strict_keywords
 from crewai_py.facts import Fact
+from crewai_py.observe.files import save
+from crewai_py.run.logs import RedactingFilter
 from crewai_py.run.outputs import CrewOutput, TaskOutput, ToolTrace
+from crewai_py.run.spans import Span
 
 Json = dict[str, Any]
+Mask = Callable[[str], str]
 
 _FORMAT = 1
-_CONTENT = ("prompt", "output", "claim", "args")
 
 
 @strict_keywords
@@ -26,56 +29,113 @@ def save_trace(
     path: str | os.PathLike[str],
     *,
     capture_content: bool = False,
-) -> None:
-    """Write a line for each completed task, in declared order. For a failed run, pass `partial`."""
-    expect(isinstance(path, str | os.PathLike), "save_trace(path=)", "a file's path", path)
+    redact: bool | Iterable[str] = True,
+    filter: Callable[[dict[str, Any]], object] | None = None,
+) -> Path:
+    """Write a line for each completed task, in declared order. For a failed run, pass `partial`.
+
+    What looks like a key is masked, unless `redact` is False; it may also list secrets of yours.
+    `filter` gets each line as a dict, and says whether to keep it.
+    """
     where = "save_trace(capture_content=)"
     expect(isinstance(capture_content, bool), where, "True or False", capture_content)
+    expect_callable(filter, "save_trace(filter=)")
     given = [results] if isinstance(results, CrewOutput | None) else results  # None is refused.
+    writer = _Lines(capture_content, _mask_for(redact))
     lines = [
-        json.dumps(_task(result.run_id, task, capture_content), default=str) + "\n"
+        json.dumps(line, default=str) + "\n"
         for result in as_list(given, "save_trace(results=)", CrewOutput)
-        for task in result.tasks_output
-        if task.status == "completed"
+        for line in writer.of(result)
+        if filter is None or filter(line)
     ]
-    write_private(Path(path), "".join(lines).encode())
+    return save("".join(lines), path, "save_trace(path=)")
 
 
-def _task(run_id: str, task: TaskOutput, with_content: bool) -> Json:
-    def shown(fields: Json) -> Json:
-        return {key: value for key, value in fields.items() if with_content or key not in _CONTENT}
-
-    line = {
-        "format": _FORMAT,
-        "kickoff_id": run_id,
-        "task": task.name,
-        "agent": task.agent,
-        "prompt": {"description": task.description},
-        "output": task.raw,
-        "facts": [shown(_fact(fact)) for fact in task.facts],
-        "tools": [shown(_tool(trace)) for trace in task.tool_traces],
-        "duration_ms": round(task.duration * 1000),
-        "prompt_tokens": task.token_usage.prompt_tokens,
-        "completion_tokens": task.token_usage.completion_tokens,
-    }
-    return shown(line)
+def _mask_for(redact: bool | Iterable[str]) -> Mask:
+    if redact is False:
+        return str
+    secrets = [] if redact is True else as_list(redact, "save_trace(redact=)", str)
+    return RedactingFilter(secrets)._redact
 
 
-def _fact(fact: Fact) -> Json:
-    return {
-        "claim": fact.claim,
-        "source_org": fact.source_org,
-        "source_url": fact.source_url,
-        "collected_at": fact.collected_at.isoformat(),
-        "payload_hash": fact.payload_hash,
-    }
+class _Lines:
+    def __init__(self, with_content: bool, mask: Mask) -> None:
+        self._with_content, self._mask = with_content, mask
+
+    def of(self, result: CrewOutput) -> Iterator[Json]:
+        history = getattr(result, "_history", None) or Span("kickoff")  # A stored result has none.
+        waves = enumerate(_waves(history), 1)
+        places = {span.name: (number, span) for number, wave in waves for span in wave}
+        done = {task.name: task for task in result.tasks_output if task.status == "completed"}
+        for task in done.values():
+            wave, span = places.get(task.name, (0, None))
+            line = {"format": _FORMAT, "kickoff_id": result.run_id}
+            line |= {"wave": str(wave)} if wave else {}
+            prompt = {"description": task.description}
+            if span and self._with_content:
+                earlier = (name for name in done if places[name][0] < wave)
+                seen = (done[name] for name in span.content.get("context", earlier) if name in done)
+                prompt["context"] = "\n\n".join(f"{each.name}:\n{each.raw}" for each in seen)
+            yield line | self._task(task, prompt)
+
+    def _task(self, task: TaskOutput, prompt: Json) -> Json:
+        return {
+            "task": task.name,
+            "agent": task.agent,
+            **self._content(prompt=prompt, output=task.raw),
+            "facts": list(map(self._fact, task.facts)),
+            "tools": list(map(self._tool, task.tool_traces)),
+            "duration_ms": round(task.duration * 1000),
+            "prompt_tokens": task.token_usage.prompt_tokens,
+            "completion_tokens": task.token_usage.completion_tokens,
+        }
+
+    def _fact(self, fact: Fact) -> Json:
+        page, mark, query = fact.source_url.partition("?")  # A path's long words are no keys.
+        return self._content(claim=fact.claim) | {
+            "source_org": fact.source_org,
+            "source_url": page + self._mask(mark + query),
+            "collected_at": fact.collected_at.isoformat(),
+            "payload_hash": fact.payload_hash,
+        }
+
+    def _tool(self, trace: ToolTrace) -> Json:
+        return {
+            "tool": trace.tool,
+            **self._content(args=trace.arguments, output=trace.output),
+            "failed": trace.failed,
+            "duration": round(trace.duration * 1e9),  # Go counts in nanoseconds.
+        }
+
+    def _content(self, **fields: Any) -> Json:
+        return self._cleaned(fields) if self._with_content else {}
+
+    def _cleaned(self, value: Any, name: str = "") -> Any:
+        """By its `name` too, so that a "password" is masked however it looks."""
+        if isinstance(value, dict):
+            return {self._mask(str(key)): self._cleaned(v, str(key)) for key, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._cleaned(each, name) for each in value]
+        if type(value) in (str, int) and (masked := self._by_name(name)):
+            return masked
+        if isinstance(value, float) and not math.isfinite(value):  # JSON has no NaN.
+            return str(value)
+        return self._mask(value) if isinstance(value, str) else value
+
+    def _by_name(self, name: str) -> str:
+        """The mask, if a value of this name is a secret."""
+        value = self._mask(f"{name}=?").rpartition("=")[2]
+        return "" if value == "?" else value
 
 
-def _tool(trace: ToolTrace) -> Json:
-    return {
-        "tool": trace.tool,
-        "args": trace.arguments,
-        "output": trace.output,
-        "failed": trace.failed,
-        "duration": round(trace.duration * 1e9),  # Go counts in nanoseconds.
-    }
+def _waves(parent: Span) -> Iterator[list[Span]]:
+    """A task that runs alone has no wave's span around it."""
+    for child in parent.children:
+        if child.kind == "stage":
+            yield from _waves(child)
+        elif tasks := [s for s in _in_wave(child) if s.kind == "task"]:
+            yield tasks
+
+
+def _in_wave(span: Span) -> list[Span]:
+    return span.children if span.kind == "wave" else [span]

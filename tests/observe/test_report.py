@@ -431,7 +431,7 @@ def test_what_is_not_a_run_is_refused_with_the_fix(journal, tmp_path):
         RunReport(result, "report.html")
     with pytest.raises(RunNotFound):
         RunReport(journal, "hers", owner="bob")
-    with pytest.raises(ConfigError, match="Cannot save the report"):
+    with pytest.raises(ConfigError, match="Cannot save to"):
         RunReport(result).save(tmp_path)
     assert "ConfigError: No topic." in page_of(ConfigError("No topic."))["outcome"]
 

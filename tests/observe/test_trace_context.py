@@ -7,11 +7,13 @@ import pytest
 
 from crewai_py import Crew, Task, tool
 from crewai_py.a2a import A2AApp, RemoteAgent
+from crewai_py.integrations.agentfield import AgentFieldClient, AgentFieldNode
 from crewai_py.journal import SQLiteJournal
 from crewai_py.llm import ToolCall
 from crewai_py.mcp import MCPApp, MCPServerHTTP, MCPServerStdio
 from crewai_py.observe import continue_trace, trace_headers
 from crewai_py.server import create_app
+from tests.agentfield.control_plane import control_plane
 from tests.observe.collector import SEARCHING, collecting, named, outline, searching_crew
 from tests.server.support import TOKENS, Client
 from tests.support.crews import crew_of
@@ -123,6 +125,20 @@ def test_it_crosses_a2a():
     [call] = [span for span in spans if span.attributes.get("gen_ai.provider.name") == "a2a"]
     assert (call.name, call.raw["kind"]) == ("invoke_agent Far", 3)
     assert outline(spans, call.id) == [SEARCHING]
+    assert len({span.trace for span in spans}) == 1
+
+
+@pytest.mark.parametrize("kind", ["skill", "reasoner"])
+def test_it_crosses_agentfield(kind):
+    with collecting() as got, control_plane() as plane:
+        node = AgentFieldNode("far", plane.url, on_event=got.exporter)
+        getattr(node, kind)(searching_crew())
+        tools = AgentFieldClient(plane.url).tools()
+        with node.serving():
+            caller = crew_of([ToolCall("far__hive"), "Done."], agent={"mcps": [tools]})
+            caller.kickoff(on_event=got.exporter)
+        spans = got.take()
+    assert outline(spans, named(spans, "execute_tool far__hive").id) == [SEARCHING]
     assert len({span.trace for span in spans}) == 1
 
 

@@ -5,7 +5,21 @@ from pathlib import Path
 
 import pytest
 
-from crewai_py import Agent, ConfigError, Crew, CrewError, Fact, Task, ToolResult, Usage, tool
+from crewai_py import (
+    Agent,
+    ConfigError,
+    Crew,
+    CrewError,
+    CrewOutput,
+    Fact,
+    Stage,
+    Task,
+    TaskOutput,
+    ToolResult,
+    Usage,
+    tool,
+)
+from crewai_py.journal import SQLiteJournal
 from crewai_py.llm import Reply, ToolCall
 from crewai_py.observe import save_trace
 from crewai_py.testing import MockLLM
@@ -58,6 +72,68 @@ def test_a_failed_run_gives_the_tasks_that_completed(tmp_path):
         result_of(ValueError())
     save_trace(caught.value.partial, tmp_path / "t.jsonl")
     assert [line["task"] for line in lines_in(tmp_path / "t.jsonl")] == ["find"]
+
+
+def saved(result, tmp_path, **options):
+    return lines_in(save_trace(result, tmp_path / "t.jsonl", capture_content=True, **options))
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_each_line_has_its_wave_and_what_it_saw_also_when_restored(staged, tmp_path):
+    agent = Agent("Clerk", llm=MockLLM({name: [name.upper()] for name in "abcde"}))
+    contexts = {"a": ["c"], "b": None, "c": None, "skipped": None, "d": None, "e": []}
+    tasks = [
+        Task("Go.", name=name, agent=agent, context=context, async_execution=name < "d")
+        for name, context in contexts.items()
+    ]
+    tasks[3].condition = lambda _: False
+    stages = [Stage("first", tasks[:3]), *(Stage(each.name, [each]) for each in tasks[3:])]
+    with SQLiteJournal(tmp_path / "runs.db") as journal:
+        crew = Crew(journal=journal, **{"stages": stages} if staged else {"tasks": tasks})
+        for result in crew.kickoff(run_id="r"), crew.kickoff(run_id="r"):
+            lines = saved(result, tmp_path)
+            assert [(each["task"], each["wave"], each["prompt"]["context"]) for each in lines] == [
+                ("a", "2", "c:\nC"),
+                ("b", "1", ""),
+                ("c", "1", ""),
+                ("d", "4", "a:\nA\n\nb:\nB\n\nc:\nC"),
+                ("e", "5", ""),
+            ]
+
+
+def test_a_filter_chooses_the_lines(tmp_path):
+    lines = saved(result_of("Done."), tmp_path, filter=lambda line: not line["tools"])
+    assert [line["task"] for line in lines] == ["sum"]
+
+
+def test_keys_are_masked_everywhere_and_nothing_is_cut(tmp_path):
+    key, long = "sk-" + "a1" * 12, "word " * 1000
+
+    @tool
+    def log_in(form: dict) -> ToolResult:
+        """Log in."""
+        return ToolResult(key, facts=[Fact(key, "Shop", f"https://example.com/?key={key}")])
+
+    form = {"password": "open sesame", "all": [{"api_key": 4711}, key, "swordfish"], "n": 3}
+    replies = [ToolCall("log_in", {"form": form}), f"{key} \ud800 {long}", "Done."]
+    agent = Agent("Clerk", llm=MockLLM(replies, native_tools=True), tools=[log_in])
+    result = Crew([agent], [Task(f"Use {key}."), Task("Sum up.")]).kickoff()
+    first, _ = lines = saved(result, tmp_path, redact=["swordfish"])
+    assert key not in json.dumps(lines)
+    mask = "[redacted]"
+    hidden = {"password": mask, "all": [{"api_key": mask}, mask, mask], "n": 3}
+    assert first["tools"][0]["args"] == {"form": hidden}
+    assert first["output"] == f"{mask} \ud800 {long.strip()}"
+    assert saved(result, tmp_path, redact=False)[0]["tools"][0]["args"] == {"form": form}
+    assert key not in save_trace(result, tmp_path / "t.jsonl").read_text()
+
+
+def test_a_result_made_by_hand_has_no_wave_and_a_bad_path_is_named(tmp_path):
+    result = CrewOutput(tasks_output=[TaskOutput(name="a", description="Go.")])
+    [line] = saved(result, tmp_path)
+    assert ("wave" in line, line["prompt"]) == (False, {"description": "Go."})
+    with pytest.raises(ConfigError, match="Cannot save to"):
+        save_trace(result, tmp_path)
 
 
 @pytest.mark.parametrize("wrong", ["an answer", None, [1]])

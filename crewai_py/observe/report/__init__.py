@@ -12,10 +12,10 @@ from html import escape
 from pathlib import Path
 
 from crewai_py._checks import expect
-from crewai_py._files import write_private
 from crewai_py._keywords import strict_keywords
 from crewai_py.errors import ConfigError
 from crewai_py.journal.base import Journal
+from crewai_py.observe.files import save
 from crewai_py.observe.report.entries import read_journal
 from crewai_py.observe.report.page import page
 from crewai_py.observe.report.results import read_result
@@ -51,13 +51,7 @@ class RunReport:
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the page, readable by its owner alone. Returns the file's absolute path."""
-        expect(isinstance(path, str | os.PathLike), "RunReport.save()", "a file's path", path)
-        target = Path(path).expanduser().absolute()
-        try:
-            write_private(target, self.html.encode())
-        except OSError as error:
-            raise ConfigError(f"Cannot save the report to {target}: {error.strerror}.") from error
-        return target
+        return save(self.html, path, "RunReport.save()")
 
     def _repr_html_(self) -> str:
         # In a frame with no address of its own, "#step" would mean the notebook's page.
