@@ -1,6 +1,7 @@
 import pytest
 
-from crewai_py import Agent, Crew, Task
+from crewai_py import Agent, Crew, Task, tool
+from crewai_py.testing import MockLLM, ToolCall
 from tests.server.support import FLAT, Booking, Client, Held, refunds
 from tests.support.browser import chromium
 
@@ -54,7 +55,7 @@ def test_a_person_approves_denies_and_answers_and_sees_text_as_text(serve, brows
     client.until(client.kickoff({"inputs": {"name": "Okafor"}}, "book"))
     sign_in(browser, client)
     choose(browser, "A7")
-    shows(browser, "#pending", '"amount": 250')
+    shows(browser, "#pending", "amount\n250")
     browser.click(".approve")
     shows(browser, "#outcome", "Paid 250.")
     choose(browser, MARKUP)
@@ -91,3 +92,37 @@ def test_a_person_starts_a_run_watches_it_and_sees_no_other_tenants(serve, brows
     assert browser.errors() == []
     browser.click("#sign-out")
     assert browser.run("return sessionStorage.length + document.querySelectorAll('li').length") == 0
+
+
+@pytest.mark.interop
+def test_what_is_approved_is_shown_exactly(serve, browser):
+    @tool(requires_approval=True)
+    def send(account: int, note: str) -> str:
+        """Send a note."""
+
+    call = ToolCall("send", {"account": 2**53 + 1, "note": 'Dear "Kim",\nsee \u202efdp.exe'})
+    agent = Agent("Clerk", llm=MockLLM([call], native_tools=True), tools=[send])
+    client = serve(crews={"send": Crew([agent], [Task("Send.")])})
+    id = client.kickoff({}, "send")
+    sign_in(browser, client)
+    choose(browser, id)
+    shows(browser, "#pending dl", str(2**53 + 1))
+    shows(browser, "#pending dl", 'Dear "Kim",\nsee \\u{202e}fdp.exe')
+
+
+@pytest.mark.interop
+def test_steps_stay_under_their_tasks_and_a_phone_has_a_way_back(serve, browser):
+    client = serve()
+    agents, tasks = [{"role": "A"}, {"role": "B"}], [{"description": "Vote.", "agent_role": "A"}]
+    client.until(client.kickoff({"agents": agents, "tasks": tasks, "crew_process": "consensual"}))
+    sign_in(browser, client)
+    choose(browser, "Vote.")
+    browser.wait("return document.querySelectorAll('#steps .completed').length == 6")
+    rows = "[...document.querySelectorAll('#steps li')]"
+    assert browser.run(f"return {rows}.map(row => row.matches('.inner'))") == [False, True] * 3
+    browser.resize(375, 700)
+    browser.click("#back")
+    shows(browser, "#runs", "Vote.")
+    browser.run("location.hash = 'run=gone'")
+    shows(browser, "#missing", "no such session")
+    browser.resize(1280, 900)

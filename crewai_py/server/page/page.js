@@ -43,7 +43,11 @@ async function call(path, { body, headers, ...options } = {}) {
   throw Object.assign(new Error(error), { status: reply.status });
 }
 
-const api = async (path, options) => (await call(path, options)).json();
+// A long number keeps its digits, or a person would approve one order and pay for another.
+const exact = (_, value, { source } = {}) =>
+  source && Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(source) : value;
+
+const api = async (path, options) => JSON.parse(await (await call(path, options)).text(), exact);
 
 function complain(error) {
   if (error.name === "AbortError" || error.status === 401) return;
@@ -87,14 +91,14 @@ function onSubmit(form, action) {
 }
 
 // A labelled box for a value of `schema`: text as it is, and anything else as JSON.
-function field(label, schema = {}, value = "") {
-  const box = Object.assign(make("textarea", ""), { rows: 2, value });
+function field(label, schema = {}) {
+  const box = Object.assign(make("textarea", ""), { rows: 2, placeholder: schema.description ?? "" });
   const isText = schema.type === "string";
   const hint = isText ? "" : ` (${schema.type ?? "any"}, as JSON)`;
   const read = () => {
     if (!box.value.trim()) return undefined;
     try {
-      return isText ? box.value : JSON.parse(box.value);
+      return isText ? box.value : JSON.parse(box.value, exact);
     } catch {
       throw new Error(`${label}: this is not valid JSON.`);
     }
@@ -142,6 +146,8 @@ async function showRuns() {
   $("notice").textContent = "";
   $("more").hidden = !next;
   $("no-runs").hidden = sessions.length > 0;
+  const unused = !sessions.length && !$("filter").value;
+  $("hint").textContent = unused ? "Your runs appear here as they start." : "Choose a run to see its progress.";
   const state = JSON.stringify([sessions, location.hash]);
   if (state !== listed) $("runs").replaceChildren(...sessions.map(runLink)); // Or focus is lost.
   listed = state;
@@ -167,12 +173,21 @@ const refresh = () => $("app").hidden || showRuns().catch(complain);
 function route() {
   watching.abort();
   watching = new AbortController();
-  $("run").hidden = true;
-  $("start").hidden = location.hash !== "#new" || !crews.length;
-  $("nothing").hidden = !$("start").hidden;
-  if (!$("start").hidden) showInputs();
-  if (chosen()) watch(chosen(), watching.signal).catch(complain);
+  const starting = location.hash === "#new" && crews.length > 0;
+  showPane(starting ? "start" : "hint");
+  if (starting) showInputs();
+  if (chosen()) watch(chosen(), watching.signal).catch(showMissing);
   refresh();
+}
+
+function showPane(name) {
+  for (const pane of ["hint", "start", "missing", "run"]) $(pane).hidden = pane !== name;
+}
+
+function showMissing(error) {
+  if (error.name === "AbortError") return;
+  $("missing").textContent = error.status ? error.message : "Cannot load this run.";
+  showPane("missing");
 }
 
 // A new run
@@ -209,8 +224,7 @@ function showRun(session) {
   if (session.session_id !== chosen()) return;
   const tokens = session.output?.usage.total_tokens;
   const facts = [session.crew, session.session_id, `started ${when(session.started_at)}`];
-  $("run").hidden = false;
-  $("nothing").hidden = true;
+  showPane("run");
   $("title").textContent = session.title || session.session_id;
   $("status").replaceChildren(badge(session.status));
   $("facts").textContent = [...facts, tokens && `${tokens} tokens`].filter(Boolean).join(" · ");
@@ -239,12 +253,24 @@ function outcome({ status, error, result, output }) {
 }
 
 const ASKING = {
-  approval: ({ agent, tool }) => [`${agent} wants to call ${tool}`, "Approve", "Deny"],
+  approval: ({ agent, tool }) => [`${agent ?? "The run"} wants to call ${tool}`, "Approve", "Deny"],
   in_doubt: ({ tool }) => [`${tool} was cut off, and may have done its work`, "Run it again", "Do not"],
   review: ({ task }) => [`Review the answer to ${task || "this step"}`, "Approve", "Send back"],
   question: ({ schema }) =>
     schema?.type === "boolean" ? ["A question", "Yes", "No"] : ["A question", "Answer", "Decline"],
 };
+
+// Characters that would hide or reorder what a person approves are spelled out.
+const UNSEEN = /(?![\n\t\u200c\u200d])[\p{Cc}\p{Cf}]/gu;
+const spelled = (text) => text.replace(UNSEEN, (each) => `\\u{${each.codePointAt(0).toString(16)}}`);
+
+function argumentsOf(request) {
+  const rows = Object.entries(request.arguments).flatMap(([name, value]) => [
+    make("dt", "quiet", spelled(name)),
+    make("dd", "text", spelled(value && typeof value === "string" ? value : pretty(value))),
+  ]);
+  return make("dl", "", ...rows);
+}
 
 function decision(session, request) {
   const [title, yes, no] = ASKING[request.kind](request);
@@ -255,9 +281,10 @@ function decision(session, request) {
     "form",
     "card paused",
     make("h3", "", title),
-    request.arguments && make("pre", "", pretty(request.arguments)),
+    request.arguments && argumentsOf(request),
     make("p", "text", request.text),
     make("p", "quiet", request.problem),
+    make("p", "quiet", request.expires_at && `Denied at ${new Date(request.expires_at).toLocaleString()}, if not answered.`),
     answer.element,
     feedback.element,
     make("p", "problem"),
@@ -295,8 +322,22 @@ function showStep(steps, { type, payload = {}, error }) {
     make("span", error ? "problem" : "quiet", error || (kind === "task" && payload.agent)),
     make("span", "quiet", payload.duration && `${payload.duration.toFixed(2)} s`),
   );
-  steps.has(payload.step) ? steps.get(payload.step).replaceWith(row) : $("steps").append(row);
+  row.dataset.step = payload.step;
+  if (steps.has(payload.step)) steps.get(payload.step).replaceWith(row);
+  else $("steps").insertBefore(row, placeFor(steps, payload.step));
   steps.set(payload.step, row);
+}
+
+// Tasks may run side by side, so a step goes at the end of its own task, not of the list.
+function placeFor(steps, step) {
+  for (let parent = step; (parent = parent.slice(0, Math.max(0, parent.lastIndexOf("/")))); ) {
+    let row = steps.get(parent);
+    if (!row) continue;
+    do row = row.nextElementSibling;
+    while (row?.dataset.step.startsWith(`${parent}/`));
+    return row;
+  }
+  return null;
 }
 
 // Wiring
