@@ -2,6 +2,9 @@
 
 Only containers are copied: dicts, lists, sets, deques, tuples, dataclasses and pydantic models. Any
 other object, such as a connection, is shared.
+
+Copying and comparing visit the whole state at each step. So what holds only numbers and texts is
+copied and compared in bulk, with no call of ours for each item.
 """
 
 from __future__ import annotations
@@ -55,8 +58,13 @@ class Draft:
         if id(value) in self._copies:
             self.has_twins = True
             return self._copies[id(value)]
-        if type(value) is dict and ATOMS.issuperset(map(type, value.values())):
+        if _is_flat(value):
             made: Any = value.copy()
+        elif isinstance(value, dict) or is_record(type(value)):
+            made = self._copies[id(value)] = copy.copy(value)
+            for name, held in parts_of(value).items():
+                if type(held) not in ATOMS:
+                    put(made, name, self.copy_of(held))
         elif isinstance(value, tuple) and (type(value) is tuple or hasattr(value, "_make")):
             made = getattr(value, "_make", tuple)(map(self.copy_of, value))
         elif isinstance(value, list | deque | set | bytearray):
@@ -64,20 +72,14 @@ class Draft:
             if isinstance(made, list | deque):
                 made.clear()
                 made.extend(map(self.copy_of, value))
-        elif isinstance(value, dict) or is_record(type(value)):
-            made = self._copies[id(value)] = copy.copy(value)
-            for name, held in parts_of(value).items():
-                if type(held) not in ATOMS:
-                    put(made, name, self.copy_of(held))
         else:
             return value
         self._copies[id(value)] = made
         return made
 
     def _between(self, old: Any, new: Any, path: Path) -> Iterator[Change]:
-        if (
-            old is new or _is_untouched(old, new) or id(old) in self._comparing
-        ):  # It may be a cycle.
+        in_a_cycle = id(old) in self._comparing
+        if old is new or in_a_cycle or _is_untouched(old, new):
             return
         self._comparing.add(id(old))
         if type(old) is not type(new):
@@ -100,24 +102,25 @@ class Draft:
         before, after = parts_of(old), parts_of(new)
         yield from (Change("delete", (*path, name)) for name in before if name not in after)
         for name, held in after.items():
-            if name in before:
-                yield from self._between(before[name], held, (*path, name))
-            else:
+            if name not in before:
                 yield Change("set", (*path, name), held)
+            elif before[name] is not held:
+                yield from self._between(before[name], held, (*path, name))
 
     def _in_list(self, old: list[Any], new: list[Any], path: Path) -> Iterator[Change]:
-        pairs = list(enumerate(zip(old, new, strict=False)))
-        replaced = {i for i, (a, b) in pairs if not (self._is_copy(a, b) or self._is_same(a, b))}
+        differing = itertools.compress(itertools.count(), map(operator.is_not, old, new))
+        pairs = [(index, old[index], new[index]) for index in differing]
+        replaced = {i for i, a, b in pairs if not (self._is_copy(a, b) or self._is_same(a, b))}
         displaced = {id(self._copies.get(id(old[i]), old[i])) for i in replaced}
         # Half of a sort or an insertion would be worse than none, so those are one change.
         reordered = any(id(new[i]) in displaced for i in replaced)
         if len(new) < len(old) or reordered or (replaced and len(new) > len(old)):
             yield Change("set", path, new)
             return
-        for index, (before, after) in pairs:
+        for index, before, after in pairs:
             if index in replaced:
                 yield Change("set", (*path, index), after)
-            elif before is not after:
+            else:
                 yield from self._between(before, after, (*path, index))
         if len(new) > len(old):
             yield Change("append", path, new[len(old) :])
@@ -139,14 +142,22 @@ class Draft:
         return isinstance(old, str | int | float | bytes | bytearray | set) and old == new
 
 
+def _is_flat(value: Any) -> bool:
+    if type(value) is dict:
+        return ATOMS.issuperset(map(type, value.values()))
+    return type(value) is list and ATOMS.issuperset(map(type, value))
+
+
 def _is_untouched(old: Any, new: Any) -> bool:
-    """A quick way out for most of a large state: a flat record whose copy was left alone."""
-    if type(old) is not type(new) or not (
-        type(old) is dict or hasattr(old, "__dataclass_fields__")
-    ):
+    """A quick way out for most of a large state: a flat container whose copy was left alone."""
+    kind = type(old)
+    if kind is not type(new):
         return False
-    before, after = parts_of(old), parts_of(new)
-    return list(before) == list(after) and all(map(operator.is_, before.values(), after.values()))
+    if kind is list:
+        return len(old) == len(new) and all(map(operator.is_, old, new))
+    if kind is not dict:
+        return is_record(kind) and _is_untouched(parts_of(old), parts_of(new))
+    return list(old) == list(new) and all(map(operator.is_, old.values(), new.values()))
 
 
 def _keeps_order(old: dict[Any, Any], new: dict[Any, Any]) -> bool:

@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 
+@functools.lru_cache(maxsize=1024)  # These two are asked of every object in a state, at every step.
 def is_model(kind: type) -> bool:
     return hasattr(kind, "model_fields") and hasattr(kind, "model_construct")
 
 
+@functools.lru_cache(maxsize=1024)
 def is_record(kind: type) -> bool:
     return dataclasses.is_dataclass(kind) or is_model(kind)
 
 
 def parts_of(value: Any) -> dict[Any, Any]:
-    """A dict's items or a record's attributes, by name."""
+    """A dict's items or a record's attributes, by name. It is not always a copy."""
     if isinstance(value, dict):
         return value
     if is_model(type(value)):
         extra, private = value.__pydantic_extra__ or {}, value.__pydantic_private__ or {}
         return {**vars(value), **extra, **private}
+    own: dict[str, Any] = getattr(value, "__dict__", {})
+    if value.__dataclass_fields__.keys() <= own.keys():
+        return own
     names = (each.name for each in dataclasses.fields(value))
-    slots = {name: getattr(value, name) for name in names if hasattr(value, name)}
-    return slots | getattr(value, "__dict__", {})
+    return {name: getattr(value, name) for name in names if hasattr(value, name)} | own
 
 
 def part(value: Any, name: Any) -> Any:
