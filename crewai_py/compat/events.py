@@ -155,10 +155,8 @@ class CrewAIEventsBus:
         """Call the handlers in order. One that raises is logged, and the run goes on."""
         for event_type, handler in self.handlers:
             try:
-                if type(event) is event_type and inspect.iscoroutine(
-                    wait := handler(source, event)
-                ):
-                    run_blocking(wait)
+                if type(event) is event_type:
+                    _call(handler, source, event)
             except Exception:
                 logging.getLogger("crewai_py").exception("A handler of %s raised.", event.type)
 
@@ -174,6 +172,19 @@ class CrewAIEventsBus:
             yield
         finally:
             self.handlers = before
+
+
+def _call(handler: Callable[..., Any], source: Any, event: BaseEvent) -> None:
+    """A third parameter is for CrewAI's `RuntimeState`, which has no counterpart here."""
+    state = []
+    try:
+        inspect.signature(handler).bind(source, event)
+    except TypeError:
+        state = [None]
+    except ValueError:  # A built-in function may have no signature.
+        pass
+    if inspect.iscoroutine(result := handler(source, event, *state)):
+        run_blocking(result)
 
 
 crewai_event_bus = CrewAIEventsBus()

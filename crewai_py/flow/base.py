@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import typing
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar, Unpack, cast
 
@@ -17,6 +16,7 @@ from crewai_py.flow.holder import Holder
 from crewai_py.flow.mermaid import diagram
 from crewai_py.flow.outputs import FlowOutput
 from crewai_py.flow.settings import FlowOptions, Settings, settings_of
+from crewai_py.flow.state import declared_type
 from crewai_py.journal.decisions import Decision
 from crewai_py.run.asking import ask_until_usable
 from crewai_py.run.blocking import run_blocking
@@ -58,7 +58,8 @@ class Flow(Generic[State]):
 
     @functools.cached_property
     def _holder(self) -> Holder:
-        return Holder(_state_type(type(self)) if self.initial_state is None else self.initial_state)
+        given = self.initial_state
+        return Holder(declared_type(type(self), Flow) if given is None else given)
 
     def kickoff(self, inputs: Inputs | None = None, **options: Unpack[RunOptions]) -> Any:
         """Put `inputs` into the state, run the steps, and return the last one's result."""
@@ -140,13 +141,3 @@ class Flow(Generic[State]):
             return await run.run(dataclasses.replace(launch, sink=sink))
         finally:
             self.output = run.output or self.output
-
-
-def _state_type(flow: type) -> Any:
-    for each in flow.__mro__:
-        for base in vars(each).get("__orig_bases__", ()):
-            origin, arguments = typing.get_origin(base), typing.get_args(base)
-            is_flow = isinstance(origin, type) and issubclass(origin, Flow)
-            if is_flow and arguments[0] is not Any and not isinstance(arguments[0], TypeVar):
-                return arguments[0]
-    return dict

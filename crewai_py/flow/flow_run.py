@@ -23,7 +23,6 @@ from crewai_py.flow.state import made_from, updated
 from crewai_py.flow.stored_steps import Done, StoredSteps, Unstorable, state_key
 from crewai_py.flow.triggers import label_text
 from crewai_py.flow.walk import Ready, Signal, Walk, signals_of
-from crewai_py.journal.base import Journal
 from crewai_py.run.asking import require_person
 from crewai_py.run.context import RunContext, call_function
 from crewai_py.run.findings import with_findings
@@ -67,7 +66,7 @@ class FlowRun:
             return self._result(step)
 
     def _check_ready(self, step: Step, launch: Launch) -> None:
-        if not isinstance(launch.journal, Journal) and not getattr(launch.journal, "read_only", 0):
+        if not launch.store and not getattr(launch.journal, "read_only", False):
             for each in self._graph.steps.values():
                 if each.asks:
                     require_person(step, f"The step {each.name!r} asks a person")
@@ -123,14 +122,13 @@ class FlowRun:
             done = list(zip(wave, await side_by_side(group, jobs, workers), strict=True))
         finally:
             self._traces += [traces[index] for index in sorted(traces)]
-        results = self._merge(parent, done)
-        ended = zip(done, results, strict=True)
-        return [
-            s for (r, d), result in ended if not d.error for s in signals_of(r, result, d.labels)
-        ]
+        signals = []
+        for (ready, ended), result in zip(done, self._merge(parent, done), strict=True):
+            signals += [] if ended.error else signals_of(ready, result, ended.labels)
+        return signals
 
     def _step_for(self, group: Step, ready: Ready, number: int) -> Step:
-        if ready.run > (most := self._settings.max_passes):
+        if ready.occurrence > (most := self._settings.max_passes):
             raise LimitExceeded(
                 f"The step {ready.step.name!r} has run {most} times, and its loop has not ended. "
                 "Check its router, or raise max_passes=.",

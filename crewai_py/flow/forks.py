@@ -16,12 +16,12 @@ from crewai_py.run.record import Body
 
 
 def entries_before(
-    graph: Graph, at: Any, run: int, edits: Mapping[str, Any], finished: list[Body]
+    graph: Graph, at: Any, occurrence: int, edits: Mapping[str, Any], finished: list[Body]
 ) -> list[Body]:
     """The waves before the one with the step `at`, and an entry for `edits` to the state."""
     name = getattr(at, "__name__", at)
     expect(isinstance(name, str), "fork(at=)", "a step or its name", at)
-    expect_count(run, "fork(occurrence=)", least=1)
+    expect_count(occurrence, "fork(occurrence=)", least=1)
     expect(isinstance(edits, Mapping), "fork(state=)", "a dict of the fields to change", edits)
     if name not in graph.steps:
         raise ConfigError(f"{graph.name} has no step {name!r}. {suggestion(name, graph.steps)}")
@@ -30,13 +30,12 @@ def entries_before(
     wave = walk.first_wave()
     for number in itertools.count(1):
         keys.append(state_key(number))
-        if any((ready.step.name, ready.run) == (name, run) for ready in wave):
+        if any((ready.step.name, ready.occurrence) == (name, occurrence) for ready in wave):
             break
-        by_key = {step_key(ready.step.name, ready.run): ready for ready in wave}
+        by_key = {step_key(ready.step.name, ready.occurrence): ready for ready in wave}
         if not wave or not by_key.keys() <= entries.keys():
-            raise ConfigError(
-                f"That run never came as far as {step_key(name, run)}. Fork it at an earlier step."
-            )
+            key = step_key(name, occurrence)
+            raise ConfigError(f"That run never came as far as {key}. Fork it at an earlier step.")
         keys += by_key
         ended = [(ready, entries[key]["value"]) for key, ready in by_key.items()]
         wave = walk.next_wave(

@@ -12,7 +12,7 @@ from typing import Any
 from crewai_py._keywords import suggestion
 from crewai_py.errors import ConfigError
 from crewai_py.flow.source import Method, asks_a_person, labels_of
-from crewai_py.flow.triggers import Mark, Trigger, mark_of
+from crewai_py.flow.triggers import Mark, Trigger, marks_of
 
 _TAKEN = ("state", "kickoff", "kickoff_async", "kickoff_stream")
 
@@ -44,12 +44,9 @@ class Declared:
 class Graph:
     def __init__(self, flow: type) -> None:
         self.name = flow.__name__
-        marks: dict[str, Mark] = {}
-        for base in reversed(flow.__mro__):  # A method that overrides a step takes its place.
-            marks |= {name: mark for name, each in vars(base).items() if (mark := mark_of(each))}
         self.steps = {
             name: self._declared(name, index, mark, getattr(flow, name))
-            for index, (name, mark) in enumerate(marks.items())
+            for index, (name, mark) in enumerate(marks_of(flow).items())
         }
         starts = [step for step in self.steps.values() if step.starts]
         self.first = [step for step in starts if not step.trigger] or starts

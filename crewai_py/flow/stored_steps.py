@@ -30,8 +30,8 @@ class Unstorable(ConfigError):
     """It ends even a flow that goes on after errors, since the step's work would be lost."""
 
 
-def step_key(name: str, run: int) -> str:
-    return f"/{label('step', name)}#{run}"
+def step_key(name: str, occurrence: int) -> str:
+    return f"/{label('step', name)}#{occurrence}"
 
 
 def state_key(wave: int) -> str:

@@ -78,6 +78,14 @@ def mark_of(method: object) -> Mark | None:
     return mark if isinstance(mark, Mark) else None
 
 
+def marks_of(flow: type) -> dict[str, Mark]:
+    """The steps of a class, in the order of declaration."""
+    marks: dict[str, Mark] = {}
+    for base in reversed(flow.__mro__):  # A method that overrides a step takes its place.
+        marks |= {name: mark for name, each in vars(base).items() if (mark := mark_of(each))}
+    return marks
+
+
 def label_text(label: object) -> str | None:
     if isinstance(label, enum.Enum):
         return str(label.value)

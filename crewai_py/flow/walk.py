@@ -7,7 +7,7 @@ is how `or_` tells a slower branch of the same pass, which it ignores, from a ne
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,11 +22,9 @@ class Ready:
     step: Declared
     argument: Any
     trail: Trail
-    after: Sequence[str] = ()
-    """The steps and labels that triggered it."""
 
     @property
-    def run(self) -> int:
+    def occurrence(self) -> int:
         """From 1, for each step."""
         return self.trail[self.step.name]
 
@@ -105,4 +103,4 @@ class Walk:
         self._last_trail[step.name] = trail
         last = step.trigger and step.trigger.kind == "and"
         argument = heard[-1 if last else 0].result if heard else None
-        return Ready(step, argument, trail, [signal.name for signal in heard])
+        return Ready(step, argument, trail)

@@ -225,3 +225,14 @@ def test_plot_writes_a_page_that_loads_nothing_and_opens_it(monkeypatch, tmp_pat
     assert (opened, path.name) == ([path.as_uri()], "loop.html")
     assert all(f">{name}<" in page for name in ("add", "judge", "finish", "again", "done"))
     assert "http" not in page and "script" not in page
+
+
+def test_the_state_can_be_read_and_replaced_by_its_private_name():
+    class Reset(Flow[Count]):
+        @start()
+        def again(self):
+            self._state = Count(count=self._state.count + 5)
+
+    flow = Reset()
+    flow.kickoff({"count": 1})
+    assert flow.state.count == 6 and flow._state is flow.state

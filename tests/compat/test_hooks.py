@@ -179,3 +179,11 @@ def test_an_edit_of_the_messages_lasts_and_copies_keep_their_calls():
     run(llm, tools=[hours])
     assert llm.requests[1].text.count("I am Ada.") == 1
     assert llm.requests[1].messages[-1].answers.name == "hours"
+
+
+def test_a_handler_may_take_the_runtime_state_as_a_third_argument():
+    heard, on_task = [], crewai_event_bus.on(events.TaskCompletedEvent)
+    on_task(lambda source, event, state: heard.append((event.output.raw, state)))
+    on_task(lambda source, event, tag="own": heard.append(tag))
+    run(script("Done."))
+    assert heard == [("Done.", None), "own"]

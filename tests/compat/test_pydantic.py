@@ -153,3 +153,17 @@ def test_json_dict_has_the_names_of_fields(pydantic):
 
     result = crew(task(agent(script('{"unitsLeft": 7}')), output_json=Stock)).kickoff()
     assert result.json_dict == result.tasks_output[0].json_dict == {"units_left": 7}
+
+
+def test_a_strict_state_is_loaded_again_by_persist(pydantic):
+    class Due(pydantic.BaseModel, strict=True):
+        at: datetime = datetime(2030, 1, 1)
+
+    @persist()
+    class Postpone(Flow[Due]):
+        @start()
+        def later(self):
+            self.state.at = self.state.at.replace(day=self.state.at.day + 1)
+            return self.state.at.day
+
+    assert [Postpone().kickoff({"id": "one"}) for _ in range(2)] == [2, 3]

@@ -9,8 +9,9 @@ from datetime import date
 
 import pytest
 
-from crewai_py import ConfigError, Flow
+from crewai_py import ConfigError, Flow, RunPaused
 from crewai_py.flow import listen, start
+from crewai_py.journal import Decision
 
 
 @dataclass
@@ -282,3 +283,37 @@ def test_a_pydantic_state_is_validated_merged_and_restored(journal):
         flow = Gather()
         assert flow.kickoff({"count": "2"}, **options) == both[1]
         assert (flow.state.count, flow.state.sources, flow.state._secret) == (2, both, "kept")
+
+
+@pytest.mark.interop
+@pytest.mark.parametrize("from_instance", [False, True])
+def test_a_strict_state_resumes_and_forks_with_its_stored_inputs(from_instance, journal):
+    pydantic = pytest.importorskip("pydantic")
+
+    class Stop(pydantic.BaseModel, strict=True):
+        day: date
+
+    class Trip(pydantic.BaseModel, strict=True):
+        due: date = pydantic.Field(date.min, alias="dueDate")
+        stops: tuple[Stop, ...] = ()
+        seats: int = 1
+
+    class Plan(Flow[Trip]):
+        @start()
+        def confirm(self):
+            return self.ask("Go?", bool), self.state.due, self.state.stops
+
+    def plan():
+        return Plan(Trip() if from_instance else None, journal=journal)
+
+    day = date(2030, 1, 2)
+    for name in ("due", "dueDate"):
+        with pytest.raises(RunPaused) as paused:
+            plan().kickoff({name: day, "stops": (Stop(day=day),)}, run_id=name)
+        journal.decide(name, paused.value.pending[0], approve=True)
+        assert plan().kickoff(run_id=name) == (True, day, (Stop(day=day),))
+        forked = plan().fork(name, at="confirm", reviewer=lambda _: Decision(False))
+        assert forked[:2] == (False, day)
+    for wrong in ({"seats": "2"}, {"due": "soon"}, {"due": "2030-01-02", "seats": 1.5}):
+        with pytest.raises(ConfigError, match=r"valid (integer|date)"):
+            plan().kickoff(wrong)

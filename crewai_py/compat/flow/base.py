@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar, cast
 from crewai_py import flow as core
 from crewai_py.compat import events
 from crewai_py.compat.extensible import Extensible, added_fields, take_defaults
-from crewai_py.compat.flow.lowering import NEVER, marks_of, plain_flow
+from crewai_py.compat.flow.lowering import NEVER, plain_flow
 from crewai_py.compat.flow.persistence import FlowPersistence, persistence_of
 from crewai_py.compat.flow.plot import plot
 from crewai_py.compat.flow.state import first_state, id_of, merge
@@ -17,6 +17,8 @@ from crewai_py.compat.keywords import idle
 from crewai_py.compat.kickoff import TRIGGER_INPUT, familiar_errors
 from crewai_py.compat.notices import no_effect
 from crewai_py.errors import ConfigError
+from crewai_py.flow.state import declared_type
+from crewai_py.flow.triggers import marks_of
 from crewai_py.run.blocking import run_blocking
 
 State = TypeVar("State")
@@ -48,7 +50,17 @@ class Flow(Extensible, Generic[State]):
 
     @functools.cached_property
     def state(self) -> State:
-        return cast(State, first_state(self))
+        given = self.initial_state
+        return cast(State, first_state(declared_type(type(self), Flow) if given is None else given))
+
+    @property
+    def _state(self) -> State:
+        """CrewAI's `state` cannot be assigned, so projects assign this."""
+        return self.state
+
+    @_state.setter
+    def _state(self, value: State) -> None:
+        self.state = value
 
     @functools.cached_property
     def method_outputs(self) -> list[Any]:

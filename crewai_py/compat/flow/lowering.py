@@ -13,18 +13,11 @@ from crewai_py.compat import events
 from crewai_py.compat.flow.persistence import persistence_of
 from crewai_py.compat.flow.state import id_of
 from crewai_py.compat.notices import warn_once
-from crewai_py.flow.triggers import Mark, Trigger, mark_of
+from crewai_py.flow.triggers import Mark, Trigger, marks_of
 
 NEVER = "no label"
 """What a router waits for that has no condition of its own."""
 _BEGIN = "the start"
-
-
-def marks_of(flow: type) -> dict[str, Mark]:
-    marks: dict[str, Mark] = {}
-    for base in reversed(flow.__mro__):
-        marks |= {name: mark for name, each in vars(base).items() if (mark := mark_of(each))}
-    return marks
 
 
 def first_steps(marks: dict[str, Mark]) -> list[str]:

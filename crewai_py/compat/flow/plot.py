@@ -7,8 +7,9 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from crewai_py.compat.flow.lowering import NEVER, first_steps, marks_of
+from crewai_py.compat.flow.lowering import NEVER, first_steps
 from crewai_py.flow.source import labels_of
+from crewai_py.flow.triggers import marks_of
 
 Link = tuple[str, str, str]
 """From a step to a step, with the label if a router's leads there."""

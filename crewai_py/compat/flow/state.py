@@ -13,7 +13,8 @@ from typing import Any
 from crewai_py.compat.fields import Fields
 from crewai_py.compat.notices import no_effect
 from crewai_py.errors import ConfigError
-from crewai_py.flow.state import updated
+from crewai_py.flow.parts import is_model
+from crewai_py.flow.state import updated, validated
 from crewai_py.schema import InvalidValue, to_json
 
 
@@ -21,17 +22,17 @@ class FlowState(Fields):
     id: str = dataclasses.field(default_factory=lambda: str(uuid.uuid4()))
 
 
-def first_state(flow: Any) -> Any:
-    template = _declared_type(type(flow)) if flow.initial_state is None else flow.initial_state
+def first_state(template: Any) -> Any:
+    """`template` is its class, or an instance to copy."""
     template = typing.get_origin(template) or template
     if not isinstance(template, type):
         state = copy.deepcopy(template)
-        if _is_model(state):
+        if is_model(type(state)):
             kind: Any = type(state)
             state = _with_id(kind).model_validate(dict(state))
     else:
         try:
-            state = (_with_id(template) if _is_model(template) else template)()
+            state = (_with_id(template) if is_model(template) else template)()
         except (TypeError, ValueError) as error:
             message = f"Cannot make the state {template.__name__}. Give each field a default."
             raise ConfigError(f"{message}\n{error}") from error
@@ -49,7 +50,7 @@ def merge(state: Any, values: Mapping[str, Any]) -> None:
     known = {name: value for name, value in values.items() if takes_any or name in vars(state)}
     for name in values.keys() - known:
         no_effect(f"The input {name!r}", f"The state {type(state).__name__} has no such field.")
-    if _is_model(state):
+    if is_model(type(state)):
         if known:
             _validate_into(state, {**dict(state), **known})
         return
@@ -62,8 +63,9 @@ def _validate_into(state: Any, values: dict[str, Any]) -> None:
     kind = type(state)
     # `outline: Outline = None` is a common field, whose own default would be refused.
     empty = [n for n, f in kind.model_fields.items() if f.default is None and values[n] is None]
+    given = {name: value for name, value in values.items() if name not in empty}
     try:
-        valid = kind.model_validate({n: v for n, v in values.items() if n not in empty})
+        valid = validated(kind, kind.model_validate, given)
     except ValueError as error:
         raise ConfigError(f"The state {kind.__name__} cannot take that: {error}") from None
     for name in {*empty, *valid.model_fields_set}:  # A validator may have set others.
@@ -76,15 +78,11 @@ def id_of(state: Any) -> str:
 
 def as_data(state: Any) -> dict[str, Any]:
     try:
-        if _is_model(state):
+        if is_model(type(state)):
             return dict(state.model_dump(mode="json"))
         return dict(to_json(state if isinstance(state, dict) else vars(state)))
     except (InvalidValue, ValueError) as error:
         raise ConfigError(f"@persist saves the state as JSON, and cannot: {error}") from error
-
-
-def _is_model(value: Any) -> bool:
-    return hasattr(value, "model_validate")
 
 
 @functools.cache
@@ -93,13 +91,3 @@ def _with_id(model: Any) -> Any:
         return model
     members = {"__annotations__": {"id": str}, "id": "", "__module__": model.__module__}
     return type(model)(model.__name__, (model,), members)
-
-
-def _declared_type(flow: type) -> Any:
-    for each in flow.__mro__:
-        for base in vars(each).get("__orig_bases__", ()):
-            is_flow = hasattr(typing.get_origin(base), "initial_state")
-            kind = typing.get_args(base)[0] if is_flow else Any
-            if kind is not Any and not isinstance(kind, typing.TypeVar):
-                return kind
-    return dict
