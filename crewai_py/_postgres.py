@@ -43,9 +43,9 @@ _inherited: list[_Connection] = []
 class PostgresError(CrewError):
     """`passing` says that another try may succeed. If so, a commit may also have taken effect."""
 
-    def __init__(self, message: str, *, passing: bool = False) -> None:
+    def __init__(self, message: str, *, passing: bool = False, code: str = "") -> None:
         super().__init__(message)
-        self.passing = passing
+        self.passing, self.code = passing, code
 
 
 class Database:
@@ -127,14 +127,13 @@ class Database:
             )
 
     def _forked(self) -> None:
-        _inherited.extend(self._idle)  # Kept, since closing one would end it for the parent too.
-        self._idle.clear()
+        self.close()
         self._slots = threading.Semaphore(MAX_CONNECTIONS)
 
 
 class _Connection:
     def __init__(self, connect: Callable[[], Any]) -> None:
-        self._raw = _open(connect)
+        self._raw, self._process = _open(connect), os.getpid()
         self._autocommit = getattr(self._raw, "autocommit", False) is True
         if not self._autocommit:
             self.commit()  # Whatever the function did to set it up.
@@ -157,6 +156,9 @@ class _Connection:
                 self._raw.commit()
 
     def close(self) -> None:
+        if self._process != os.getpid():
+            _inherited.append(self)  # Kept open, since closing would end it for the parent too.
+            return
         with contextlib.suppress(Exception):
             self._raw.close()
 
@@ -196,7 +198,9 @@ def _explained(error: Exception) -> PostgresError:
     words = (_fields(error).get("M") or str(error)).strip().partition("\n")[0].rstrip(".")
     if not code and _is_about_the_link(error):
         return PostgresError(f"The connection to Postgres was lost ({words}).", passing=True)
-    return PostgresError(f"Postgres answered: {words}.", passing=code.startswith(_PASSING))
+    return PostgresError(
+        f"Postgres answered: {words}.", passing=code.startswith(_PASSING), code=code
+    )
 
 
 def _code(error: Exception) -> str:

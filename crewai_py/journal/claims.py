@@ -56,7 +56,7 @@ class Claim:
 
     def _take(self, store: Store, owner: str | None, first: list[Draft], reopen: bool) -> None:
         head = store.head(self.run_id)
-        self.created = head is None
+        self.created, self.read_only = head is None, False
         self.entries = [json.loads(each.text) for each in first]
         run = self.entries[0] if first else {}
         if head is None and run:
@@ -139,7 +139,10 @@ class Claim:
             raise JournalError(self._failure)
         head = reading.find(store, self.run_id)
         if head.epoch != epoch:
-            raise RunBusy(f"This worker does not hold run {self.run_id!r}, so it cannot add to it.")
+            raise RunBusy(
+                f"This worker does not hold run {self.run_id!r}, so it cannot add to it. "
+                "If it was frozen or cut off for longer than its lease, resume the run."
+            )
         refused = head.status == "cancelled" and bool(drafts or not last)
         if refused:  # What has already happened is still worth knowing.
             drafts = [each for each in drafts if each.type == "finished"]

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
+from crewai_py.errors import CrewError
 from crewai_py.journal.chain import Link
 
 T = TypeVar("T")
@@ -37,7 +38,7 @@ class Head:
 
 
 class Store(Protocol):
-    """One transaction. While it writes, nobody else changes the runs that it has read."""
+    """One transaction. It writes only if the runs that it read by id, or saves, are unchanged."""
 
     def head(self, run_id: str) -> Head | None: ...
 
@@ -72,6 +73,9 @@ class Store(Protocol):
 
     def is_held(self, head: Head) -> bool: ...
 
+    def afterwards(self, work: Callable[[Store], None]) -> None:
+        """Do `work` before the job ends, in this transaction or in a later one."""
+
 
 @dataclass(slots=True)
 class Job(Generic[T]):
@@ -85,6 +89,12 @@ class Job(Generic[T]):
     then: Callable[[Exception | None], None] | None = None
     """Told of the end before the caller is, when the future can no longer be cancelled."""
     future: Future[T] = field(default_factory=Future)
+
+    def attempt(self, store: Store) -> T | CrewError:
+        try:
+            return self.work(store)
+        except CrewError as refusal:
+            return refusal
 
     def finish(self, outcome: Any) -> None:
         """Call it once, with the result or the error, after the transaction has ended."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import time
 from collections.abc import Sequence
@@ -110,10 +111,26 @@ def _too_late(pending_id: str, first: Decision) -> ConfigError:
 def cancel(store: Store, head: Head) -> None:
     if head.status == "completed" and head.kind not in _GROUPS:
         raise ConfigError(f"Run {head.run_id!r} has completed, so there is nothing to cancel.")
-    unfinished = [each for each in _members(store, head) if each.status != "completed"]
-    for each in (head, *unfinished):
-        if each.status != "cancelled":
-            append(store, each, [draft({"type": "status", "status": "cancelled"})])
+    _mark_cancelled(store, head)
+    if head.kind in _GROUPS:
+        store.afterwards(functools.partial(_cancel_members, head))
+
+
+def _cancel_members(group: Head, store: Store) -> None:
+    """Each apart, since a large batch is never still for long enough to be changed as a whole."""
+    for each in _members(store, group):
+        if each.status not in _FINAL:
+            store.afterwards(functools.partial(_cancel_member, each.run_id))
+
+
+def _cancel_member(run_id: str, store: Store) -> None:
+    if (head := store.head(run_id)) and head.status != "completed":
+        _mark_cancelled(store, head)
+
+
+def _mark_cancelled(store: Store, head: Head) -> None:
+    if head.status != "cancelled":
+        append(store, head, [draft({"type": "status", "status": "cancelled"})])
 
 
 def refuse_if_held(store: Store, head: Head) -> None:

@@ -4,6 +4,7 @@ import pytest
 
 from crewai_py.journal import SQLiteJournal
 from tests.journal_store.helpers import Child
+from tests.journal_store.servers import KINDS, Place
 
 
 @pytest.fixture
@@ -12,10 +13,20 @@ def sqlite(tmp_path):
         yield journal
 
 
-@pytest.fixture(params=["sqlite"])
+@pytest.fixture(params=["sqlite", *(pytest.param(k, marks=pytest.mark.interop) for k in KINDS)])
 def journal(request):
-    """Every kind of journal. To add one, name its fixture here; it must survive pickling."""
-    return request.getfixturevalue(request.param)
+    """Every kind of journal. Each must survive pickling."""
+    if request.param == "sqlite":
+        yield request.getfixturevalue("sqlite")
+    else:
+        with Place(request.param) as place:
+            yield place.journal()
+
+
+@pytest.fixture(params=KINDS)
+def place(request):
+    with Place(request.param) as place:
+        yield place
 
 
 @pytest.fixture

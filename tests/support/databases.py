@@ -56,9 +56,10 @@ def connector(url, name="psycopg", **options):
 
 class Database(NamedTuple):
     url: str
+    driver: str = "psycopg"
 
     def connect(self):
-        return connector(self.url)()
+        return connector(self.url, self.driver)()
 
     def execute(self, statement, values=None):
         """Runs and commits one statement. Gives its rows, if it has any."""

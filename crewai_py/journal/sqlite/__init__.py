@@ -12,7 +12,7 @@ from crewai_py._keywords import strict_keywords
 from crewai_py.errors import ConfigError
 from crewai_py.journal.base import Journal
 from crewai_py.journal.sqlite import locks
-from crewai_py.journal.sqlite.lane import Lane
+from crewai_py.journal.sqlite.lane import FileLane
 from crewai_py.journal.store import Job
 
 T = TypeVar("T")
@@ -38,8 +38,8 @@ class SQLiteJournal(Journal):
         self.path = Path(path).expanduser().absolute()
         self.timeout = timeout
         # Apart, so that a long read holds up no run, and a locked file can still be read.
-        self._reader = Lane(self.path, timeout, writes=False)
-        self._writer = Lane(self.path, timeout, writes=True)
+        self._reader = FileLane(self.path, timeout, writes=False)
+        self._writer = FileLane(self.path, timeout, writes=True)
 
     def __repr__(self) -> str:
         return f"SQLiteJournal({str(self.path)!r})"

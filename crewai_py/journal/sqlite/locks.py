@@ -63,7 +63,7 @@ def let_go(epoch: int) -> None:
             _close_if_unused(descriptor)
 
 
-def forget() -> None:
+def _forget() -> None:
     """For a forked child, which has the descriptors but not the locks."""
     while _held:
         os.close(_held.popitem()[0])
@@ -88,3 +88,7 @@ def _close_if_unused(descriptor: int) -> None:
     if not _held[descriptor]:
         del _held[descriptor]
         os.close(descriptor)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

@@ -13,7 +13,7 @@ from typing import Any
 from crewai_py._lazy import regex
 from crewai_py.journal.chain import Link
 from crewai_py.journal.sqlite import locks
-from crewai_py.journal.store import Head
+from crewai_py.journal.store import Head, Store
 
 _FIELDS = [field.name for field in dataclasses.fields(Head)]
 _SELECT = f"SELECT {', '.join(_FIELDS)} FROM runs"
@@ -158,3 +158,6 @@ class Tables:
 
     def is_held(self, head: Head) -> bool:
         return locks.is_held(self._lock_file, head.epoch)
+
+    def afterwards(self, work: Callable[[Store], None]) -> None:
+        work(self)
