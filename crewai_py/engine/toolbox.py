@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import abc
 import copy
-import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from crewai_py._frozen import changed
 from crewai_py.engine.cast import Worker
 from crewai_py.engine.codecs import as_json
 from crewai_py.engine.consent import run_with_consent
@@ -29,6 +29,7 @@ from crewai_py.tools.signature import Arguments
 
 MAX_PARALLEL_CALLS = 16
 MAX_PROBLEMS_TOLD = 10
+_SCALARS = ("string", "integer", "number", "boolean")
 
 
 class AgentTool(Tool, abc.ABC):
@@ -51,7 +52,9 @@ class Toolbox:
         self._worker, self._memory = worker, memory
         self._specs = [(tool, tool.spec) for tool in tools]
         self._by_name = {
-            loose_name(name): tool for tool, spec in self._specs for name in (tool.name, spec.name)
+            name: tool
+            for tool, spec in self._specs
+            for name in (loose_name(tool.name), loose_name(spec.name), spec.name)
         }
         self._seen: dict[tuple[str, str], str] = {}
         self.used = False
@@ -86,8 +89,8 @@ class Toolbox:
 
     def _find(self, name: str) -> Tool | None:
         # Some models put a namespace first, as in "functions.search".
-        found = (self._by_name.get(loose_name(each)) for each in (name, name.rpartition(".")[2]))
-        return next(filter(None, found), None)
+        find = self._by_name.get
+        return find(name) or find(loose_name(name)) or find(loose_name(name.rpartition(".")[2]))
 
     def _label(self, call: ToolCall) -> str:
         tool = self._find(call.name)
@@ -113,7 +116,7 @@ class Toolbox:
             step.compare(lambda: {"tool": step.name, "arguments": arguments.json})
             outcome, trace = await self._perform(step, tool, arguments)
         note = step.trail.append if trace.step else step.remark  # A tool that ran has its entry.
-        note(dataclasses.replace(trace, agent=self._worker.role))
+        note(changed(trace, agent=self._worker.role))
         # Servers refuse a history with arguments that are not an object, or with an odd name.
         shown = trace.arguments if isinstance(trace.arguments, dict) else {}
         name = tool.spec.name if tool else model_name(call.name or "unknown")
@@ -128,6 +131,8 @@ class Toolbox:
 
     async def vet(self, step: Step, tool: Tool, call: ToolCall) -> Arguments:
         """The arguments, valid and past the hooks; or `ToolError`."""
+        if step.scope.record and _may_have_validators(tool):
+            await step.save()
         arguments = self._read(tool, call.arguments)
         for hook in filter(None, (hooks.before_tool for hooks in self._worker.hooks)):
             shown = ToolCall(tool.name, copy.deepcopy(arguments.json), call.id)
@@ -189,8 +194,14 @@ class Toolbox:
         self.repeats = self.repeats + 1 if repeated else 0
         if repeated and not outcome.final:
             text = render(self._worker.prompts.tool_repeated, result=outcome.text)
-            outcome = dataclasses.replace(outcome, text=text)
+            outcome = changed(outcome, text=text)
         return call, outcome
+
+
+def _may_have_validators(tool: Tool) -> bool:
+    """Whether reading its arguments may build a class of the user's, and so run their code."""
+    parameters = tool.spec.parameters.get("properties", {}).values()
+    return tool.args_schema is not None or any(p.get("type") not in _SCALARS for p in parameters)
 
 
 def _trace(name: str, arguments: Any, outcome: Outcome, **details: Any) -> ToolTrace:

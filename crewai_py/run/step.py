@@ -97,8 +97,7 @@ class Step(Node):
         self.started = time.perf_counter()
         self.emit(f"{self.kind}_started")
         try:
-            interruptible = self._deadline or self.kind in ("kickoff", "flow", "batch")
-            result = await (self._interruptibly(work) if interruptible else work(self))
+            result = await (self._interruptibly(work) if self._is_interruptible() else work(self))
             if keep and keep.by_itself:
                 if not self.is_whole():
                     self.check()  # The work caught a stop, so its result is not the real one.
@@ -145,6 +144,11 @@ class Step(Node):
         if host and host.guests and record and not host.stop_reason():
             host.guests.note_failure(self, error, record_it)
         return error
+
+    def _is_interruptible(self) -> bool:
+        """By its deadline; or, if it is a whole run, by its parent or a `CancelToken`."""
+        exposed = self.parent is not None or not self.scope.alone
+        return bool(self._deadline) or (exposed and self.kind in ("kickoff", "flow", "batch"))
 
     async def _interruptibly(self, work: Callable[[Step], Awaitable[T]]) -> T:
         loop = asyncio.get_running_loop()
@@ -228,12 +232,13 @@ class Step(Node):
         Then this result can share that transaction, and is still on disk before anything acts on
         it: a reply goes with the intent of the tool that it calls, an answer with the run's end.
         """
-        scope = self.scope
-        heard = scope.listeners or watchers.get() or any(step.guests for step in self.lineage())
-        return self.kind in ("llm_call", "task") and scope.alone and not heard
+        if self.kind not in ("llm_call", "task") or not self.scope.alone:
+            return False
+        hosted = any(step.guests for step in self.lineage())
+        return not (self.scope.listeners or watchers.get() or hosted)
 
     async def save(self) -> None:
-        """Before work or a function of the user's starts: wait until all results are safe."""
+        """Before work or any code of the user's starts: wait until all results are safe."""
         if self.scope.record and self.scope.record.has_unsaved:
             await self.write()
 
