@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 import reprlib
 from collections.abc import Callable
 from dataclasses import MISSING, FrozenInstanceError, fields
@@ -92,13 +93,15 @@ def _assign(self: Any, name: str, value: Any) -> None:
     object.__setattr__(self, name, value)
 
 
-def _compared(self: Any) -> tuple[Any, ...]:
-    return tuple(getattr(self, each.name) for each in fields(self) if each.compare)
+@functools.cache
+def _compared(kind: Any) -> Callable[[Any], Any]:
+    return operator.attrgetter("__class__", *(each.name for each in fields(kind) if each.compare))
 
 
 def _equals(self: Any, other: Any) -> Any:
-    return _compared(self) == _compared(other) if type(other) is type(self) else NotImplemented
+    values = _compared(type(self))
+    return values(self) == values(other) if type(other) is type(self) else NotImplemented
 
 
 _BASICS = {"__repr__": _repr, "__setattr__": _assign, "__delattr__": _refuse}
-_EQUALITY = {"__eq__": _equals, "__hash__": lambda self: hash(_compared(self))}
+_EQUALITY = {"__eq__": _equals, "__hash__": lambda self: hash(_compared(type(self))(self))}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncIterable, Iterable
 from typing import TYPE_CHECKING, Any, Unpack
 
 from crewai_py._keywords import strict_keywords
@@ -12,7 +12,7 @@ from crewai_py.process.casting import Casting
 from crewai_py.process.crew_run import CrewRun
 from crewai_py.process.declaration import CrewDeclaration
 from crewai_py.run.blocking import run_blocking
-from crewai_py.run.launch import RunOptions, launch_of
+from crewai_py.run.launch import Inputs, RunOptions, launch_of
 from crewai_py.run.outputs import CrewOutput
 from crewai_py.run.stream import RunStream
 from crewai_py.task import Task
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from crewai_py.process.batch_output import BatchOutput
     from crewai_py.verbs.scorecard import Scorecard
     from crewai_py.verbs.scoring import Checks
-
-Inputs = Mapping[str, Any]
 
 
 @strict_keywords

@@ -54,7 +54,7 @@ class Guardrail:
         raise NotImplementedError
 
     @property
-    def label(self) -> str:
+    def _label(self) -> str:
         if isinstance(self.rule, str):
             return self.name or self.rule[:60]
         return self.name or name_of(self.rule or self)

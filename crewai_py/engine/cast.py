@@ -54,6 +54,11 @@ class Worker:
     def tools(self) -> Sequence[Tool]:
         return [*self.agent.tools, *self.source_tools]
 
+    def declared_tools(self, jobs: Sequence[Job]) -> list[list[Tool]]:
+        """Each set that it may be offered together, before any source is opened."""
+        of_tasks = [job.tools for job in jobs if job.tools and job.worker in (self, None)]
+        return [[*tools, *self.recall_tools] for tools in (self.agent.tools, *of_tasks)]
+
     def step(self, parent: Step, kind: StepKind, name: str, **scope: Any) -> Step:
         """A step in which this agent works. Pass it to `work` when its turn comes."""
         step = parent.child(kind, name, agent=self.role, **scope)
@@ -114,7 +119,6 @@ class Team:
     workers: Mapping[Agent, Worker]
     """Every agent that may be called on, managers and evaluators included."""
     max_delegation_depth: int
-    cache_all: bool
     task_callback: Callable[..., Any] | None
     history: Sequence[Message] = ()
     """The earlier turns of a conversation."""

@@ -104,7 +104,7 @@ def guardrail_check(rule: Guardrail, llm: BaseLLM | None, worker: Worker, retrie
         work = functools.partial(_judge_sentence, rule.rule, judge)
     else:
         work = functools.partial(_call_rule, rule.rule or rule.check)
-    return Check(rule.label, work, retries if rule.max_retries is None else rule.max_retries)
+    return Check(rule._label, work, retries if rule.max_retries is None else rule.max_retries)
 
 
 async def _judge_sentence(rule: str, judge: Worker, output: TaskOutput, step: Step) -> Verdict:

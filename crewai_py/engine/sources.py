@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from crewai_py.engine.cast import Job, Team, Worker
 from crewai_py.engine.delegation import DELEGATE
@@ -16,7 +16,15 @@ from crewai_py.tools.base import Tool, loose_name, model_name
 from crewai_py.tools.source import ToolSource
 
 
-async def connect(step: Step, team: Team, jobs: Sequence[Job], closing: AsyncExitStack) -> None:
+@asynccontextmanager
+async def connected(step: Step, team: Team, jobs: Sequence[Job]) -> AsyncIterator[None]:
+    async with AsyncExitStack() as closing:
+        await _connect(step, team, jobs, closing)
+        yield
+        await step.save()  # Closing a connection can take seconds.
+
+
+async def _connect(step: Step, team: Team, jobs: Sequence[Job], closing: AsyncExitStack) -> None:
     """Agents that share a source share its connection."""
     workers = [worker for worker in team.workers.values() if worker.agent.mcps]
     sources = dict.fromkeys(source for worker in workers for source in worker.agent.mcps)
@@ -55,8 +63,7 @@ async def _open(source: ToolSource, closing: AsyncExitStack, step: Step) -> Sequ
 
 
 def _taken_names(worker: Worker, jobs: Sequence[Job]) -> set[str]:
-    of_tasks = [tool for job in jobs if job.worker in (worker, None) for tool in job.tools or ()]
-    names = [tool.name for tool in (*worker.agent.tools, *worker.recall_tools, *of_tasks)]
+    names = [tool.name for tools in worker.declared_tools(jobs) for tool in tools]
     return set(map(_as_heard, [DELEGATE, *names]))
 
 

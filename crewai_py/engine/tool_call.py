@@ -68,8 +68,9 @@ async def run_tool(step: Step, worker: Caller, tool: Tool, arguments: Arguments)
     """Take the tool's `step` through its gate."""
     run = _ToolRun(worker, tool, arguments)
     step.content["arguments"] = arguments.json
-    timeout = LimitExceeded(f"The tool {tool.name!r} timed out.", limit="timeout")
+    timeout = None
     if tool.timeout:
+        timeout = LimitExceeded(f"The tool {tool.name!r} timed out.", limit="timeout")
         step.expire_in(tool.timeout, timeout)
     try:
         outcome = await step.gate(run.work, KEEP_OUTCOME)
@@ -77,7 +78,7 @@ async def run_tool(step: Step, worker: Caller, tool: Tool, arguments: Arguments)
         told = f"{render(worker.prompts.tool_in_doubt, name=tool.spec.name)} ({error})"
         return Outcome(told, failed=True, in_doubt=True, cause=str(error))
     except BaseException as error:
-        if error is not timeout:
+        if timeout is None or error is not timeout:
             if run.abandoned and not tool.idempotent:
                 step.warn(f"The tool {tool.name!r} was abandoned, so its outcome is unknown.")
             raise

@@ -16,6 +16,7 @@ from crewai_py.schema import InvalidValue, to_json
 from crewai_py.tools.context import ToolResult
 
 MAX_ITEMS = 100_000  # From a tool that is a generator.
+_as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -70,4 +71,4 @@ def as_text(value: Any) -> str:
         data = to_json(value)
     except InvalidValue:
         return str(value)
-    return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
+    return data if isinstance(data, str) else _as_json(data)

@@ -20,7 +20,7 @@ class Key:
     """A text, a function that is asked before each request, or a variable of the environment.
 
     A function may also have `check()`, which raises `ConfigError` when it cannot work, and
-    `reject(token)`, which hears that the server refused a token.
+    `_reject(token)`, which hears that the server refused a token.
     """
 
     __slots__ = ("_source", "variables")
@@ -67,7 +67,7 @@ class Key:
         return _checked(token)
 
     def reject(self, token: str) -> None:
-        if reject := getattr(self._source, "reject", None):
+        if reject := getattr(self._source, "_reject", None):
             reject(token)
 
     def _text(self) -> str:

@@ -74,7 +74,7 @@ class XAIOAuth:
         """Raise `ConfigError` if nobody has signed in. It reads the token file."""
         self._saved()
 
-    def reject(self, token: str) -> None:
+    def _reject(self, token: str) -> None:
         """The server has refused this token, so refresh it whatever its expiry says."""
         self._rejected = hash(token)
 

@@ -127,11 +127,11 @@ class LLM(BaseLLM):
     async def complete(self, request: Request) -> Reply:
         if (step := running_step()) and step.kind == "llm_call":
             step.attrs["provider"] = self.provider
-        if request.stop or self._options.stop:
+        if request.stop != () or self._options.stop:
             stops = dict.fromkeys([*stop_texts(request.stop), *self._options.stop])
             request = changed(request, stop=tuple(stops))
         call = Call(self.model, request, self._options, self._preset)
-        relay = Relay(request.listener, request.stop or ())
+        relay = Relay(request.listener, request.stop)
         try:
             if not self.native_tools and call.tools:
                 raise Failure("It has no native tool calling", "no_tools")

@@ -43,7 +43,7 @@ async def search_web_async(
     for member in _providers(model):
         try:
             if (hits := await member._search_web(query, limit)) is not None:
-                return await _permitted(hits, limit, guard or AddressGuard())
+                return await permitted_hits(hits, limit, guard or AddressGuard())
         except ModelError as error:
             errors.append(error)
     if errors:
@@ -63,7 +63,7 @@ def _providers(model: BaseLLM | None) -> Iterator[LLM]:
             yield from _providers(member)
 
 
-async def _permitted(hits: list[SearchHit], limit: int, guard: AddressGuard) -> list[SearchHit]:
+async def permitted_hits(hits: list[SearchHit], limit: int, guard: AddressGuard) -> list[SearchHit]:
     first_of_each: dict[str, SearchHit] = {}
     for hit in hits[:_MAX_CHECKED]:
         first_of_each.setdefault(hit.url, hit)

@@ -35,13 +35,11 @@ from crewai_py.process.casting import Casting
 from crewai_py.process.crew_run import CrewRun
 from crewai_py.process.stored_rows import is_completed, spent_before
 from crewai_py.run.console import SCREEN
-from crewai_py.run.launch import RunOptions, launch_of
+from crewai_py.run.launch import Inputs, RunOptions, launch_of
 from crewai_py.run.limits import Limits
 from crewai_py.run.parallel import side_by_side, wave_step
 from crewai_py.run.start import conduct, open_run, set_limits
 from crewai_py.run.step import Step
-
-Inputs = Mapping[str, Any]
 
 _END: Any = object()
 _LOG_SECONDS = 10
@@ -109,8 +107,7 @@ class Batch:
 
     async def _work(self, step: Step) -> None:
         # Inside a run, the rows are steps of that run. Otherwise each is a run in the journal.
-        journal = self._launch.journal
-        self._journal = journal if isinstance(journal, Journal) and not step.key else None
+        self._journal = None if step.key else self._launch.store
         if self._journal and self._budget:
             async for spent in spent_before(self._journal, step):
                 self._budget.carry_over(spent)

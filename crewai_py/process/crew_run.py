@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 
 from crewai_py._frozen import changed
 from crewai_py.engine.planning import plan_crew
@@ -68,10 +68,12 @@ class CrewRun:
         if crew.before_kickoff_callbacks:
             step.rescope(inputs=await before_kickoff(step, crew.before_kickoff_callbacks))
         scheduler = self._scheduler or self._cast(step.scope.inputs)
-        await prepare_recall(step, scheduler.team)
-        connects = any(agent.mcps for agent in self.casting.agents)
-        perform = self._perform_connected if connects else self._perform
-        final = self._final = await perform(step, scheduler)
+        team, planner = scheduler.team, self.casting.planner
+        await prepare_recall(step, team)
+        async with self._connections(step, scheduler):
+            if planner:
+                team.plan = await plan_crew(step, team.workers[planner], scheduler.jobs)
+            final = self._final = await scheduler.run(step) or TaskOutput()
         for overrun in budget.overruns() if budget else ():
             step.warn(overrun)
         if crew.after_kickoff_callbacks:
@@ -79,20 +81,12 @@ class CrewRun:
         step.check()
         step.content["answer"] = final.raw
 
-    async def _perform_connected(self, step: Step, scheduler: Scheduler) -> TaskOutput:
-        from crewai_py.engine.sources import connect
+    def _connections(self, step: Step, scheduler: Scheduler) -> AbstractAsyncContextManager[None]:
+        if not any(agent.mcps for agent in self.casting.agents):
+            return nullcontext()
+        from crewai_py.engine.sources import connected
 
-        async with contextlib.AsyncExitStack() as connections:
-            await connect(step, scheduler.team, scheduler.jobs, connections)
-            self._final = await self._perform(step, scheduler)
-            await step.save()  # Closing a connection can take seconds.
-            return self._final
-
-    async def _perform(self, step: Step, scheduler: Scheduler) -> TaskOutput:
-        team, planner = scheduler.team, self.casting.planner
-        if planner:
-            team.plan = await plan_crew(step, team.workers[planner], scheduler.jobs)
-        return await scheduler.run(step) or TaskOutput()
+        return connected(step, scheduler.team, scheduler.jobs)
 
     def _result(self, step: Step) -> CrewOutput:
         """After an error, the result so far."""

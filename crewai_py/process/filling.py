@@ -35,7 +35,7 @@ def team_and_jobs(
     coworkers = [workers[agent] for agent in casting.coworkers]
     if casting.manager or any(agent.allow_delegation for agent in casting.coworkers):
         _refuse_twins(coworkers)
-    team = Team(coworkers, workers, crew.max_delegation_depth, crew.cache, crew.task_callback)
+    team = Team(coworkers, workers, crew.max_delegation_depth, crew.task_callback)
     shared = [Image.load(image) for image in images]
     jobs = [_job(casting, i, workers, inputs, shared) for i in range(len(schedule.tasks))]
     for worker in workers.values():
@@ -125,9 +125,8 @@ def _output_file(
 def _refuse_taken_names(worker: Worker, jobs: Sequence[Job]) -> None:
     if worker.recall_tools:
         where = f"With its memory and knowledge, the agent {worker.role!r}"
-        of_tasks = [job.tools for job in jobs if job.tools and job.worker in (worker, None)]
-        for tools in (worker.agent.tools, *of_tasks):
-            as_tools([*tools, *worker.recall_tools], where)
+        for tools in worker.declared_tools(jobs):
+            as_tools(tools, where)
 
 
 def _refuse_twins(coworkers: Sequence[Worker]) -> None:

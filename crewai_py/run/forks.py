@@ -14,11 +14,11 @@ from crewai_py.run.tape import Tape
 
 
 def journal_of(launch: Launch) -> Journal:
-    if not isinstance(launch.journal, Journal):
+    if not launch.store:
         raise ConfigError(
             'Only a recorded run can be forked. Set journal=SQLiteJournal("runs.db").'
         )
-    return launch.journal
+    return launch.store
 
 
 async def forked(

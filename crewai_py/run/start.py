@@ -160,10 +160,14 @@ async def _conduct(
     listeners = [*listeners, *map(Listener, given)]
     for listener in listeners:
         add_listener(step, listener)
-    record = await _claim(step, launch) if launch.journal and not step.key else None
+    header = _header(step, launch) if launch.journal and not step.key else None
+    record = await _claim(step, launch, header) if header else None
     token = launch.options.get("cancel")
     try:
-        _take_up(step, record)
+        # Only a header that an earlier kickoff wrote can differ from this one.
+        if record and header and record.header["nonce"] != header["nonce"]:
+            _hold_to_header(step, record, header)
+        _start_budgets(step, record.seconds_before if record else 0)
         with token._watching(step) if token else contextlib.nullcontext():
             result = await step.gate(work)
         if record and record.rehearsal:
@@ -183,57 +187,59 @@ async def _conduct(
     return result
 
 
-async def _claim(step: Step, launch: Launch) -> Record:
-    from crewai_py.journal.claims import arrival
-
-    scope = step.scope
-    kind = "crew" if step.kind == "kickoff" else step.kind
-    header = {
+def _header(step: Step, launch: Launch) -> Body:
+    return {
         "type": "run",
-        "kind": kind,
+        "kind": "crew" if step.kind == "kickoff" else step.kind,
         "name": step.name,
-        "owner": scope.owner,
+        "owner": step.scope.owner,
         "batch": launch.part_of,
         "inputs": stored_inputs(launch.inputs),
-        "nonce": scope.nonce,
+        "nonce": step.scope.nonce,
         **launch.header,
     }
-    if journal := launch.store:
-        first = [header, *launch.inherited]
-        claim = journal._claim(scope.run_id, owner=scope.owner, first=first, reopen=kind == "batch")
-        record = Record(await arrival(claim), journal)
+
+
+async def _claim(step: Step, launch: Launch, header: Body) -> Record:
+    from crewai_py.journal.claims import arrival
+
+    scope, journal = step.scope, launch.journal
+    if isinstance(journal, Tape):
+        journal.append(header)
+        record = Record(journal, None, for_tests=True)
     else:
-        tape = launch.journal
-        assert isinstance(tape, Tape)
-        tape.append(header)
-        record = Record(tape, None, for_tests=True)
+        assert journal, "only a run with a journal has a header"
+        first, reopen = [header, *launch.inherited], step.kind == "batch"
+        claim = journal._claim(scope.run_id, owner=scope.owner, first=first, reopen=reopen)
+        record = Record(await arrival(claim), journal)
     step.rescope(record=record, nonce=record.header["nonce"])
-    step.content["header"] = header
     step.replayed = record.writer.read_only and not record.rehearsal
     return record
 
 
-def _take_up(step: Step, own: Record | None) -> None:
-    """Go on from where the record ends: the same run, with what it has already spent."""
-    header = step.content.pop("header", {})
+def _hold_to_header(step: Step, record: Record, header: Body) -> None:
+    """Raise unless the kickoff that made `header` asks for the run that was recorded."""
+    recorded = record.header
     # Crews are told apart by their tasks' texts, but two flows may have steps of the same names.
-    renamed = own and step.kind == "flow" and step.name != own.header["name"] and not own.for_tests
-    if own and renamed and not step.is_only_read():
-        step.warn(f"This run was started by the flow {own.header['name']!r}, not {step.name!r}.")
+    renamed = step.kind == "flow" and step.name != recorded["name"] and not record.for_tests
+    if renamed and not step.is_only_read():
+        step.warn(f"This run was started by the flow {recorded['name']!r}, not {step.name!r}.")
     named = ["name"] if renamed and step.is_only_read() else []
     for field in ("kind", *named, "inputs", "forked_from", "forked_at"):
-        if own and field in header and digest(header[field]) != digest(own.header.get(field)):
-            raise step.end_run(diverged("", field, own.header.get(field), header[field]))
-    record = step.scope.record
+        if field in header and digest(header[field]) != digest(recorded.get(field)):
+            raise step.end_run(diverged("", field, recorded.get(field), header[field]))
+
+
+def _start_budgets(step: Step, seconds_before: float) -> None:
+    """Go on from what the run has already spent."""
     for budget, owner in step.scope.budgets:
         if owner is not step:
             continue
-        if record:
+        if record := step.scope.record:
             budget.carry_over(record.spent_under(step.key))
         if (seconds := budget.limits.seconds) and not step.is_only_read():
             message = f"Reached Limits(seconds={seconds}). Raise the limit to go further."
-            left = seconds - (own.seconds_before if own else 0)
-            step.expire_in(left, LimitExceeded(message, limit="seconds"))
+            step.expire_in(seconds - seconds_before, LimitExceeded(message, limit="seconds"))
 
 
 def _ending(error: BaseException, step: Step) -> Body:

@@ -125,7 +125,7 @@ class Wire:
 
 def _merged(base: Json, extra: Mapping[str, Any]) -> Json:
     """Objects are merged, and lists such as `tools` are joined."""
-    merged = dict(base)
+    merged = dict(base) if extra else base
     for name, value in extra.items():
         if isinstance(value, Mapping) and isinstance(base.get(name), dict):
             value = _merged(base[name], value)

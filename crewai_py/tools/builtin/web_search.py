@@ -10,7 +10,7 @@ from crewai_py._text import excerpt
 from crewai_py.errors import ConfigError, ToolError
 from crewai_py.facts import Fact
 from crewai_py.llm.base import BaseLLM
-from crewai_py.llm.web_search import _permitted
+from crewai_py.llm.web_search import permitted_hits
 from crewai_py.net import AddressGuard
 from crewai_py.search import SearchError, SearchHit, SearchProvider
 from crewai_py.search.choosing import as_provider
@@ -23,7 +23,7 @@ class WebSearchTool(AsyncTool):
     """`provider` is a `SearchProvider`, the name of one, or a model that can search."""
 
     name = "web_search"
-    time_limit = 120  # A model's search takes far longer than an API's, which has its own limit.
+    timeout = 120  # A model's search takes far longer than an API's, which has its own limit.
 
     def __init__(
         self,
@@ -63,9 +63,9 @@ class WebSearchTool(AsyncTool):
     async def _search(self, query: str) -> tuple[list[SearchHit], int]:
         """The hits, and how many more there would be without the guard."""
         try:
-            async with asyncio.timeout(self.time_limit):
+            async with asyncio.timeout(self._time_limit):
                 found = list(await self.provider.search_async(query, self.limit))
-                hits = await _permitted(found, self.limit, self._guard)
+                hits = await permitted_hits(found, self.limit, self._guard)
         except TimeoutError:
             raise SearchError(f"{self.provider.name} took too long. Try again.") from None
         if found and not hits:
