@@ -19,20 +19,15 @@ import logging
 import math
 import os
 import random
-import ssl
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
 from crewai_py._threads import on_worker
 from crewai_py.errors import CrewError
-from crewai_py.net.client import request
-from crewai_py.net.errors import NetError
-from crewai_py.net.retry_after import seconds_to_wait
-from crewai_py.net.url import parse_url
 
 T = TypeVar("T")
 
@@ -60,31 +55,6 @@ class Undelivered(CrewError):
         """`after` is the least wait before a retry; `count` the items lost, if not the batch."""
         super().__init__(message)
         self.retry, self.after, self.count, self.status = retry, after, count, status
-
-
-async def post(
-    url: str,
-    headers: Mapping[str, str],
-    body: bytes,
-    timeout: float,
-    tls: ssl.SSLContext | None = None,
-) -> bytes:
-    """The body of a 2xx reply. Anything else is `Undelivered`, to be retried if it may pass."""
-    try:
-        async with request(
-            "POST", url, headers=headers, body=body, timeout=timeout, ssl_context=tls
-        ) as reply:
-            if 200 <= reply.status < 300:
-                return await reply.read()
-    except NetError as error:
-        passing = error.reason in ("connect", "timeout", "closed", "proxy")
-        raise Undelivered(str(error), retry=passing) from error
-    raise Undelivered(
-        f"{parse_url(url).origin} answered with status {reply.status}.",
-        retry=reply.status in (429, 502, 503, 504),
-        after=seconds_to_wait(reply.headers) or 0,
-        status=reply.status,
-    )
 
 
 class Outbox(Generic[T]):

@@ -44,10 +44,9 @@ _NOTHING_SENT = ("connect", "tls", "proxy")
 class A2AError(ToolError):
     """A remote agent could not be reached, refused a request, or broke the protocol."""
 
-    def __init__(self, message: str, *, unanswered: bool = False) -> None:
-        super().__init__(message)
-        self.unanswered = unanswered
-        """The request may have been acted on."""
+
+class Unanswered(A2AError):
+    """The request may have been acted on."""
 
 
 class Unfit(A2AError):
@@ -170,19 +169,21 @@ class Client:
             is_json = reply.media_type == "application/json"
             if is_json and isinstance(message := decode(await reply.read()), Failure):
                 hint = f" {self.quoted(str(message.error))}{hint}"
-        raise A2AError(f"{self.name} answered HTTP {status}.{hint}", unanswered=status >= 500)
+        kind = Unanswered if status >= 500 else A2AError
+        raise kind(f"{self.name} answered HTTP {status}.{hint}")
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
         try:
             yield
         except NetError as error:
-            raise A2AError(str(error), unanswered=error.reason not in _NOTHING_SENT) from error
+            kind = A2AError if error.reason in _NOTHING_SENT else Unanswered
+            raise kind(str(error)) from error
         except (RPCError, *wire.MALFORMED) as error:
             raise self.malformed() from error
 
     def malformed(self) -> A2AError:
-        return A2AError(f"{self.name} sent what is not valid A2A.", unanswered=True)
+        return Unanswered(f"{self.name} sent what is not valid A2A.")
 
 
 def _card_paths(target: Target) -> list[str]:

@@ -8,7 +8,7 @@ import json
 from collections.abc import Awaitable, Callable
 
 from crewai_py.a2a import wire
-from crewai_py.a2a.client import A2AError, Client, Endpoint, Unfit
+from crewai_py.a2a.client import A2AError, Client, Endpoint, Unanswered, Unfit
 from crewai_py.a2a.wire import Json
 from crewai_py.engine.remote import RemoteReply
 from crewai_py.errors import OutcomeUnknown
@@ -43,7 +43,7 @@ class Exchange:
             await self._cancel()
             raise
         except A2AError as error:
-            if error.unanswered or self._ids:
+            if isinstance(error, Unanswered) or self._ids:
                 raise OutcomeUnknown(str(error)) from error
             if isinstance(error, Unfit) and "taskId" in message:  # Its question is still open.
                 ids = {key: message[key] for key in ("taskId", "contextId") if key in message}
@@ -60,7 +60,9 @@ class Exchange:
             else:
                 await self._ask("SendMessage", {"message": message, **soon})
         except A2AError as error:
-            if not (error.unanswered and self._ids):  # A stream's end does not end its task.
+            if not (
+                isinstance(error, Unanswered) and self._ids
+            ):  # A stream's end does not end its task.
                 raise
         if not self._state:
             raise self._client.malformed()

@@ -8,9 +8,9 @@ from typing import Any
 
 from crewai_py.a2a import wire
 from crewai_py.a2a.wire import Json
-from crewai_py.errors import ToolError
+from crewai_py.engine.toolbox import listed
 from crewai_py.net.jsonrpc import INVALID_PARAMS, RPCError, parse_json
-from crewai_py.offers.base import Offer
+from crewai_py.offers.base import Offer, WrongInputs
 from crewai_py.run.launch import Inputs
 
 
@@ -36,8 +36,8 @@ def inputs_in(parts: list[Json], offer: Offer) -> Inputs:
             raise RPCError(f"Send a data part such as {wanted}.", code=INVALID_PARAMS)
     try:
         return offer.inputs_from(given)
-    except ToolError as error:
-        problems = str(error).partition("\n")[2]
+    except WrongInputs as wrong:
+        problems = listed(wrong.problems)
         raise RPCError(f"The inputs are wrong:\n{problems}", code=INVALID_PARAMS) from None
 
 

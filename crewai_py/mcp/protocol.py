@@ -22,8 +22,7 @@ META_CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
 META_CLIENT = "io.modelcontextprotocol/clientInfo"
 META_SERVER = "io.modelcontextprotocol/serverInfo"
 
-HEADER_MISMATCH, MISSING_CAPABILITY, UNSUPPORTED_VERSION = -32020, -32021, -32022
-LEGACY_RESOURCE_NOT_FOUND = -32002
+HEADER_MISMATCH, UNSUPPORTED_VERSION = -32020, -32022
 
 # In lower case, as `net` has all header names.
 VERSION_HEADER, SESSION_HEADER = "mcp-protocol-version", "mcp-session-id"

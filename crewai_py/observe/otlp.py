@@ -10,8 +10,10 @@ from typing import Literal
 
 from crewai_py._checks import expect_positive, expect_text
 from crewai_py._keywords import strict_keywords
-from crewai_py._outbox import Outbox, Undelivered, post
+from crewai_py._outbox import Outbox, Undelivered
 from crewai_py._trace_context import SpanContext
+from crewai_py.net import NetError, request
+from crewai_py.net.retry_after import seconds_to_wait
 from crewai_py.net.url import parse_url
 from crewai_py.observe import otlp_settings as settings
 from crewai_py.observe.otlp_wire import JSON, PROTOBUF, Finished, encode, rejected_in
@@ -19,6 +21,7 @@ from crewai_py.observe.spans import Span
 from crewai_py.observe.tracer import Tracer
 from crewai_py.run.events import Event
 
+_PASSING = ("connect", "timeout", "closed", "proxy", 429, 502, 503, 504)
 _GZIP = 16 + zlib.MAX_WBITS
 _BYTES_AROUND_A_VALUE = 60
 
@@ -45,6 +48,7 @@ class OTLPExporter(Tracer):
         expect_positive(timeout, "OTLPExporter(timeout=)")
         self._disabled = settings.is_disabled()
         self._url = settings.url(endpoint)
+        self._origin = parse_url(self._url).origin
         self._headers = settings.headers(headers, self._url)
         self._media_type = settings.media_type(protocol)
         self._timeout = timeout or settings.number(settings.otlp("TIMEOUT"), 10_000) / 1000
@@ -60,7 +64,7 @@ class OTLPExporter(Tracer):
         self._lost_at_flush = 0
 
     def __repr__(self) -> str:
-        return f"OTLPExporter({parse_url(self._url).origin!r})"
+        return f"OTLPExporter({self._origin!r})"
 
     @property
     def lost(self) -> int:
@@ -107,11 +111,30 @@ class OTLPExporter(Tracer):
             self._media_type = PROTOBUF  # Some back ends read nothing else.
             reply = await self._post(spans, PROTOBUF)
         if count := rejected_in(reply):
-            raise Undelivered(f"{parse_url(self._url).origin} rejected them.", count=count)
+            raise Undelivered(f"{self._origin} rejected them.", count=count)
 
     async def _post(self, spans: list[Finished], media_type: str) -> bytes:
         body = encode(self._resource, spans, media_type)
         headers = self._headers | {"content-type": media_type}
         if self._compresses:
             body, headers["content-encoding"] = zlib.compress(body, wbits=_GZIP), "gzip"
-        return await post(self._url, headers, body, self._timeout, self._tls)
+        exchange = request(
+            "POST",
+            self._url,
+            headers=headers,
+            body=body,
+            timeout=self._timeout,
+            ssl_context=self._tls,
+        )
+        try:
+            async with exchange as reply:
+                if 200 <= reply.status < 300:
+                    return await reply.read()
+        except NetError as error:
+            raise Undelivered(str(error), retry=error.reason in _PASSING) from error
+        raise Undelivered(
+            f"{self._origin} answered with status {reply.status}.",
+            retry=reply.status in _PASSING,
+            after=seconds_to_wait(reply.headers) or 0,
+            status=reply.status,
+        )

@@ -12,11 +12,11 @@ from crewai_py.offers.crews import AgentOffer, CrewOffer
 from crewai_py.offers.flows import FlowOffer
 
 
-def offer_of(thing: Any, setting: Setting) -> Offer | None:
-    if isinstance(thing, Crew):
-        return CrewOffer(thing, setting)
-    if isinstance(thing, Agent):
-        return AgentOffer(thing, setting)
-    if isinstance(thing, Flow) or (isinstance(thing, type) and issubclass(thing, Flow)):
-        return FlowOffer(thing, setting)
+def offer_of(target: Any, setting: Setting) -> Offer | None:
+    if isinstance(target, Crew):
+        return CrewOffer(target, setting)
+    if isinstance(target, Agent):
+        return AgentOffer(target, setting)
+    if isinstance(target, Flow) or (isinstance(target, type) and issubclass(target, Flow)):
+        return FlowOffer(target, setting)
     return None

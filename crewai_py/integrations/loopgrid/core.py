@@ -44,7 +44,6 @@ class LoopGridError(CrewError, RuntimeError):
 
 
 class _Failed(Undelivered):
-    status: int | None = None
     code = ""
 
 
@@ -103,8 +102,9 @@ class Core:
             f"{failure}: {self.origin} answered {said}. {advice}".rstrip(),
             retry=reply.status in _PASSING,
             after=seconds_to_wait(reply.headers) or 0,
+            status=reply.status,
         )
-        refusal.status, refusal.code = reply.status, code
+        refusal.code = code
         raise refusal
 
 

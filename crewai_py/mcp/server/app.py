@@ -19,7 +19,7 @@ from crewai_py.run.launch import OnEvent
 class MCPApp(App):
     """An MCP server whose tools are your tools, functions, agents, crews and flows.
 
-    `things` is a list of them, or a dict by the names to serve them under. It is an ASGI app, and
+    `targets` is a list of them, or a dict by the names to serve them under. It is an ASGI app, and
     can serve itself: over HTTP with `serve()`, or with `serve_stdio()`.
 
     `inputs` are given to every agent, crew and flow, and are then not the caller's to choose.
@@ -29,7 +29,7 @@ class MCPApp(App):
 
     def __init__(
         self,
-        things: Any,
+        targets: Any,
         *,
         name: str = "crewai_py",
         version: str = "1.0.0",
@@ -69,7 +69,7 @@ class MCPApp(App):
             on_event=on_event,
         )
         self._methods = Methods(
-            offers_of(things, descriptions or {}, setting),
+            offers_of(targets, descriptions or {}, setting),
             identity={"name": name, "version": version},
             instructions=instructions,
             ask_caller=ask_caller,

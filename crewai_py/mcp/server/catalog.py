@@ -22,14 +22,14 @@ RESUME = "resume_run"
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 
 
-def offers_of(things: Any, descriptions: Mapping[str, str], setting: Setting) -> dict[str, Offer]:
+def offers_of(targets: Any, descriptions: Mapping[str, str], setting: Setting) -> dict[str, Offer]:
     """By name, in the order given."""
-    named = isinstance(things, Mapping)
-    pairs = things.items() if named else [(None, each) for each in as_list(things, "MCPApp()")]
+    named = isinstance(targets, Mapping)
+    pairs = targets.items() if named else [(None, each) for each in as_list(targets, "MCPApp()")]
     offers: dict[str, Offer] = {}
-    for name, thing in pairs:
-        offer = _offer(thing, setting)
-        offer.name = _checked_name(name if named else offer.name, offers, thing)
+    for name, target in pairs:
+        offer = _offer(target, setting)
+        offer.name = _checked_name(name if named else offer.name, offers, target)
         _check(offer, setting)
         offers[offer.name] = offer
     if not offers:
@@ -44,14 +44,14 @@ def offers_of(things: Any, descriptions: Mapping[str, str], setting: Setting) ->
     return offers
 
 
-def _offer(thing: Any, setting: Setting) -> Offer:
-    if offer := offer_of(thing, setting):
+def _offer(target: Any, setting: Setting) -> Offer:
+    if offer := offer_of(target, setting):
         return offer
-    is_function = callable(thing) and (not isinstance(thing, type) or issubclass(thing, Tool))
-    ok = is_function or (hasattr(thing, "as_tool") and not isinstance(thing, type))
+    is_function = callable(target) and (not isinstance(target, type) or issubclass(target, Tool))
+    ok = is_function or (hasattr(target, "as_tool") and not isinstance(target, type))
     wanted = "tools, functions, agents, crews and flows (wrap anything else in a function)"
-    expect(ok, "MCPApp()", wanted, thing)
-    return MCPToolOffer(as_tools([thing], "MCPApp()")[0], setting)
+    expect(ok, "MCPApp()", wanted, target)
+    return MCPToolOffer(as_tools([target], "MCPApp()")[0], setting)
 
 
 def listing_of(offer: Offer) -> Json:
@@ -83,10 +83,10 @@ def _check(offer: Offer, setting: Setting) -> None:
             )
 
 
-def _checked_name(name: object, taken: Mapping[str, Offer], thing: object) -> str:
+def _checked_name(name: object, taken: Mapping[str, Offer], target: object) -> str:
     fix = 'Name each in a dict: MCPApp({"research": ...}).'
     if not name:
-        raise ConfigError(f"A {type(thing).__name__} needs a name to be served by. {fix}")
+        raise ConfigError(f"A {type(target).__name__} needs a name to be served by. {fix}")
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise ConfigError(
             f"{name!r} cannot name an MCP tool. Use up to 128 ASCII letters, digits, _, - and dots."
