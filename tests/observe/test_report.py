@@ -146,6 +146,23 @@ def test_a_flow_shows_its_steps_its_own_calls_and_where_it_raised(both):
     assert "in outcome" not in pages[0]["outcome"]
 
 
+def test_a_group_of_errors_shows_its_members_and_where_the_first_was_raised():
+    async def fetch():
+        raise ValueError("No such lamp.")
+
+    class Fetching(Flow):
+        @start()
+        async def all_at_once(self):
+            async with asyncio.TaskGroup() as group:
+                group.create_task(fetch())
+
+    with pytest.raises(ExceptionGroup) as caught:
+        Fetching().kickoff()
+    top = page_of(caught.value)["outcome"]
+    assert "ValueError: No such lamp." in top
+    assert "in fetch" in top
+
+
 def test_a_flow_that_goes_on_shows_what_failed_and_what_its_crews_gave(both):
     class Two(Flow):
         @start()
@@ -174,7 +191,7 @@ def test_a_pause_then_a_decision_then_the_rest(journal, recorded):
             assert text in page["outcome"]
         assert "decision approval paused" in page[page.cause]
     journal.decide(pause.run_id, pause.pending[0], False, by="Ada", feedback="Too much.")
-    assert "Every request has been answered" in page_of(*recorded.values())["outcome"]
+    assert "None of its own requests is open" in page_of(*recorded.values())["outcome"]
     for page in (page_of(runs.paused(**recorded)), page_of(*recorded.values())):
         assert "Answer Settled." in page["outcome"]
         assert "approval denied" in page["approvals"]

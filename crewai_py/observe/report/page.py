@@ -35,7 +35,8 @@ _ENDINGS = {
     "interrupted": "The run was stopped, or its process ended. Kick it off again to resume it.",
     "cancelled": "The run was cancelled.",
     "running": "The run is still going. This is what it has recorded so far.",
-    "paused": "Every request has been answered. Kick the run off again to go on.",
+    "paused": "None of its own requests is open. Kick it off again to go on, or to hear what a "
+    "run nested in it, under another id, still waits for.",
 }
 _ON_FIRST_SCREEN = 3
 

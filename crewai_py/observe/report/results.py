@@ -8,6 +8,7 @@ import os
 import sysconfig
 import traceback
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from pathlib import Path
 
 from crewai_py.engine.turns import KEEP_TURN, Turn
@@ -18,7 +19,7 @@ from crewai_py.run.outputs import CrewOutput, RunOutput
 from crewai_py.run.spans import Span
 from crewai_py.run.trail import fields_of
 
-_MAX_FRAMES = 8
+_MAX_FRAMES, _MAX_MEMBERS = 8, 20
 _LIBRARY = f"{Path(__file__).parents[2]}{os.sep}"
 
 
@@ -77,28 +78,41 @@ def _add_results(root: Span, output: RunOutput) -> None:
             span.content.setdefault("answer", result)
             if error:
                 span.content.setdefault("error", str(error))
-                span.content["raised at"] = _frames(error)
+                span.content |= _origin(error)
     root.content.setdefault("answer", output.raw if root.status == "completed" else "")
 
 
 def _add_error(root: Span, error: BaseException) -> None:
     root.status = "paused" if isinstance(error, RunPaused) else "failed"
     root.error = type(error).__name__
-    root.content |= {"error": str(error), "raised at": _frames(error)}
+    root.content |= {"error": str(error), **_origin(error)}
     if isinstance(error, RunDiverged):  # Its step was refused before it could begin.
         for span in root.walk():
             if span.key == error.step:
                 span.status, span.error, span.content["error"] = "failed", root.error, str(error)
 
 
+def _origin(error: BaseException) -> dict[str, str]:
+    """A group, as from a `TaskGroup`, says in its own message only how many errors it has."""
+    members = itertools.islice(_members(error), _MAX_MEMBERS)
+    listed = "\n".join(f"{type(each).__name__}: {each}" for each in members)
+    return {"raised at": _frames(error), "members": listed}
+
+
+def _members(error: BaseException) -> Iterator[BaseException]:
+    for each in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
+        yield from _members(each) if isinstance(each, BaseExceptionGroup) else [each]
+
+
 def _frames(error: BaseException) -> str:
     """Where in the user's code it began. No source line is shown, since one may hold a key."""
-    chain = [error]
+    chain = [next(_members(error), error)]
     while (cause := chain[-1].__cause__) and cause not in chain:
         chain.append(cause)
     frames = [(f.f_code, line) for f, line in traceback.walk_tb(chain[-1].__traceback__)]
     # The frames above the library's first one only called the kickoff.
-    below = itertools.dropwhile(lambda each: not each[0].co_filename.startswith(_LIBRARY), frames)
+    ours = (n for n, (code, _) in enumerate(frames) if code.co_filename.startswith(_LIBRARY))
+    below = frames[next(ours, 0) :]
     lines = [f"{c.co_filename}:{n} in {c.co_name}" for c, n in below if _is_users(c.co_filename)]
     return "\n".join(lines[-_MAX_FRAMES:])
 

@@ -94,7 +94,8 @@ def failure_of(span: Span) -> str:
     message = span.content.get("error") or ""
     if span.status == "in doubt":
         return "It started, and no result was recorded. It may have done its work."
-    return message if span.error in message else f"{span.error}: {message}".removesuffix(": ")
+    named = message if span.error in message else f"{span.error}: {message}".removesuffix(": ")
+    return "\n".join(filter(None, [named, span.content.get("members")]))
 
 
 def _given(span: Span) -> Iterator[Field]:
