@@ -1,23 +1,24 @@
-"""What a server costs: python3 -m tests.benchmarks.server [RUNS [STREAMS]]
+"""What a server costs: python3 -m tests.benchmarks.server [sqlite|postgres|redis [RUNS [STREAMS]]]
 
-The server is a process of its own, under our host, on SQLite, with a model that answers at once.
-Its resident memory is read with `ps`.
+The server is a process of its own, under our host, with a model that answers at once. Its
+resident memory is read with `ps`.
 """
 
 import asyncio
 import contextlib
 import json
+import os
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 
 from crewai_py import net
-from crewai_py.journal import SQLiteJournal
 from crewai_py.llm import BaseLLM, Reply
 from crewai_py.server import create_app
-from tests.server.support import FLAT, refunds
+from tests.server.support import FLAT, journal_at, new_place, refunds
 from tests.support.peers import free_port, listening
 from tests.support.shared import ROOT
 
@@ -31,9 +32,9 @@ class Instant(BaseLLM):
         return Reply("Seven lamps.")
 
 
-def serve(path, port):
+def serve(place, port):
     app = create_app(
-        SQLiteJournal(path), ["t"], {"refund": refunds([])}, Instant(), requests_per_minute=None
+        journal_at(place), ["t"], {"refund": refunds([])}, Instant(), requests_per_minute=None
     )
     app.serve(port=int(port))
 
@@ -70,6 +71,18 @@ class Bench:
             print(f"After {done:,} runs: {self.megabytes():.1f} MB")
         print(f"{count / (time.perf_counter() - start):.0f} runs a second")
 
+    async def reads(self, label):
+        """A page has 50 sessions."""
+        id = json.loads(await self.call("sessions"))["sessions"][0]["session_id"]
+        for name, path in [("a session", f"sessions/{id}"), ("a page", "sessions")]:
+            waits = []
+            for _ in range(100):
+                start = time.perf_counter()
+                await self.call(path)
+                waits.append(time.perf_counter() - start)
+                await asyncio.sleep(0.1)
+            report(f"Reading {name}, {label}", waits)
+
     async def streams(self, count):
         """Each is on a paused run of its own, which is then cancelled."""
         for number in range(count):
@@ -82,7 +95,7 @@ class Bench:
             held = [
                 await stack.enter_async_context(self.open(f"stream/s{n}")) for n in range(count)
             ]
-            await asyncio.sleep(20)  # Past a keep-alive.
+            await self.reads("with the streams open")  # It lasts past a keep-alive.
             print(
                 f"{count:,} open streams: {(self.megabytes() - before) * 1024 / count:.0f} KB each"
             )
@@ -92,23 +105,28 @@ class Bench:
                 await self.call(f"sessions/s{number}/cancel", {})
                 assert b"cancelled" in await stream.read()
                 waits.append(time.perf_counter() - start)
-        print(
-            f"From a cancel to its stream's end: {sorted(waits)[count // 2] * 1000:.0f} ms (median)"
-        )
+        report("From a cancel to its stream's end", waits)
 
 
-def main(runs=10_000, streams=1000):
+def report(what, waits):
+    cuts = statistics.quantiles([1000 * each for each in waits], n=20)
+    print(f"{what}: {cuts[9]:.0f} ms (median), {cuts[18]:.0f} ms (95th percentile)")
+
+
+def main(kind="sqlite", runs=10_000, streams=1000):
     resource.setrlimit(
         resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
     )
     with tempfile.TemporaryDirectory() as folder:
         port = free_port()
-        command = [sys.executable, "-m", __spec__.name, "serve", f"{folder}/runs.db", port]
-        with listening(command, port, PYTHONPATH=str(ROOT)) as process:
+        command = [sys.executable, "-m", __spec__.name, "serve", new_place(kind, folder), port]
+        peers = os.environ.get("CREWAI_PY_PEERS", "")
+        with listening(command, port, PYTHONPATH=str(ROOT), CREWAI_PY_PEERS=peers) as process:
             bench = Bench(port, process.pid)
-            asyncio.run(bench.runs(runs))
-            asyncio.run(bench.streams(streams))
+            asyncio.run(bench.runs(int(runs)))
+            asyncio.run(bench.reads("when idle"))
+            asyncio.run(bench.streams(int(streams)))
 
 
 if __name__ == "__main__":
-    serve(*sys.argv[2:]) if sys.argv[1:2] == ["serve"] else main(*map(int, sys.argv[1:]))
+    serve(*sys.argv[2:]) if sys.argv[1:2] == ["serve"] else main(*sys.argv[1:])

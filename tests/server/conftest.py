@@ -2,10 +2,8 @@ import contextlib
 
 import pytest
 
-from crewai_py import journal as journals
 from crewai_py.server import create_app
-from tests.server.support import TOKENS, Client, echo, under_uvicorn
-from tests.support import databases
+from tests.server.support import TOKENS, Client, echo, journal_at, new_place, under_uvicorn
 
 
 def pytest_generate_tests(metafunc):
@@ -18,13 +16,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def journal(setup, tmp_path):
-    if setup == "postgres":
-        journal = journals.PostgresJournal(databases.postgres().database().connect)
-    elif setup == "redis":
-        journal = journals.RedisJournal(databases.redis().database())
-    else:
-        journal = journals.SQLiteJournal(tmp_path / "runs.db")
-    with journal:
+    with journal_at(new_place(setup, tmp_path)) as journal:
         yield journal
 
 

@@ -13,9 +13,10 @@ import threading
 import time
 from dataclasses import dataclass
 
-from crewai_py import Agent, Crew, Flow, Task, tool
+from crewai_py import Agent, Crew, Flow, Task, journal, tool
 from crewai_py.flow import start
 from crewai_py.testing import MockLLM, ToolCall
+from tests.support import databases
 from tests.support.peers import _installed
 
 TOKENS = {"token-of-ann": "ann", "token-of-bob": "bob"}
@@ -171,6 +172,21 @@ class Booking(Flow[Guest]):
     @start()
     def book(self):
         return {"name": self.state.name, "seats": self.ask("How many seats?", int)}
+
+
+def new_place(kind, folder):
+    """Where an empty journal of that kind can be kept."""
+    if kind == "postgres":
+        return databases.postgres().database().url
+    return databases.redis().database() if kind == "redis" else f"{folder}/runs.db"
+
+
+def journal_at(place, **on_a_server):
+    if place.startswith("postgresql:"):
+        return journal.PostgresJournal(databases.connector(place), **on_a_server)
+    if place.startswith("redis:"):
+        return journal.RedisJournal(place, **on_a_server)
+    return journal.SQLiteJournal(place)
 
 
 def uvicorn_folder():

@@ -5,16 +5,18 @@ import os
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from crewai_py import journal
-from tests.server.support import FLAT, PATIENCE, Client, frames_in, until
+from tests.server.support import FLAT, PATIENCE, Client, frames_in, journal_at, new_place, until
 from tests.server.test_access import ROUTES
 from tests.support import databases
 from tests.support.peers import free_port, listening
 from tests.support.shared import ROOT
+
+SHARED = [pytest.param(each, marks=pytest.mark.interop) for each in ("postgres", "redis")]
 
 
 @contextlib.contextmanager
@@ -26,12 +28,12 @@ def worker(host, where, folder):
         yield Client(f"http://127.0.0.1:{port}"), process
 
 
-@pytest.mark.interop
-def test_fifty_racers_on_two_processes_start_one_run_that_no_other_tenant_sees(tmp_path):
-    database, line = databases.postgres().database(), threading.Barrier(50)
+@pytest.mark.parametrize("kind", SHARED)
+def test_fifty_racers_on_two_processes_start_one_run_that_no_other_tenant_sees(kind, tmp_path):
+    where, line = new_place(kind, tmp_path), threading.Barrier(50)
     with (
-        worker("ours", database.url, tmp_path) as (one, _),
-        worker("uvicorn", database.url, tmp_path) as (two, _),
+        worker("ours", where, tmp_path) as (one, _),
+        worker("uvicorn", where, tmp_path) as (two, _),
         ThreadPoolExecutor(50) as pool,
     ):
 
@@ -46,7 +48,7 @@ def test_fifty_racers_on_two_processes_start_one_run_that_no_other_tenant_sees(t
         (tmp_path / "go").touch()
         assert two.until(id)["status"] == "completed"
         assert len((tmp_path / "paid").read_text().split()) == 1
-        with journal.PostgresJournal(database.connect) as shared:
+        with journal_at(where) as shared:
             assert len(shared.runs()) == 1
 
         one.kickoff({"session_id": "s", "inputs": {"order": "A7"}}, "refund")
@@ -61,15 +63,9 @@ def test_fifty_racers_on_two_processes_start_one_run_that_no_other_tenant_sees(t
         assert two.until("s") == session
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        pytest.param("sqlite", marks=pytest.mark.slow),
-        pytest.param("postgres", marks=pytest.mark.interop),
-    ],
-)
+@pytest.mark.parametrize("kind", [pytest.param("sqlite", marks=pytest.mark.slow), *SHARED])
 def test_a_sibling_finishes_a_killed_workers_run_and_repeats_no_tool(kind, tmp_path):
-    where = databases.postgres().database().url if kind == "postgres" else tmp_path / "runs.db"
+    where = new_place(kind, tmp_path)
     with (
         worker("ours", where, tmp_path) as (one, doomed),
         worker("ours", where, tmp_path) as (two, _),
@@ -84,6 +80,42 @@ def test_a_sibling_finishes_a_killed_workers_run_and_repeats_no_tool(kind, tmp_p
     assert "crew.kickoff.resumed" in [frame["type"] for frame in earlier]
     assert last["payload"]["result"] == f"Finished on {two.address[1]}."
     assert (tmp_path / "paid").read_text().split() == [str(one.address[1])]
+
+
+@pytest.mark.parametrize("kind", SHARED)
+def test_a_run_and_its_stream_outlast_a_crash_of_the_database(kind, tmp_path):
+    with worker("ours", new_place(kind, tmp_path), tmp_path) as (client, _):
+        id, database = client.kickoff({}, "pay"), getattr(databases, kind)()
+        until((tmp_path / "waiting").exists)
+        with client.open("GET", f"stream/{id}") as response:
+            database.stop()
+            (tmp_path / "go").touch()
+            time.sleep(3)  # Until the worker's leases have ended.
+            database.start()
+            *_, last = frames_in(response)
+    assert last["type"] == "crew.kickoff.completed"
+    assert len((tmp_path / "paid").read_text().split()) == 1
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It has no SIGSTOP.")
+@pytest.mark.interop
+def test_a_worker_that_wakes_past_its_lease_adds_nothing(tmp_path):
+    where = new_place("postgres", tmp_path)
+    with (
+        worker("ours", where, tmp_path) as (one, sleeper),
+        worker("ours", where, tmp_path) as (two, _),
+    ):
+        id = one.kickoff({}, "pay")
+        until((tmp_path / "waiting").exists)
+        sleeper.send_signal(signal.SIGSTOP)
+        try:
+            (tmp_path / "go").touch()
+            frames = two.frames(id)
+        finally:
+            sleeper.send_signal(signal.SIGCONT)
+        assert one.until(one.kickoff(FLAT))["status"] == "completed"
+        assert one.frames(id) == frames
+        assert one.until(id)["result"] == f"Finished on {two.address[1]}."
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="It has no SIGTERM that can be caught.")

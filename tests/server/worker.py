@@ -4,11 +4,10 @@ import asyncio
 import sys
 from pathlib import Path
 
-from crewai_py import Agent, Crew, Task, journal, tool
+from crewai_py import Agent, Crew, Task, tool
 from crewai_py.server import create_app
 from crewai_py.testing import MockLLM, ToolCall
-from tests.server.support import TOKENS, refunds, uvicorn_folder
-from tests.support.databases import connector
+from tests.server.support import TOKENS, journal_at, refunds, uvicorn_folder
 
 host, where, port, folder = sys.argv[1:]
 
@@ -30,15 +29,15 @@ async def reply(request):
     return f"Finished on {port}."
 
 
-def opened():
-    if where.startswith("postgres"):
-        return journal.PostgresJournal(connector(where), lease_seconds=3)
-    return journal.SQLiteJournal(where)
-
-
 llm = MockLLM(reply, native_tools=True)
 crews = {"pay": Crew([Agent("Payer", tools=[pay])], [Task("Pay.")]), "refund": refunds([])}
-app = create_app(journal=opened(), tokens=TOKENS, crews=crews, llm=llm, shutdown_timeout=0.1)
+app = create_app(
+    journal=journal_at(where, lease_seconds=3),
+    tokens=TOKENS,
+    crews=crews,
+    llm=llm,
+    shutdown_timeout=0.1,
+)
 if host == "uvicorn":
     sys.path.append(uvicorn_folder())
     import uvicorn
