@@ -1,7 +1,5 @@
 """JSON Schema 2020-12, and the way from Python types to JSON and back."""
 
-from dataclasses import MISSING as MISSING
-
 from crewai_py.schema.encoding import to_json
 from crewai_py.schema.problems import InvalidValue
 from crewai_py.schema.records import Field as Field

@@ -39,25 +39,9 @@ class Shape:
         else:
             self._read(lambda reader: reader.read(spec, ""))
 
-    @classmethod
-    def of_fields(cls, fields: Sequence[Field], *, extra: bool = False) -> Shape:
-        """The shape of a function's parameters; `extra` admits other names, for `**kwargs`.
-
-        It loads as a dict of the values given. Only the defaults that a pydantic `Field(...)`
-        holds are filled in, since the function would get the `Field` itself.
-        """
-        infos = {each.name: info for each in fields if (info := field_info(each)) is not None}
-
-        def make(given: dict[str, Any]) -> dict[str, Any]:
-            for name, info in infos.items():
-                if name not in given and (default := default_of(info)) is not MISSING:
-                    made = info.default_factory() if default is OPTIONAL else copy.deepcopy(default)
-                    given[name] = made
-            return given
-
-        shape = cls.__new__(cls)
-        shape._read(lambda reader: reader.fields(fields, make, "", extra))
-        return shape
+    @staticmethod
+    def of_fields(fields: Sequence[Field], *, extra: bool = False) -> Shape:
+        return shape_of_fields(fields, extra=extra)
 
     def problems(self, value: Any) -> list[str]:
         """What keeps a JSON value from fitting, formats included; empty when it fits."""
@@ -108,3 +92,23 @@ class Shape:
         # A pattern on a Python type means what it does to pydantic: `\w` takes "ë".
         self._document, self._formats = Document(schema, re.UNICODE), PYTHON_FORMATS
         self.schema = json.loads(json.dumps(schema))
+
+
+def shape_of_fields(fields: Sequence[Field], *, extra: bool = False) -> Shape:
+    """The shape of a function's parameters; `extra` admits other names, for `**kwargs`.
+
+    It loads as a dict of the values given. Only the defaults that a pydantic `Field(...)`
+    holds are filled in, since the function would get the `Field` itself.
+    """
+    infos = {each.name: info for each in fields if (info := field_info(each)) is not None}
+
+    def make(given: dict[str, Any]) -> dict[str, Any]:
+        for name, info in infos.items():
+            if name not in given and (default := default_of(info)) is not MISSING:
+                made = info.default_factory() if default is OPTIONAL else copy.deepcopy(default)
+                given[name] = made
+        return given
+
+    shape = Shape.__new__(Shape)
+    shape._read(lambda reader: reader.fields(fields, make, "", extra))
+    return shape

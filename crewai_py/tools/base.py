@@ -72,7 +72,12 @@ class Tool:
     """What the model is told when the tool raises: a text, or a function of the exception.
     If that function raises, the task fails. By default, the exception's class and message."""
 
+    _derived_name = ""
+
     def __init__(self, **options: Unpack[ToolOptions]) -> None:
+        self._take_options(options)
+
+    def _take_options(self, options: ToolOptions) -> None:
         for keyword, value in options.items():
             if keyword not in ToolOptions.__annotations__:
                 hint = suggestion(keyword, ToolOptions.__annotations__)
@@ -81,8 +86,10 @@ class Tool:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if not cls.name and not cls.__name__.startswith("Function"):
-            cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+        # A name that was given is inherited. One that came from a base's class name is not.
+        if not cls.name or ("name" not in vars(cls) and cls.name == cls._derived_name):
+            words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__)
+            cls.name = cls._derived_name = words.lower()
         for name in ("on_error", "requires_approval"):
             function = vars(cls).get(name)
             if inspect.isfunction(function) and not _is_unbound_method(function):
@@ -172,7 +179,7 @@ class FunctionTool(Tool, Generic[P, R]):
 def tool(function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> FunctionTool[P, R]: ...
 @overload
 def tool(
-    given_name: str = ..., /, **options: Unpack[ToolOptions]
+    target: str = ..., /, **options: Unpack[ToolOptions]
 ) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 def tool(target: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     """Make a tool of a function: `@tool`, `@tool("name", timeout=5)` or `tool(function)`."""
@@ -188,7 +195,7 @@ def _decorate(function: Any, options: ToolOptions, names: Mapping[str, Any]) -> 
     if isinstance(function, Tool):
         changed = copy.copy(function)
         vars(changed).pop("_signature", None)
-        Tool.__init__(changed, **options)
+        changed._take_options(options)
         return changed
     expect(callable(function), "tool()", "a function or a name", function)
     made = FunctionTool(function, **options)

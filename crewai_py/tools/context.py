@@ -64,7 +64,9 @@ class ToolResult:
     """For the model to look at, after `output`."""
 
     def __post_init__(self) -> None:
-        for fact in self.facts:
+        facts = as_list(self.facts, "ToolResult(facts=)")
+        for fact in facts:
             expect(isinstance(fact, Fact), "ToolResult(facts=)", "a list of Fact objects", fact)
         images = map(Image.load, as_list(self.images, "ToolResult(images=)"))
+        object.__setattr__(self, "facts", tuple(facts))
         object.__setattr__(self, "images", tuple(images))

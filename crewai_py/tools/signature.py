@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from crewai_py.errors import ConfigError
 from crewai_py.run.context import RunContext
-from crewai_py.schema import Field, Shape
+from crewai_py.schema.records import Field
+from crewai_py.schema.shape import Shape, shape_of_fields
 from crewai_py.tools.docstrings import read_docstring
 
 
@@ -81,7 +82,7 @@ class Signature:
             and each.name not in self._context
         ]
         extra = any(each.kind is each.VAR_KEYWORD for each in self._parameters)
-        return Shape.of_fields(fields, extra=extra)
+        return shape_of_fields(fields, extra=extra)
 
 
 def _signature_of(function: Callable[..., Any]) -> inspect.Signature:

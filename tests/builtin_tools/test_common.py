@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from crewai_py import ConfigError, tool, tools
+from crewai_py import ConfigError, ToolError, tool, tools
 from tests.builtin_tools.helpers import crew_calling, traces
 
 # Each tool's name, arguments, parameters, and whether it is idempotent and parallel.
@@ -93,3 +93,12 @@ def test_an_agent_uses_the_run_method_of_a_subclass():
             return super().run(r"\D", text, "replace")
 
     assert traces(crew_calling(Digits(), {"text": "a1b2"}).kickoff())[0].output == "12"
+
+
+def test_a_timeout_from_a_subclass_or_from_tool_holds_in_a_direct_call():
+    class Hasty(tools.RegexTool):
+        timeout = 0.01
+
+    for made in (Hasty(), tool(tools.RegexTool(), timeout=0.01), tool(Hasty(), name="other")):
+        with pytest.raises(ToolError, match=r"took over 0\.01 seconds"):
+            made("(a+)+$", "a" * 40 + "!")

@@ -383,3 +383,35 @@ def takes_a_ghost(ghost: "Ghost"): ...  # noqa: F821
 def test_a_mistake_in_a_tool_is_reported_before_any_model_call(tools, message):
     with pytest.raises(ConfigError, match=message):
         crew_of([], tools()).kickoff()
+
+
+def test_a_tool_class_is_named_after_itself_unless_it_inherits_a_given_name():
+    class ShopTool(Tool):
+        def run(self) -> str:
+            """Look it up."""
+            return self.name
+
+    class Stock(ShopTool):
+        pass
+
+    class FunctionPlot(ShopTool):
+        pass
+
+    class Price(ShopTool):
+        name = "price"
+
+    class FakePrice(Price):
+        pass
+
+    made = [Stock(), FunctionPlot(), FakePrice()]
+    assert [each.spec.name for each in made] == ["stock", "function_plot", "price"]
+    assert trace_of(made[1], {}).output == "function_plot"
+
+
+@pytest.mark.parametrize("given", [lambda fact: fact, lambda fact: iter([fact])])
+def test_a_result_takes_one_fact_or_any_iterable_of_them(given):
+    def look() -> ToolResult:
+        return ToolResult("ok", facts=given(Fact("Lamps cost 12.")))
+
+    result = crew_of([ToolCall("look", {}), "done"], [look]).kickoff()
+    assert [fact.claim for fact in result.facts] == ["Lamps cost 12."]

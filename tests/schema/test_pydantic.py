@@ -10,7 +10,9 @@ import pytest
 
 from crewai_py import Agent
 from crewai_py.errors import ConfigError
-from crewai_py.schema import Field, InvalidValue, Shape, to_json
+from crewai_py.schema import InvalidValue, Shape, to_json
+from crewai_py.schema.records import Field
+from crewai_py.schema.shape import shape_of_fields
 
 pytestmark = pytest.mark.interop
 
@@ -103,7 +105,7 @@ def test_a_model_with_no_schema_is_a_config_error(pydantic):
 
 def test_fields_and_constraints_are_honoured(pydantic):
     marks = pytest.importorskip("annotated_types")
-    shape = Shape.of_fields(
+    shape = shape_of_fields(
         [
             Field("a", str, pydantic.Field(description="First", pattern="^a", max_length=3)),
             Field("b", pydantic.PositiveInt, pydantic.Field(2)),

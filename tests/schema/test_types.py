@@ -26,7 +26,9 @@ from typing import (
 import pytest
 
 from crewai_py.errors import ConfigError
-from crewai_py.schema import Field, InvalidValue, Shape, to_json
+from crewai_py.schema import InvalidValue, Shape, to_json
+from crewai_py.schema.records import Field
+from crewai_py.schema.shape import shape_of_fields
 
 T = TypeVar("T")
 INT, STR, NULL = {"type": "integer"}, {"type": "string"}, {"type": "null"}
@@ -271,7 +273,7 @@ if sys.version_info >= (3, 12):
 
 def test_fields_load_as_the_values_given():
     fields = [Field("day", date, description="When"), Field("color", Color, Color.RED)]
-    shape = Shape.of_fields([*fields, Field("hook", Any, print)])
+    shape = shape_of_fields([*fields, Field("hook", Any, print)])
     assert shape.schema == {
         "type": "object",
         "properties": {
@@ -284,14 +286,14 @@ def test_fields_load_as_the_values_given():
     }
     assert fields[0].default is MISSING
     assert shape.load({"day": "2025-01-31", "color": None}) == {"day": date(2025, 1, 31)}
-    assert Shape.of_fields(fields[1:], extra=True).load({"other": "1"}) == {"other": "1"}
+    assert shape_of_fields(fields[1:], extra=True).load({"other": "1"}) == {"other": "1"}
 
 
 def test_a_field_object_as_default_is_honoured():
     def info(default=..., default_factory=None, description=None, metadata=()):
         return Marker(**locals())
 
-    shape = Shape.of_fields(
+    shape = shape_of_fields(
         [
             Field("a", int, info(description="First", metadata=[Marker(ge=1)])),
             Field("b", int, info(2)),
@@ -313,7 +315,7 @@ def test_all_unsupported_fields_are_reported_together():
         "f": Annotated[int, {"examples": [print]}],
     }
     with pytest.raises(ConfigError) as caught:
-        Shape.of_fields([Field(name, hint) for name, hint in hints.items()])
+        shape_of_fields([Field(name, hint) for name, hint in hints.items()])
     found = str(caught.value).splitlines()
     assert [line.partition(":")[0] for line in found] == ["a", "b.content", "c", "d", "e", "f"]
     assert found[0].startswith("a: bytes has no JSON form. Use str, int")

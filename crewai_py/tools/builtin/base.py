@@ -31,15 +31,17 @@ class AsyncTool(BuiltinTool):
     """An agent awaits `run_async`; `run` blocks on it, for plain code."""
 
     run_async: Callable[..., Coroutine[Any, Any, Any]]
-    time_limit: float | None = 30
-    """What `timeout=` sets. The tool keeps to it by itself, so it holds in a direct call too."""
+    timeout: float | None = 30
+    _time_limit: float | None
+    """What `timeout` was given as. The tool keeps to it itself, so it holds in a direct call."""
 
-    def __init__(self, **options: Unpack[ToolOptions]) -> None:
-        super().__init__(**options)
-        self.time_limit = options.get("timeout", self.time_limit)
-        expect_positive(self.time_limit, f"{type(self).__name__}(timeout=)")
+    def _take_options(self, options: ToolOptions) -> None:
+        before = getattr(self, "_time_limit", getattr(self, "time_limit", self.timeout))
+        self._time_limit = self.time_limit = options.get("timeout", before)
+        super()._take_options(options)
+        expect_positive(self._time_limit, f"{type(self).__name__}(timeout=)")
         # The tool explains its own timeout best, but the run must know of one that leaves doubt.
-        self.timeout = None if self.idempotent else self.time_limit
+        self.timeout = None if self.idempotent else self._time_limit
 
     def run(self, *args: Any, **keywords: Any) -> Any:
         return run_blocking(self.run_async(*args, **keywords))

@@ -29,7 +29,7 @@ class DockerTool(AsyncTool):
     """`command` runs in `image` and reads the code on its input. `client` is the Docker program."""
 
     name = "docker"
-    time_limit = 300
+    timeout = 300
 
     def __init__(
         self,
@@ -64,13 +64,13 @@ class DockerTool(AsyncTool):
         name, status = f"crewai-py-{os.urandom(8).hex()}", None
         line = [str(client), "run", "--rm", "--interactive", "--name", name, *self._arguments]
         try:
-            status, output = await run_child(line, self.time_limit, self.max_bytes, code)
+            status, output = await run_child(line, self._time_limit, self.max_bytes, code)
         finally:
             if status is None:  # Killing the client leaves its container running.
                 await _remove(str(client), name)
         if status == _ENGINE_FAILED:
             raise ToolError(f"Docker could not start the container. Is it running?\n{output}")
-        return report(status, output, self.time_limit)
+        return report(status, output, self._time_limit)
 
 
 async def _remove(client: str, name: str) -> None:

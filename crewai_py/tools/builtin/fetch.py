@@ -70,7 +70,7 @@ class HTTPFetchTool(AsyncTool):
         return text[start:end] + (more if end < len(text) else "")
 
     async def _get(self, url: str) -> tuple[Response, bytes]:
-        exchange = request("GET", url, guard=self._guard, max_redirects=5, timeout=self.time_limit)
+        exchange = request("GET", url, guard=self._guard, max_redirects=5, timeout=self._time_limit)
         try:
             async with exchange as response:
                 if not 200 <= response.status < 300:

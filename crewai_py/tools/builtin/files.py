@@ -111,9 +111,8 @@ class FileReadTool(_FileTool):
             if kept and (len(line) > room or len(kept) == count):
                 return "".join(kept), f"[The file goes on. For more, use start_line={number}.]"
             if len(line.removesuffix("\n")) > room:
-                return line[
-                    :room
-                ], f"\n[This line was cut. For the next, use start_line={number + 1}.]"
+                mark = f"\n[This line was cut. For the next, use start_line={number + 1}.]"
+                return line[:room], mark
             kept.append(line)
             room -= len(line)
         if number and not kept:

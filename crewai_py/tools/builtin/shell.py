@@ -60,8 +60,10 @@ class ShellTool(AsyncTool):
             raise ToolError(f"{name[:80]!r} may not be run. {self._allowed}")
         env = {key: value for key, value in os.environ.items() if _INHERITED.fullmatch(key)}
         line = [self._programs[name], *arguments]
-        ending = run_child(line, self.time_limit, self.max_bytes, cwd=self.cwd, env=env | self._env)
-        return report(*await ending, self.time_limit)
+        ending = run_child(
+            line, self._time_limit, self.max_bytes, cwd=self.cwd, env=env | self._env
+        )
+        return report(*await ending, self._time_limit)
 
 
 def _program(name: str) -> Path:

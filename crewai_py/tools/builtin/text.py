@@ -27,7 +27,7 @@ class RegexTool(AsyncTool):
     """Each call runs in a process of its own, because nothing can interrupt `re`."""
 
     name = "regex"
-    time_limit = 5
+    timeout = 5
 
     async def run_async(
         self,
@@ -47,12 +47,12 @@ class RegexTool(AsyncTool):
         if not sys.executable or getattr(sys, "frozen", False):
             raise ToolError("This tool needs a Python interpreter, which a frozen app lacks.")
         pattern = pattern.replace("\b", r"\b")  # In a model's JSON, "\b" arrives as a backspace.
-        job = json.dumps([action, pattern, text, replacement, self.time_limit, 2 * _MAX_CHARS])
+        job = json.dumps([action, pattern, text, replacement, self._time_limit, 2 * _MAX_CHARS])
         python = [sys.executable, "-I", "-S", "-W", "ignore", _MATCHER]
-        status, output = await run_child(python, self.time_limit, sys.maxsize, job)
+        status, output = await run_child(python, self._time_limit, sys.maxsize, job)
         if status is None:
             raise ToolError(
-                f"The pattern took over {self.time_limit:g} seconds. Simplify it: "
+                f"The pattern took over {self._time_limit:g} seconds. Simplify it: "
                 "a repeat within a repeat, such as (a+)+, is the usual cause."
             )
         if status:
