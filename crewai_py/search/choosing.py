@@ -7,10 +7,11 @@ from crewai_py._keywords import suggestion
 from crewai_py.errors import ConfigError, ModelError
 from crewai_py.llm import LLM, BaseLLM, SearchHit, search_web_async
 from crewai_py.net import AddressGuard
-from crewai_py.search.base import SearchError, SearchProvider
+from crewai_py.search.base import SearchError, SearchFailure, SearchProvider
 from crewai_py.search.providers import BUILT_IN
 
 _NAMED = {each.name.lower(): each for each in BUILT_IN}
+_REASONS: dict[str, SearchFailure] = {"quota": "quota", "rate_limit": "rate_limit", "auth": "auth"}
 
 
 def as_provider(given: SearchProvider | BaseLLM | str) -> SearchProvider:
@@ -33,9 +34,7 @@ class _ModelSearch(SearchProvider):
         try:
             return await search_web_async(self._llm, query, limit, guard=_Unchecked())
         except ModelError as error:
-            if error.reason == "quota" or error.reason == "rate_limit" or error.reason == "auth":
-                raise SearchError(str(error), reason=error.reason) from error
-            raise SearchError(str(error)) from error
+            raise SearchError(str(error), reason=_REASONS.get(error.reason, "failed")) from error
 
 
 class _Unchecked(AddressGuard):

@@ -98,10 +98,14 @@ class Serper(Service):
         return Query("/search", {"q": query, "num": min(limit, 100)}, {"x-api-key": key}, "POST")
 
 
+@strict_keywords
 class DuckDuckGo(Service):
     """It has no API, so this reads its page for browsers with no JavaScript."""
 
     base_url = "https://html.duckduckgo.com"
+
+    def __init__(self, *, base_url: str = "", timeout: float = 30) -> None:
+        super().__init__(base_url=base_url, timeout=timeout)
 
     def _query(self, query: str, limit: int, key: str) -> Query:
         return Query("/html/", {"q": query}, {"user-agent": "Mozilla/5.0 (compatible; crewai_py)"})
