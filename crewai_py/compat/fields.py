@@ -14,7 +14,7 @@ import inspect
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from crewai_py.compat.extensible import default_of
-from crewai_py.compat.keywords import idle
+from crewai_py.compat.keywords import warn_if_idle
 from crewai_py.errors import ConfigError
 
 
@@ -65,5 +65,5 @@ class Fields(_Base):
         known = [*fields, *filter(None, (getattr(each, "alias", "") for each in fields.values()))]
         if getattr(self, "model_config", {}).get("extra") != "allow":
             for name in [name for name in keywords if name not in known]:
-                idle(type(self).__name__, name, keywords[name], known)
+                warn_if_idle(type(self).__name__, name, keywords[name], known)
         super().__init__(**keywords)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from crewai_py._checks import as_list
-from crewai_py.compat.langchain import as_dict, from_dicts
+from crewai_py.compat.messages import as_dict, from_dicts
 from crewai_py.compat.roster import Roster
 from crewai_py.compat.tools import snake_case
 from crewai_py.hooks import Hooks

@@ -78,13 +78,13 @@ def for_core(owner: object, core: type, given: Entry) -> Entry:
             passed[name] = _typed(name, value, defaults[name])
             continue
         if name not in own:
-            idle(core.__name__, name, value, [*defaults, *own])
+            warn_if_idle(core.__name__, name, value, [*defaults, *own])
         if name in own or not hasattr(type(owner), name):
             setattr(owner, name, _typed(name, value, getattr(type(owner), name, None)))
     return passed
 
 
-def idle(owner: str, name: str, value: Any, known: list[str] | None = None) -> None:
+def warn_if_idle(owner: str, name: str, value: Any, known: list[str] | None = None) -> None:
     """Warn of a keyword that does nothing, unless it asks for what happens anyway."""
     is_off = value is None or (isinstance(value, bool | str | list | dict) and not value)
     if is_off == (name in _ALWAYS_ON):
@@ -93,7 +93,7 @@ def idle(owner: str, name: str, value: Any, known: list[str] | None = None) -> N
         no_effect(f"{owner}({name}=)", advice)
 
 
-def plain(given: object, core: type, **changes: Any) -> dict[str, Any]:
+def core_keywords(given: object, core: type, **changes: Any) -> dict[str, Any]:
     """The keywords with which `core` makes the like of `given`."""
     names = (each.name for each in dataclasses.fields(core) if each.init)
     return {name: getattr(given, name) for name in names} | changes

@@ -11,8 +11,8 @@ from typing import Any
 from crewai_py._checks import as_list
 from crewai_py.compat import core, events
 from crewai_py.compat.hooks import core_hooks
-from crewai_py.compat.keywords import plain
-from crewai_py.compat.lowering import Lowering, given_as, sources_of, unused
+from crewai_py.compat.keywords import core_keywords
+from crewai_py.compat.lowering import Lowering, given_as, sources_of, unused_name
 from crewai_py.compat.models import core_model
 from crewai_py.compat.notices import no_effect
 from crewai_py.compat.outputs import CrewOutput, TextOutput, UsageMetrics, as_step
@@ -107,7 +107,7 @@ class Kickoff:
             "on_event": [*as_list(given.on_event, "Crew(on_event=)"), *relays(lowering)],
         }
         changes |= {"tasks": tasks, "agents": self._agents(tasks), **self._management()}
-        return core.Crew(**plain(given, core.Crew, **changes, **sources_of(given)))
+        return core.Crew(**core_keywords(given, core.Crew, **changes, **sources_of(given)))
 
     def _management(self) -> dict[str, Any]:
         given = self._given
@@ -129,7 +129,7 @@ class Kickoff:
         listed = [each for each in listed if each in working or each.role.strip() not in roles]
         taken: list[str] = []
         for agent in dict.fromkeys(listed + working):
-            agent.role = unused(agent.role.strip(), taken)
+            agent.role = unused_name(agent.role.strip(), taken)
             taken.append(agent.role)
         return listed
 

@@ -15,7 +15,7 @@ from crewai_py import knowledge as core
 from crewai_py._checks import as_list, expect
 from crewai_py._text import encoding_of
 from crewai_py.compat.fields import Fields
-from crewai_py.compat.keywords import idle
+from crewai_py.compat.keywords import warn_if_idle
 from crewai_py.compat.memory import core_embedder, store_for
 from crewai_py.errors import ConfigError
 from crewai_py.knowledge.readers import READERS
@@ -99,7 +99,7 @@ def Knowledge(
 ) -> core.Knowledge:
     """As CrewAI's class is called."""
     for name, value in others.items():
-        idle("Knowledge", name, value)
+        warn_if_idle("Knowledge", name, value)
     locations: list[str | Path] = []
     texts: list[str] = []
     as_text: set[str] = set()

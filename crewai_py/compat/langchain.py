@@ -1,17 +1,15 @@
-"""A LangChain model, known by its `invoke`, and messages as the dicts that it takes."""
+"""A LangChain model, known by its `invoke`."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import json
-from collections.abc import Iterable
 from typing import Any
 
 from crewai_py._threads import in_thread
-from crewai_py.errors import ConfigError, ModelError
-from crewai_py.llm import BaseLLM, Message, Reply, Request, ToolCall
-from crewai_py.llm.images import Image
+from crewai_py.compat.messages import as_dict, text_of
+from crewai_py.errors import ModelError
+from crewai_py.llm import BaseLLM, Reply, Request, ToolCall
 from crewai_py.run.usage import Usage
 
 
@@ -36,7 +34,7 @@ class LangChainModel(BaseLLM):
         ending = getattr(answer, "response_metadata", {})
         is_cut = ending.get("finish_reason", ending.get("stop_reason")) in ("length", "max_tokens")
         return Reply(
-            _text(answer.content),
+            text_of(answer.content),
             [ToolCall(each["name"] or "", each["args"], each.get("id") or "") for each in calls],
             "length" if is_cut else "tool_calls" if calls else "stop",
             Usage(used.get("input_tokens", 0), used.get("output_tokens", 0)),
@@ -57,56 +55,3 @@ class LangChainModel(BaseLLM):
 def name_of_model(given: Any) -> str:
     names = (getattr(given, each, None) for each in ("model", "model_name", "deployment_name"))
     return next((name for name in names if name and isinstance(name, str)), "")
-
-
-def as_dict(message: Message) -> dict[str, Any]:
-    """In the form of OpenAI's Chat Completions, which LangChain and CrewAI's hooks both use."""
-    data: dict[str, Any] = {"role": message.role, "content": message.content}
-    if message.answers:
-        data["tool_call_id"] = message.answers.id
-    if message.tool_calls:
-        data["tool_calls"] = [_call_as_dict(call) for call in message.tool_calls]
-    return data
-
-
-def from_dicts(given: Iterable[Any]) -> list[Message]:
-    """The other way, with text and images in parts too."""
-    calls: dict[str, ToolCall] = {}
-    messages = []
-    for each in given:
-        if isinstance(each, Message):
-            messages.append(each)
-            continue
-        try:
-            made = [_call_from_dict(call) for call in each.get("tool_calls") or ()]
-            calls |= {call.id: call for call in made}
-            answers = calls[each["tool_call_id"]] if each["role"] == "tool" else None
-            content = each.get("content")
-            parts = content if isinstance(content, list) else []
-            urls = [part["image_url"]["url"] for part in parts if part["type"] != "text"]
-            if not all(url.startswith(("data:", "http://", "https://")) for url in urls):
-                raise ValueError  # A path would have a local file sent.
-            images = [Image.load(url) for url in urls]
-            messages.append(Message(each["role"], _text(content), images, made, answers))
-        except (AttributeError, LookupError, TypeError, ValueError):
-            raise ConfigError(
-                "A message has a role and content, which is text or parts of the types text and "
-                f"image_url. A tool's follows the call that it answers. Got {str(each)[:200]}."
-            ) from None
-    return messages
-
-
-def _call_from_dict(call: Any) -> ToolCall:
-    function = call["function"]
-    return ToolCall(function["name"], json.loads(function["arguments"]), call["id"])
-
-
-def _call_as_dict(call: ToolCall) -> dict[str, Any]:
-    arguments = json.dumps(call.arguments if isinstance(call.arguments, dict) else {})
-    function = {"name": call.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}
-
-
-def _text(content: Any) -> str:
-    blocks = [content] if isinstance(content, str) else content or ()
-    return "".join(each if isinstance(each, str) else each.get("text", "") for each in blocks)

@@ -14,7 +14,7 @@ from typing import Any
 
 from crewai_py._checks import as_list
 from crewai_py.compat import core, mcp
-from crewai_py.compat.keywords import plain
+from crewai_py.compat.keywords import core_keywords
 from crewai_py.compat.models import core_model, default_model
 from crewai_py.compat.outputs import TaskOutput, as_step
 from crewai_py.compat.roster import Roster
@@ -88,7 +88,7 @@ class Lowering:
             "step_callback": given_as(given.step_callback, as_step),
             **sources_of(given, getattr(self.roster.crew, "embedder", None), given.role),
         }
-        return core.Agent(**plain(given, core.Agent, **texts, **changes))
+        return core.Agent(**core_keywords(given, core.Agent, **texts, **changes))
 
     def _tools(self, given: Any, agent: core.Agent | None) -> list[core.Tool]:
         tools = core_tools(given, cache=getattr(agent, "cache", False))
@@ -102,7 +102,9 @@ class Lowering:
         crew: Collection[core.Task],
         done: Mapping[core.Task, str],
     ) -> core.Task:
-        name = unused(given.name or f"Task {len(self._tasks) + len(done) + 1}", self.roster.tasks)
+        name = unused_name(
+            given.name or f"Task {len(self._tasks) + len(done) + 1}", self.roster.tasks
+        )
         self.roster.tasks[name] = given
         links, earlier = self._context(given, crew, done)
         description = self.templates.add(given.description)
@@ -126,7 +128,7 @@ class Lowering:
             "callback": self._callback(given.callback),
             "output_file": self.templates.add(path) if isinstance(path, str) else path,
         }
-        return core.Task(**plain(given, core.Task, **changes))
+        return core.Task(**core_keywords(given, core.Task, **changes))
 
     def _context(
         self, task: core.Task, crew: Collection[core.Task], done: Mapping[core.Task, str]
@@ -202,6 +204,6 @@ def sources_of(given: Any, embedder: Any = None, role: str = "") -> dict[str, An
     return {"memory": memory, "knowledge": knowledge}
 
 
-def unused(name: str, taken: Collection[str]) -> str:
+def unused_name(name: str, taken: Collection[str]) -> str:
     numbered = (f"{name} ({number})" for number in itertools.count(2))
     return next(each for each in itertools.chain([name], numbered) if each not in taken)

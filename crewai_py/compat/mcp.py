@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from crewai_py import mcp as core
-from crewai_py.compat.keywords import idle
+from crewai_py.compat.keywords import warn_if_idle
 from crewai_py.compat.tools import snake_case
 from crewai_py.errors import ConfigError
 from crewai_py.tools import Tool
@@ -106,7 +106,7 @@ def _at_url(reference: str) -> Any:
 def _server(kind: Any, settings: Mapping[str, Any]) -> Any:
     known = inspect.signature(kind).parameters
     for name in settings.keys() - known.keys() - set(_HARMLESS):
-        idle(kind.__name__, name, settings[name], list(known))
+        warn_if_idle(kind.__name__, name, settings[name], list(known))
     passed = {n: value for n, value in settings.items() if n in known and value is not None}
     if callable(rule := passed.get("tool_filter")) and len(inspect.signature(rule).parameters) > 1:
         raise ConfigError(

@@ -11,8 +11,9 @@ from typing import Any
 from crewai_py import llm as core
 from crewai_py.compat.events import LLMStreamChunkEvent, crewai_event_bus
 from crewai_py.compat.extensible import Extensible, added_fields, take_defaults
-from crewai_py.compat.keywords import idle
-from crewai_py.compat.langchain import LangChainModel, from_dicts, name_of_model
+from crewai_py.compat.keywords import warn_if_idle
+from crewai_py.compat.langchain import LangChainModel, name_of_model
+from crewai_py.compat.messages import from_dicts
 from crewai_py.errors import ConfigError, CrewError, ModelError
 from crewai_py.llm.adapters import as_llm
 from crewai_py.llm.base import Prompt, as_messages
@@ -127,7 +128,7 @@ class LLM(BaseLLM):
         for given, value in settings.items():
             name = _SPELLINGS.get(given, given)
             if name in _IDLE:
-                idle("LLM", name, value)
+                warn_if_idle("LLM", name, value)
             elif value is None:
                 continue
             elif name in (*_SETTINGS, "model", "provider", "response_format", *added_fields(self)):

@@ -139,10 +139,10 @@ def homes_in(module: str) -> dict[str, str] | None:
 def lacking(dotted: str) -> str:
     module, _, name = dotted.rpartition(".")
     instead = next(advice for pattern, advice in _INSTEAD.items() if re.search(pattern, dotted))
-    return f"crewai_py.compat has no {dotted}. {instead} {slip(name, homes_in(module))}".strip()
+    return f"crewai_py.compat has no {dotted}. {instead} {_meant(name, homes_in(module))}".strip()
 
 
-def slip(name: str, choices: dict[str, str] | None) -> str:
+def _meant(name: str, choices: dict[str, str] | None) -> str:
     """The name that was probably meant. Tools' names are alike, so it must be very close."""
     import difflib
 

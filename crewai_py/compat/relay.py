@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from crewai_py.compat import events
-from crewai_py.compat.langchain import as_dict
+from crewai_py.compat.messages import as_dict
 from crewai_py.compat.outputs import UsageMetrics
 from crewai_py.compat.roster import Roster
 from crewai_py.run.events import Event

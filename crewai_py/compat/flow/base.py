@@ -13,7 +13,7 @@ from crewai_py.compat.flow.lowering import NEVER, plain_flow
 from crewai_py.compat.flow.persistence import FlowPersistence, persistence_of
 from crewai_py.compat.flow.plot import plot
 from crewai_py.compat.flow.state import first_state, id_of, merge
-from crewai_py.compat.keywords import idle
+from crewai_py.compat.keywords import warn_if_idle
 from crewai_py.compat.kickoff import TRIGGER_INPUT, familiar_errors
 from crewai_py.compat.notices import no_effect
 from crewai_py.errors import ConfigError
@@ -40,7 +40,7 @@ class Flow(Extensible, Generic[State]):
         self.persistence = persistence or self.persistence
         for name in [*keywords]:
             if name in _IDLE:
-                idle("Flow", name, keywords.pop(name))
+                warn_if_idle("Flow", name, keywords.pop(name))
             elif name in (*_SETTINGS, *added_fields(self)):
                 setattr(self, name, keywords.pop(name))
         if keywords:
