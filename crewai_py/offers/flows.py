@@ -18,8 +18,9 @@ from crewai_py.flow.state import made_from
 from crewai_py.offers.base import Answer, Json, Offer, Setting, tool_name
 from crewai_py.run.launch import Inputs, RunOptions
 from crewai_py.run.outputs import Output
-from crewai_py.schema import Field, InvalidValue, Shape, to_json
-from crewai_py.schema.records import OPTIONAL, docstring, fields_of
+from crewai_py.schema import InvalidValue, Shape, to_json
+from crewai_py.schema.records import OPTIONAL, Field, docstring, fields_of
+from crewai_py.schema.shape import shape_of_fields
 
 
 class FlowOffer(Offer):
@@ -39,7 +40,7 @@ class FlowOffer(Offer):
         self._fixed = {k: v for k, v in known.items() if takes_any or k in names}
         offered = [each for each in fields if each.name not in self._fixed and _is_public(each)]
         # By its schema alone, so that inputs stay JSON, which the state then reads.
-        self.takes = Shape(Shape.of_fields(offered, extra=takes_any).schema)
+        self.takes = Shape(shape_of_fields(offered, extra=takes_any).schema)
 
     async def run(self, inputs: Inputs, options: RunOptions) -> Answer:
         flow = self._given() if isinstance(self._given, type) else self._copy_of(self._given)
@@ -85,7 +86,7 @@ def _instance_of(given: Flow[Any] | type[Flow[Any]]) -> Flow[Any]:
 def _as_offered(inputs: Inputs, template: Any) -> Inputs:
     """A pydantic field is fixed by either of its names, or a caller could set it by the other."""
     by_alias = isinstance(template, type)
-    kind = template if by_alias else type(template)
+    kind: Any = template if by_alias else type(template)
     offered = {
         each: (by_alias and info.alias) or name
         for name, info in (kind.model_fields.items() if is_model(kind) else ())
@@ -134,7 +135,7 @@ def _declared(kind: Any, *, by_alias: bool) -> list[Field]:
 def _is_public(field: Field) -> bool:
     """Neither private by its name, nor a live object that JSON cannot give."""
     try:
-        Shape.of_fields([field])
+        shape_of_fields([field])
     except ConfigError:
         return False
     return not field.name.startswith("_")
