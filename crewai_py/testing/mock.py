@@ -79,12 +79,13 @@ class MockLLM(BaseLLM):
     def _next(self, request: Request) -> Any:
         task, agent = request.task, request.agent
         # A judge or a coworker asks within a task, but must not use up the task's own replies.
-        keys = (task, agent) if request.purpose == "task" else (request.purpose, agent, task)
+        is_own, pair = request.purpose == "task", (task, agent)
+        keys = (pair, task, agent) if is_own else (request.purpose, pair, agent, task)
         with self._lock:
             self.requests.append(request)
             if self._function:
                 return self._function
-            for key in ((task, agent), *keys, None):
+            for key in (*keys, None):
                 if self._scripts.get(key):
                     return self._scripts[key].popleft()
             raise UnexpectedCall(
