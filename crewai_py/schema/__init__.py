@@ -2,7 +2,6 @@
 
 from crewai_py.schema.encoding import to_json
 from crewai_py.schema.problems import InvalidValue
-from crewai_py.schema.records import Field as Field
 from crewai_py.schema.shape import Shape
 from crewai_py.schema.validator import validate
 

@@ -39,10 +39,6 @@ class Shape:
         else:
             self._read(lambda reader: reader.read(spec, ""))
 
-    @staticmethod
-    def of_fields(fields: Sequence[Field], *, extra: bool = False) -> Shape:
-        return shape_of_fields(fields, extra=extra)
-
     def problems(self, value: Any) -> list[str]:
         """What keeps a JSON value from fitting, formats included; empty when it fits."""
         return lines(self._validation().problems(value))

@@ -36,8 +36,7 @@ class AsyncTool(BuiltinTool):
     """What `timeout` was given as. The tool keeps to it itself, so it holds in a direct call."""
 
     def _take_options(self, options: ToolOptions) -> None:
-        before = getattr(self, "_time_limit", getattr(self, "time_limit", self.timeout))
-        self._time_limit = self.time_limit = options.get("timeout", before)
+        self._time_limit = options.get("timeout", getattr(self, "_time_limit", self.timeout))
         super()._take_options(options)
         expect_positive(self._time_limit, f"{type(self).__name__}(timeout=)")
         # The tool explains its own timeout best, but the run must know of one that leaves doubt.
