@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 
-@functools.lru_cache(maxsize=1024)  # These two are asked of every object in a state, at every step.
+def _remembered(test: Callable[[type], bool]) -> Callable[[type], bool]:
+    """The two tests below are made of every object in a state, at every step."""
+    return functools.lru_cache(maxsize=1024)(test)
+
+
+@_remembered
 def is_model(kind: type) -> bool:
     return hasattr(kind, "model_fields") and hasattr(kind, "model_construct")
 
 
-@functools.lru_cache(maxsize=1024)
+@_remembered
 def is_record(kind: type) -> bool:
     return dataclasses.is_dataclass(kind) or is_model(kind)
 
