@@ -13,7 +13,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from crewai_py.errors import ConfigError
 from crewai_py.knowledge.document import Unreadable
@@ -45,6 +45,16 @@ class Report:
     """All that hold now, and not only those of the documents in `read`."""
 
 
+class _Pass(NamedTuple):
+    seen: object
+    until: float
+    """When a URL is due, or another try at a document that failed."""
+    report: Report
+
+    def holds_for(self, seen: object) -> bool:
+        return seen == self.seen and time.time() < self.until
+
+
 class Index:
     """`update` and `clear` block, and only one of them may run at a time."""
 
@@ -55,7 +65,7 @@ class Index:
         self._passages, self._records = f"knowledge:{name}", f"knowledge-documents:{name}"
         self._url_ttl = math.inf if url_ttl is None else url_ttl
         self._failures: dict[str, tuple[Source, float, str]] = {}  # With when to try again.
-        self._last: tuple[object, float, Report] | None = None  # With when a URL is due.
+        self._last: _Pass | None = None
 
     async def search(self, query: str, limit: int) -> list[Passage]:
         hits = await self._memory.recall_async(
@@ -79,8 +89,8 @@ class Index:
         own = getattr(self._memory.store, "path", None)
         listing = Listing(self._roots, self._loader.suffixes, own and str(own))
         seen = listing.sources, listing.warnings
-        if self._last and self._last[0] == seen and time.time() < self._last[1]:
-            return self._last[2]
+        if self._last and self._last.holds_for(seen) and self._is_stored(self._last.report):
+            return self._last.report
         self._last = None
         self._failures = {n: f for n, f in self._failures.items() if f[0] == listing.sources.get(n)}
         records = self._stored()
@@ -94,8 +104,13 @@ class Index:
         report = self._report(listing, records)
         due |= {each.name: self._due(each, records.get(each.name)) for each in stale}
         texts = {name for name, each in listing.sources.items() if each.kind == "text"}
-        self._last = seen, min((due[n] for n in due.keys() - texts), default=math.inf), report
+        until = min((due[name] for name in due.keys() - texts), default=math.inf)
+        self._last = _Pass(seen, until, report)
         return dataclasses.replace(report, read=tuple(read), removed=tuple(removed))
+
+    def _is_stored(self, report: Report) -> bool:
+        """Another process may have cleared the index, or a server may have lost it."""
+        return not report.documents or bool(self._memory.recall(scope=self._records, limit=1))
 
     def _due(self, source: Source, record: Record | None) -> float:
         """When to look at its bytes again, if its stamp stays the same."""

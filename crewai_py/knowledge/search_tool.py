@@ -15,7 +15,7 @@ from crewai_py.tools.context import ToolContext, ToolResult
 
 class KnowledgeTool(AsyncTool):
     name = "search_knowledge"
-    time_limit = None  # The first search may have a long ingest to wait for.
+    timeout = None  # The first search may have a long ingest to wait for.
 
     def __init__(
         self, search: Callable[[str], Awaitable[list[Passage]]], /, **options: Unpack[ToolOptions]
@@ -32,7 +32,7 @@ class KnowledgeTool(AsyncTool):
         if not query.strip():
             raise ToolError("The query is empty. Give a few words to search for.")
         try:
-            async with asyncio.timeout(self.time_limit):
+            async with asyncio.timeout(self._time_limit):
                 passages = await self._search(query)
         except TimeoutError:
             raise ToolError("The search took too long. Try again.") from None

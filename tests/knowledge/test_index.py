@@ -63,7 +63,7 @@ def test_a_search_keeps_to_its_budget(handbook):
 def test_the_tool_gives_passages_and_their_facts():
     tool = Knowledge(texts={"Parking": "Bikes go in the yard."}).as_tool(name="rules")
     passage, result = Passage("Bikes go in the yard.", "Parking", "line 1"), tool("bike")
-    assert (result.output, result.facts) == (str(passage), [passage.as_fact()])
+    assert (result.output, list(result.facts)) == (str(passage), [passage.as_fact()])
     assert (tool.spec.name, tool.idempotent) == ("rules", True)
     assert tool.spec.description == "Search these documents: Parking."
     assert tool("zebra").output.startswith("Nothing found")
@@ -128,6 +128,14 @@ def test_objects_on_one_store_leave_each_other_alone(docs):
     assert store.scopes() == before
     assert [len(found(each, "fruit")) for each in [*others, small]] == [1, 1, 1, 3, 3]
     assert [entry.content for entry in memory.recall("fruit")] == ["remembered fruit"]
+
+
+def test_an_index_that_was_cleared_elsewhere_is_made_again(docs):
+    store = InMemoryStore()
+    serving = Knowledge(docs, store=store)
+    assert len(found(serving, "fruit")) == 3
+    Knowledge(docs, store=store).clear()
+    assert len(found(serving, "fruit")) == 3
 
 
 def test_a_named_index_follows_new_settings_and_sources(docs):
