@@ -29,6 +29,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _MAX_QUERY_CHARS = 100_000
+_MAX_HITS = 2**31 - 1  # `limit=sys.maxsize` means all, and not every store can count that far.
 
 
 def _blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
@@ -192,7 +193,7 @@ class Memory:
         if not limit:
             return []
         unwanted = set(as_list(exclude, "exclude=", str))
-        many = limit + len(unwanted)
+        many = min(limit + len(unwanted), _MAX_HITS)
         if query and self._vectors:
             hits = await Meaning(self.store, scope, self._vectors).search(query, list(wanted), many)
         elif query:
@@ -296,7 +297,7 @@ def _stamped(entry: MemoryEntry, owner: str | None, ttl: float | None) -> Memory
     """With the owner and expiry that it lacks, and no vector from wherever it was before."""
     expires_at = time.time() + ttl if ttl and entry.expires_at is None else entry.expires_at
     owner = entry.owner or owner
-    if (owner, expires_at, None) == (entry.owner, entry.expires_at, entry.vector):
+    if (owner, expires_at) == (entry.owner, entry.expires_at) and entry.vector is None:
         return entry
     return dataclasses.replace(
         entry, owner=owner, expires_at=expires_at, vector=None, embedder=None

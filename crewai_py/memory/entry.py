@@ -39,7 +39,7 @@ class MemoryEntry:
     """Like `created_at`, in seconds since 1970."""
     vector: Sequence[float] | None = field(default=None, repr=False, compare=False)
     """Of length 1, unless it is all zeros. `Memory` sets it, and `embedder`, its maker's name."""
-    embedder: str | None = field(default=None, repr=False)
+    embedder: str | None = field(default=None, repr=False, compare=False)
     score: float = field(default=0.0, compare=False)
     """In a search's results, higher is better. It means nothing from one search to the next."""
 
@@ -85,7 +85,9 @@ def unpack(data: bytes) -> tuple[float, ...]:
 
 
 def _is_time(value: object) -> bool:
-    return isinstance(value, int | float) and abs(value) < 1e12  # More would be milliseconds.
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return False
+    return abs(value) < 1e12  # More would be milliseconds.
 
 
 def _as_stored(metadata: Mapping[str, Any]) -> Any:

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from crewai_py.memory.entry import MemoryEntry
 from crewai_py.memory.guard import Guard
-from crewai_py.memory.ranking import best_by_words, closest
+from crewai_py.memory.ranking import best_by_words, nearest_of
 
 
 class Shelf:
@@ -144,14 +144,13 @@ class InMemoryStore:
 
     def search(self, scope: str, terms: Sequence[str], limit: int) -> list[MemoryEntry]:
         with self._shelf(scope) as shelf:
-            return _scored(shelf.entries, shelf.best(terms, limit))
+            ranked = shelf.best(terms, limit)
+            return [dataclasses.replace(shelf.entries[n], score=score) for score, n in ranked]
 
     def nearest(self, scope: str, vector: Sequence[float], limit: int) -> list[MemoryEntry]:
         with self._shelf(scope) as shelf:
             entries = dict(shelf.entries)
-        # The scan is long, so other scopes do not wait for it.
-        ranked = closest(vector, ((n, e.vector) for n, e in entries.items() if e.vector), limit)
-        return _scored(entries, ranked)
+        return nearest_of(vector, entries, limit)  # It is long, so other scopes do not wait for it.
 
     def scopes(self, *, owner: str | None = None) -> list[str]:
         with self._turn():
@@ -190,7 +189,3 @@ class InMemoryStore:
             shelf.put(entry)
         if not shelf.entries:
             del self._shelves[scope]
-
-
-def _scored(entries: dict[int, MemoryEntry], ranked: list[tuple[float, int]]) -> list[MemoryEntry]:
-    return [dataclasses.replace(entries[number], score=score) for score, number in ranked]

@@ -64,6 +64,14 @@ def closest(
     return heapq.nlargest(limit, scored)
 
 
+def nearest_of(
+    vector: Sequence[float], entries: Mapping[int, MemoryEntry], limit: int
+) -> list[MemoryEntry]:
+    """`closest` for entries by their numbers, each with its cosine as its score."""
+    ranked = closest(vector, ((n, e.vector) for n, e in entries.items() if e.vector), limit)
+    return [replace(entries[number], score=score) for score, number in ranked]
+
+
 def combine(
     by_text: Sequence[MemoryEntry], by_vector: Sequence[MemoryEntry], vector: Sequence[float]
 ) -> list[MemoryEntry]:

@@ -38,9 +38,9 @@ def assert_holds_the_sample(store):
         metadata={"task": "Greet"},
         created_at=1790000000.5,
         expires_at=9e9,
-        embedder="a function",
     )
     assert memory.recall("puppy") == memory.recall("zoe") == [hound]
+    assert memory.recall("puppy")[0].embedder == "a function"
     assert [entry.id for entry in memory.entries()] == ["3", "1"]
     assert [entry.id for entry in memory.recall("北京", scope="team/東")] == ["1"]
     # Stored terms must be today's, or old entries would no longer be found.

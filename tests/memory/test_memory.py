@@ -140,6 +140,7 @@ def test_a_copy_of_a_declaration_shares_its_memory():
         (lambda: Memory().reembed(), "embedder="),
         (lambda: MemoryEntry("x", expires_at="soon"), "seconds"),
         (lambda: MemoryEntry("x", expires_at=1790000000000), "seconds"),
+        (lambda: MemoryEntry("x", expires_at=True), "seconds"),
         (lambda: SQLiteStore(":memory:"), "InMemoryStore"),
     ],
 )

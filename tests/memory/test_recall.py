@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from crewai_py.memory import InMemoryStore, Memory, MemoryEntry, SQLiteStore
-from tests.memory.helpers import contents
+from crewai_py.memory import ChromaStore, InMemoryStore, Memory, MemoryEntry, SQLiteStore
+from tests.memory.helpers import contents, topics
 
 ANSWERS = {
     "What are the refund policies?": "Our policy on a refund is thirty days.",
@@ -108,7 +108,17 @@ def test_any_text_gives_terms_that_a_store_can_keep():
 @pytest.mark.slow
 def test_old_and_new_entries_of_a_large_scope_are_found_and_forgotten(store):
     memory = Memory(store)
-    memory.save(MemoryEntry(f"lamp n{n}", id=str(n), source=str(n // 3000)) for n in range(15_000))
-    assert memory.forget(source="1") + memory.forget(source="2") + memory.forget("14000") == 6001
-    hits = memory.recall("lamp n5 n5000 n9000 n14000 n13000", limit=4)
-    assert [hit.id for hit in hits] == ["13000", "9000", "5", "14999"]
+    k = 200 if isinstance(store, ChromaStore) else 1000  # Enough for several of its pages.
+    numbers = range(15 * k)
+    memory.save(MemoryEntry(f"lamp n{n}", id=str(n), source=str(n // (3 * k))) for n in numbers)
+    assert memory.forget(source="1") + memory.forget(source="2") == 6 * k
+    assert memory.forget(str(14 * k)) == 1
+    hits = memory.recall(f"lamp n5 n{5 * k} n{9 * k} n{14 * k} n{13 * k}", limit=4)
+    assert [int(hit.id) for hit in hits] == [13 * k, 9 * k, 5, 15 * k - 1]
+
+
+def test_a_limit_beyond_any_count_gives_all(store):
+    memory = Memory(store, embedder=topics, limit=10**30)
+    memory.save([MemoryEntry("hound"), MemoryEntry("puppy", id="p")])
+    for query in ("", "hound puppy"):
+        assert contents(memory.recall(query, exclude=["p"])) == ["hound"]

@@ -5,6 +5,7 @@ import collections
 import itertools
 import json
 import multiprocessing
+import pickle
 import random
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -81,7 +82,7 @@ def restore_sample(server, place, version=1):
         databases.Database(place).execute(script.replace("VALUES (1);", f"VALUES ({version});"))
     elif server == "redis":
         commands = json.loads((SAMPLES / "redis-1.json").read_text("utf-8"))
-        commands.append(["SET", "crewai:memory:format", str(version)])
+        commands.append(["SET", "crewai_memory:format", str(version)])
         Redis(place).pipeline([[part.encode("latin-1") for part in each] for each in commands])
     else:
         for suffix, saved in json.loads((SAMPLES / "chroma-1.json").read_text("utf-8")).items():
@@ -144,6 +145,20 @@ def test_names_of_any_length_and_the_largest_entry_are_kept(place):
     store.save(name, [entry])
     assert store.search(name, ["lamp"], 1) == store.entries(name, source=name) == [entry]
     assert store.scopes(owner=name) == [name]
+
+
+@pytest.mark.parametrize("server", SERVERS)
+def test_odd_text_and_tiny_numbers_come_back(place):
+    text = "lamp \0 \ud800 🙂 '\"\\u0000 %s @ $1 \x01\r\n𠀀𠀁"
+    memory = Memory(open_store(place), embedder=lambda texts: [[1, 1e-42, 1e-60]] * len(texts))
+    entry = memory.remember(text, owner="o'🙂 %s", source="a,b\n")
+    assert memory.recall(text, owner=entry.owner) == [entry]
+    assert memory.recall("?", owner=entry.owner) == [entry]
+
+
+def test_a_store_that_is_in_use_can_be_sent_to_a_worker(place):
+    entry = Memory(store := open_store(place)).remember("lamp")
+    assert Memory(pickle.loads(pickle.dumps(store))).entries() == [entry]
 
 
 def test_a_crew_remembers_in_a_later_run(place):
@@ -222,6 +237,27 @@ def test_pgvector_is_used_as_soon_as_it_is_there():
         memory.recall("dog")
 
 
+def test_postgres_names_a_database_that_cannot_hold_all_text():
+    (database := databases.postgres().database()).execute(
+        "CREATE DATABASE ascii ENCODING SQL_ASCII LOCALE_PROVIDER libc TEMPLATE template0"
+    )
+    connect = databases.connector(f"{database.url.rpartition('/')[0]}/ascii")
+    with pytest.raises(StoreError, match="ENCODING UTF8"):
+        Memory(PostgresStore(connect)).remember("lamp")
+
+
+def test_a_stuck_postgres_writer_holds_up_only_the_writers_of_its_scope():
+    database = databases.postgres().database()
+    memory = Memory(PostgresStore(database.connect, timeout=2))
+    lamp = memory.remember("lamp")
+    with database.connect() as stuck:
+        stuck.execute("SELECT FROM crewai_memory_scopes FOR UPDATE")
+        memory.remember("desk", scope="other")
+        with pytest.raises(StoreError, match="lock timeout"):
+            memory.remember("desk")
+        assert memory.recall("lamp desk") == [lamp]
+
+
 def test_a_full_redis_refuses_a_save_whole_and_still_forgets():
     with databases.Redis(user="app", password="s3cr3t", tls=True) as server:
         url = server.database()
@@ -276,6 +312,19 @@ def test_chroma_readers_of_vectors_see_whole_writes(monkeypatch):
             assert contents(hits) == [hits[0].content] * 3
     assert [each.result() for each in saving] == [None] * 11
     assert everything("chroma", place).count('"writer"') == 8
+
+
+def test_threads_that_write_to_chroma_do_not_race(monkeypatch):
+    memory, call, commits_sent = Memory(open_store(new_place("chroma"))), api.Server.call, []
+
+    def counting(server, collection, verb, **body):
+        commits_sent.extend(key for key in body.get("ids", ()) if verb == "add" and "@" in key)
+        return call(server, collection, verb, **body)
+
+    monkeypatch.setattr(api.Server, "call", counting)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(memory.remember, "abcdefgh"))
+    assert len(commits_sent) == len(memory.entries()) == 8
 
 
 def test_chroma_names_a_collection_or_a_database_that_is_not_ours():

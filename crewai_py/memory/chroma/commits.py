@@ -41,6 +41,7 @@ class Plan:
 
 
 Planner = Callable[["View"], Awaitable[Plan]]
+Reader = Callable[["View"], Awaitable[T]]
 
 
 @dataclass
@@ -81,7 +82,7 @@ class Scope:
     digest: str
     name: str | None = None
 
-    async def read(self, reader: Callable[[View], Awaitable[T]], nothing: T) -> T:
+    async def read(self, reader: Reader[T], nothing: T) -> T:
         for pause in self._pauses():
             await asyncio.sleep(pause)
             view = await self._view()

@@ -6,8 +6,11 @@ import collections
 import dataclasses
 import json
 import math
+import os
 import re
 import ssl
+import threading
+import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
@@ -16,15 +19,16 @@ from crewai_py._checks import expect, expect_instance, expect_text
 from crewai_py._keywords import strict_keywords
 from crewai_py.memory.chroma import api
 from crewai_py.memory.chroma.api import Record, Where, pieces
-from crewai_py.memory.chroma.commits import UNBORN, Plan, Scope, View, by_size
+from crewai_py.memory.chroma.commits import UNBORN, Plan, Planner, Reader, Scope, View, by_size
 from crewai_py.memory.entry import MemoryEntry, pack, unpack
-from crewai_py.memory.ranking import best_by_words, closest
+from crewai_py.memory.ranking import best_by_words, nearest_of
 from crewai_py.memory.records import details, digest, rebuild
 from crewai_py.memory.store import expect_timeout
 from crewai_py.net.url import parse_url
 from crewai_py.run.blocking import run_blocking
 
 _NAME = re.compile(r"[A-Za-z0-9][\w-]{1,200}[A-Za-z0-9]", re.ASCII)
+_turns: weakref.WeakValueDictionary[object, threading.Lock] = weakref.WeakValueDictionary()
 
 
 @strict_keywords
@@ -74,7 +78,7 @@ class ChromaStore:
             first = view.head["added"] + 1
             return Plan([(r, n) for n, r in enumerate(show, first)], list(gone.values()))
 
-        run_blocking(self._scope(scope).write(plan, new))
+        self._write(scope, plan, new)
 
     def update(self, scope: str, entries: Sequence[MemoryEntry]) -> None:
         given = {entry.id: entry for entry in entries}
@@ -91,7 +95,7 @@ class ChromaStore:
             same = [(old, r) for old in stored if (r := new.get((old.fields["details"], old.text)))]
             return Plan([(r, old.fields["number"]) for old, r in same], [old for old, _ in same])
 
-        run_blocking(self._scope(scope).write(plan, list(new.values())))
+        self._write(scope, plan, list(new.values()))
 
     def entries(
         self,
@@ -106,7 +110,7 @@ class ChromaStore:
             found = await _matching(view, ids, limit, source=source, embedded=embedded)
             return await _whole(view, [(0.0, record) for record in found])
 
-        return run_blocking(self._scope(scope).read(read, []))
+        return self._read(scope, read)
 
     def delete(
         self,
@@ -119,7 +123,7 @@ class ChromaStore:
         async def plan(view: View) -> Plan:
             return Plan(drop=await _matching(view, ids, None, source=source, owner=owner))
 
-        return len(run_blocking(self._scope(scope).write(plan)).drop)
+        return len(self._write(scope, plan).drop)
 
     def search(self, scope: str, terms: Sequence[str], limit: int) -> list[MemoryEntry]:
         async def read(view: View) -> list[MemoryEntry]:
@@ -133,7 +137,7 @@ class ChromaStore:
             ranked = best_by_words(postings, lengths, view.totals(), limit)
             return await _whole(view, [(score, holders[number]) for score, number in ranked])
 
-        return run_blocking(self._scope(scope).read(read, []))
+        return self._read(scope, read)
 
     def nearest(self, scope: str, vector: Sequence[float], limit: int) -> list[MemoryEntry]:
         async def read(view: View) -> list[MemoryEntry]:
@@ -144,10 +148,9 @@ class ChromaStore:
             found = [r for r in await view.main.get(keys, "metadatas") if not view.has_expired(r)]
             found.sort(key=lambda record: record.fields["number"])
             hits = await _whole(view, [(0.0, record) for record in found])
-            ranked = closest(vector, enumerate(hit.vector or () for hit in hits), limit)
-            return [dataclasses.replace(hits[n], score=score) for score, n in ranked]
+            return nearest_of(vector, dict(enumerate(hits)), limit)
 
-        return run_blocking(self._scope(scope).read(read, [])) if vector and limit else []
+        return self._read(scope, read) if vector and limit else []
 
     def scopes(self, *, owner: str | None = None) -> list[str]:
         heads = run_blocking(self._heads())
@@ -177,8 +180,21 @@ class ChromaStore:
     async def _heads(self) -> list[dict[str, Any]]:
         return [record.fields for record in await self._main.find({"latest": True})]
 
-    def _scope(self, name: str) -> Scope:
-        return Scope(self._main, digest(name), name)
+    def _read(self, scope: str, reader: Reader[list[MemoryEntry]]) -> list[MemoryEntry]:
+        return run_blocking(Scope(self._main, digest(scope)).read(reader, []))
+
+    def _write(self, scope: str, planner: Planner, records: Sequence[Record] = ()) -> Plan:
+        """A process's writers take turns. It is only to spare them racing, so the wait may end."""
+        server = self._main.server
+        turn = _turns.setdefault(
+            (os.getpid(), server.url, self._main.name, scope), threading.Lock()
+        )
+        held = turn.acquire(timeout=server.timeout)
+        try:
+            return run_blocking(Scope(self._main, digest(scope), scope).write(planner, records))
+        finally:
+            if held:
+                turn.release()
 
 
 def _records(scope: str, entries: Iterable[MemoryEntry]) -> list[Record]:

@@ -2,8 +2,8 @@
 
 The word index is a plain table, as in `SQLiteStore` and for its reasons: Postgres's own text search
 has other stems and no rarity of terms. Vectors are `real[]`, which pgvector reads as they are, so
-the extension can be added or dropped at any time. Many values travel as one JSON text, which every
-driver sends alike.
+the extension can be added or dropped at any time. They stay in their rows while those fit in a
+page, for a quicker scan. Many values travel as one JSON text, which every driver sends alike.
 """
 
 from __future__ import annotations
@@ -11,12 +11,13 @@ from __future__ import annotations
 import json
 import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from crewai_py._postgres import Query
 from crewai_py.memory.entry import MemoryEntry, pack, unpack
-from crewai_py.memory.ranking import closest, damping, term_weights
+from crewai_py.memory.ranking import damping, nearest_of, term_weights
 from crewai_py.memory.records import batches, details, digest, rebuild
 from crewai_py.memory.tables import Counted, Filter
 
@@ -29,7 +30,8 @@ CREATE TABLE @_scopes (
 CREATE TABLE @_entries (
     scope bigint, number bigint, id uuid NOT NULL, source uuid, owner uuid, expires_at float8,
     length integer NOT NULL, embedder text, details text NOT NULL, content text NOT NULL,
-    vector real[], PRIMARY KEY (scope, number), UNIQUE (scope, id));
+    vector real[], PRIMARY KEY (scope, number), UNIQUE (scope, id))
+    WITH (toast_tuple_target = 8160);
 CREATE TABLE @_postings (
     scope bigint, entry bigint, count integer, length integer, term text COLLATE "C",
     PRIMARY KEY (scope, term, entry) INCLUDE (count, length));
@@ -46,7 +48,6 @@ _PGVECTOR = (
     "WHERE extname = 'vector' AND has_schema_privilege(extnamespace, 'USAGE')"
 )
 _PGVECTOR_MAX_SIZE = 16_000
-_PAGE = 1000  # Vectors.
 
 
 class Rows:
@@ -83,10 +84,17 @@ class Rows:
             *damping(self._entries, self._length),
             *(json.dumps(list(weights.items())), self._scope, self._scope, self._now, limit),
         )
-        return self._scored(ranked)
+        found = self._numbered([number for _, number in ranked])
+        return [replace(found[number], score=score) for score, number in ranked]
 
     def nearest(self, vector: Sequence[float], limit: int) -> list[MemoryEntry]:
-        return self._scored(closest(vector, self._candidates(vector, limit), limit))
+        where, values = self._where(Filter(embedded=True))
+        best = self._query(
+            f"SELECT number FROM @_entries WHERE {where} AND cardinality(vector) = %s "
+            f"ORDER BY {self._product(len(vector))} DESC, number DESC LIMIT %s",
+            *(*values, len(vector), "{" + ",".join(map(repr, _rounded(vector))) + "}", limit),
+        )
+        return nearest_of(vector, self._numbered([number for (number,) in best]), limit)
 
     def add(self, entries: Sequence[Counted]) -> None:
         for batch in batches(entries, lambda counted: _size(counted[0])):
@@ -147,24 +155,14 @@ class Rows:
             json.dumps(postings),
         )
 
-    def _candidates(
-        self, vector: Sequence[float], limit: int
-    ) -> Iterator[tuple[int, Sequence[float]]]:
-        """The closest, by pgvector; without it, all of this size, a page at a time."""
-        where, values = self._where(Filter(embedded=True))
-        select = f"SELECT number, array_send(vector) FROM @_entries WHERE {where}"
-        select, values = f"{select} AND cardinality(vector) = %s", [*values, len(vector)]
-        if len(vector) <= _PGVECTOR_MAX_SIZE and (found := self._query(_PGVECTOR)):
+    def _product(self, size: int) -> str:
+        """SQL for a row's vector times the one given, with pgvector if it is there."""
+        if size <= _PGVECTOR_MAX_SIZE and (found := self._query(_PGVECTOR)):
             [[home]] = found
-            target = f"(SELECT %s::{home}.vector)"
-            order = f"ORDER BY {home}.inner_product(vector::{home}.vector, {target}) DESC, 1 DESC"
-            best = self._query(f"{select} {order} LIMIT %s", *values, _json_floats(vector), limit)
-            yield from ((number, _floats(data)) for number, data in best)
-            return
-        select, after = f"{select} AND number > %s ORDER BY number LIMIT {_PAGE}", 0
-        while page := self._query(select, *values, after):
-            yield from ((number, _floats(data)) for number, data in page)
-            after = page[-1][0]
+            given = f"(SELECT %s::real[]::{home}.vector)"
+            return f"{home}.inner_product(vector::{home}.vector, {given})"
+        pairs = "SELECT unnest(vector) AS one, unnest(%s::float8[]) AS other"
+        return f"(SELECT sum(one * other) FROM ({pairs}) AS pairs)"
 
     def _where(self, wanted: Filter) -> tuple[str, list[Any]]:
         """The condition, and its values."""
@@ -180,15 +178,14 @@ class Rows:
             tests.append("vector IS NOT NULL" if embedded else "vector IS NULL")
         return " AND ".join(tests), values
 
-    def _scored(self, ranked: Sequence[Sequence[Any]]) -> list[MemoryEntry]:
+    def _numbered(self, numbers: Sequence[int]) -> dict[int, MemoryEntry]:
         found = self._query(
             f"SELECT number, {_COLUMNS} FROM @_entries "
             f"WHERE scope = %s AND number = {_LISTED.format('bigint')}",
             self._scope,
-            ",".join(str(number) for _, number in ranked),
+            ",".join(map(str, numbers)),
         )
-        rows = {number: row for number, *row in found}
-        return [_entry(rows[number], score) for score, number in ranked]
+        return {number: _entry(row) for number, *row in found}
 
     def _remove(self, where: str, values: list[Any]) -> int:
         gone = self._query(f"DELETE FROM @_entries WHERE {where} RETURNING number, length", *values)
@@ -220,12 +217,12 @@ def _row(entry: MemoryEntry) -> dict[str, Any]:
 
 
 def _embedding(entry: MemoryEntry) -> dict[str, Any]:
-    """Rounded here, since Postgres refuses a number that is too small for a `real`."""
-    return {"embedder": entry.embedder, "vector": unpack(pack(entry.vector or ())) or None}
+    return {"embedder": entry.embedder, "vector": _rounded(entry.vector or ()) or None}
 
 
-def _json_floats(vector: Sequence[float]) -> str:
-    return json.dumps(unpack(pack(vector)))
+def _rounded(vector: Sequence[float]) -> tuple[float, ...]:
+    """Postgres refuses a number that is too small for a `real`."""
+    return unpack(pack(vector))
 
 
 def _floats(data: bytes) -> tuple[float, ...]:
@@ -233,6 +230,6 @@ def _floats(data: bytes) -> tuple[float, ...]:
     return struct.unpack(f">{len(data) // 4}f", data)[6::2]
 
 
-def _entry(row: Sequence[Any], score: float = 0.0) -> MemoryEntry:
+def _entry(row: Sequence[Any]) -> MemoryEntry:
     content, fields, embedder, vector = row
-    return rebuild(content, fields, embedder, _floats(vector) if vector else None, score)
+    return rebuild(content, fields, embedder, _floats(vector) if vector else None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -31,9 +32,13 @@ class PostgresStore(TableStore):
         expect_timeout(timeout)
         self._database = Database(connect, name, schema=SCHEMA, format=VERSION)
         self._timeout = timeout
+        self._again = functools.partial(PostgresStore, connect, name=name, timeout=timeout)
 
     def __repr__(self) -> str:
         return f"PostgresStore(name={self._database.name!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._again, ()
 
     def close(self) -> None:
         self._database.close()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import dataclasses
+import functools
 import json
 import ssl
 import time
@@ -14,9 +14,9 @@ from typing import Any, Self
 
 from crewai_py._keywords import strict_keywords
 from crewai_py.memory.entry import MemoryEntry, expect_name, pack, unpack
-from crewai_py.memory.ranking import closest, damping, term_weights
+from crewai_py.memory.ranking import closest, damping, nearest_of, term_weights
 from crewai_py.memory.records import VERSION, check_version, details, digest, rebuild
-from crewai_py.memory.store import StoreError
+from crewai_py.memory.store import StoreError, expect_timeout
 from crewai_py.net.errors import NetError
 from crewai_py.net.redis import Redis, RedisError
 
@@ -27,7 +27,7 @@ _PAGE = 1000  # Vectors. The server does nothing else while it gathers them.
 
 @strict_keywords
 class RedisStore:
-    """A `MemoryStore` in the Redis server at `url`, under keys that start with `prefix`.
+    """A `MemoryStore` in the Redis server at `url`, under keys that start with `name`.
 
     `timeout` is how many seconds the server may stay silent.
     """
@@ -36,17 +36,24 @@ class RedisStore:
         self,
         url: str,
         *,
-        prefix: str = "crewai",
+        name: str = "crewai_memory",
         ssl_context: ssl.SSLContext | None = None,
         timeout: float = 30.0,
     ) -> None:
-        expect_name(prefix, "prefix=", required=True)
+        expect_name(name, "name=", required=True)
+        expect_timeout(timeout)
         self._redis = Redis(url, ssl_context=ssl_context, timeout=timeout)
-        self._prefix = prefix
-        self._format, self._names = f"{prefix}:memory:format", f"{prefix}:memory:names"
+        self._name = name
+        self._again = functools.partial(
+            RedisStore, url, name=name, ssl_context=ssl_context, timeout=timeout
+        )
+        self._format, self._scopes = f"{name}:format", f"{name}:names"
 
     def __repr__(self) -> str:
-        return f"RedisStore({str(self._redis.address)!r}, prefix={self._prefix!r})"
+        return f"RedisStore({str(self._redis.address)!r}, name={self._name!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._again, ()
 
     def __enter__(self) -> Self:
         return self
@@ -117,12 +124,11 @@ class RedisStore:
         best = {ids[number] for _, number in closest(vector, vectors(), limit)}
         # They are scored again as they are now, since others may have written during the scan.
         hits = [_entry(*row) for row in self._run(scope, "entries", headings=[], any=list(best))]
-        ranked = closest(vector, ((-n, hit.vector or ()) for n, hit in enumerate(hits)), limit)
-        return [dataclasses.replace(hits[-n], score=score) for score, n in ranked]
+        return nearest_of(vector, dict(enumerate(reversed(hits))), limit)
 
     def scopes(self, *, owner: str | None = None) -> list[str]:
         [heading] = _headings(o=owner) or ["*"]
-        listed = ["ZRANGEBYLEX", self._names, f"[{heading} ", f"({heading}!"]
+        listed = ["ZRANGEBYLEX", self._scopes, f"[{heading} ", f"({heading}!"]
         with self._talking():
             version, members = self._redis.pipeline([["GET", self._format], listed])
         self._check(version)
@@ -133,8 +139,8 @@ class RedisStore:
             self._run(scope, "expire")
 
     def _run(self, scope: str, verb: str, *parts: str | bytes, **given: Any) -> Any:
-        own = f"{self._prefix}:memory:{digest(scope)}"
-        keys = [self._format, self._names, *(f"{own}:{part}" for part in _PARTS)]
+        own = f"{self._name}:{digest(scope)}"
+        keys = [self._format, self._scopes, *(f"{own}:{part}" for part in _PARTS)]
         encoded = json.dumps({name: value for name, value in given.items() if value is not None})
         with self._talking():
             reply = self._redis.script(

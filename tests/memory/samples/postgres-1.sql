@@ -10,7 +10,8 @@ CREATE TABLE public.crewai_memory_entries (
     details text NOT NULL,
     content text NOT NULL,
     vector real[]
-);
+)
+WITH (toast_tuple_target='8160');
 CREATE TABLE public.crewai_memory_format (
     version integer
 );
