@@ -7,6 +7,7 @@ from crewai_py.journal import reading, writing
 from crewai_py.journal.decisions import Decision, Pending
 from crewai_py.journal.store import Head, Store
 from crewai_py.server import sessions
+from crewai_py.server.frames import timestamp
 from crewai_py.server.ledger import Json, Refused, add, entry
 
 
@@ -47,8 +48,14 @@ def can_go_on(store: Store, head: Head) -> bool:
     run = store.head(entry(store, head, 1)["run_id"])
     if run is None or run.status != "paused":
         return True
-    waited = {each["id"] for each in _last_waited_for(store, head)}
-    return not waited <= {each.id for each in open_requests(store, head)}
+    return not all(_is_open(store, each) for each in _last_waited_for(store, head))
+
+
+def _is_open(store: Store, request: Json) -> bool:
+    run = store.head(request["run_id"])
+    asked, decided = store.request(run, request["id"]) if run else (0, 0)
+    expired = "expires_at" in request and request["expires_at"] < timestamp()
+    return bool(asked) and not (decided or expired)
 
 
 def _runs_of(store: Store, head: Head) -> list[Head]:

@@ -23,6 +23,9 @@ from crewai_py.journal.store import Head, Job, Store
 T = TypeVar("T")
 Json = dict[str, Any]
 
+AT_ONCE = 25
+"""Records that a poll reads in one job. Each may take round trips, and requests queue behind it."""
+
 _NAME = "(server)"
 _ERASED_AT_ONCE = 200
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import json
 import time
 from collections.abc import AsyncIterator
@@ -12,7 +13,7 @@ from crewai_py.journal.store import Store
 from crewai_py.net import ServerEvent
 from crewai_py.server import views
 from crewai_py.server.access import InUse
-from crewai_py.server.ledger import Json, Ledger, Refused
+from crewai_py.server.ledger import AT_ONCE, Json, Ledger, Refused
 
 _POLL_SECONDS = 0.2
 _MAX_PER_OWNER = 2000  # Half the connections of our host.
@@ -83,12 +84,11 @@ class Streams:
                 del self._waiting[place]
 
     async def _look(self, places: list[Place]) -> None:
-        try:
-            found = await self._ledger.read(_news, places) if places else {}
-        except JournalError:  # The sweep logs it. Streams wait for the journal to come back.
-            return
-        for place, news in found.items():
-            self._tell(place, news)
+        with contextlib.suppress(JournalError):  # The sweep logs it. Streams wait for its return.
+            for start in range(0, len(places), AT_ONCE):
+                found = await self._ledger.read(_news, places[start : start + AT_ONCE])
+                for place, news in found.items():
+                    self._tell(place, news)
 
     def _tell(self, place: Place, news: News) -> None:
         for each in self._waiting.pop(place, ()):

@@ -20,12 +20,12 @@ from crewai_py.server.access import InUse
 from crewai_py.server.attempt import Attempt
 from crewai_py.server.catalog import Catalog
 from crewai_py.server.defined import Keys
-from crewai_py.server.ledger import Json, Ledger, Refused, entry, is_held, older_than
+from crewai_py.server.ledger import AT_ONCE, Json, Ledger, Refused, entry, is_held, older_than
 from crewai_py.server.sessions import Order
 from crewai_py.server.streams import Streams, wait
 
 _SWEEP_SECONDS = 1.0
-_SWEPT_AT_ONCE = 100
+_PAGES_PER_SWEEP = 4
 _MAX_DELIVERIES = 50
 _ORPHAN_SECONDS = 600
 """How long a session may wait for a worker that has its crew, as during a deployment."""
@@ -142,7 +142,7 @@ class Worker:
         while True:
             start = time.monotonic()
             await _logged(self._sweep())
-            rest = min(10 * (time.monotonic() - start), 10 * _SWEEP_SECONDS)
+            rest = min(10 * (time.monotonic() - start), 3 * _SWEEP_SECONDS)
             await asyncio.sleep(rest)  # So that sweeping takes a small share of the journal.
             await wait(self._hurry, _SWEEP_SECONDS)
 
@@ -163,17 +163,22 @@ class Worker:
     async def _next(
         self, status: str, wanted: Callable[[Store, Head], bool]
     ) -> list[tuple[Head, Json]]:
-        """The wanted ones of the next page of records, with their first entries. It goes round."""
+        """The wanted ones of the next records, with their first entries. It goes round."""
 
         def look(store: Store, before: int | None) -> tuple[list[tuple[Head, Json]], int | None]:
-            heads, found = store.heads({"status": status}, before, _SWEPT_AT_ONCE), []
+            heads, found = store.heads({"status": status}, before, AT_ONCE), []
             for head in reversed(heads):
                 with contextlib.suppress(JournalError):  # A damaged one must not hide the rest.
                     found += [(head, entry(store, head, 1))] if wanted(store, head) else []
-            return found, heads[-1].position if len(heads) == _SWEPT_AT_ONCE else None
+            return found, heads[-1].position if len(heads) == AT_ONCE else None
 
-        found, self._cursors[status] = await self._ledger.read(look, self._cursors.get(status))
-        if found and self._cursors[status]:
+        found: list[tuple[Head, Json]] = []
+        for _ in range(_PAGES_PER_SWEEP):
+            page, self._cursors[status] = await self._ledger.read(look, self._cursors.get(status))
+            found[:0] = page  # The oldest go first.
+            if not self._cursors[status]:
+                return found
+        if found:
             self._hurry.set()
         return found
 
