@@ -187,7 +187,8 @@ class _Keys:
         for run, requests in changes.requests.items():
             for name, numbers in requests.items():
                 yield from self._requesting(run, name, *numbers or (0, 0))
-        yield from (["SET", self._key("lease", e), 1, "PX", self._term()] for e in changes.held)
+        for epoch in changes.held:
+            yield ["SET", self._key("lease", epoch), 1, "PX", self._term()]
         yield from (["DEL", self._key("lease", epoch)] for epoch in changes.freed)
         yield ["SET", self._key("receipt", changes.writer), changes.stamp, "EX", RECEIPT_SECONDS]
 
@@ -196,18 +197,17 @@ class _Keys:
         fields: Command = ["head", encode_head(new), "stamp", stamp, "epoch", new.epoch]
         yield ["HSET", self._key("run", run_key), *fields]
         yield from (["ZREM", index, run_key] for index in before - after)
-        yield from (["ZADD", index, new.position, run_key] for index in after - before)
+        for index in after - before:
+            yield ["ZADD", index, new.position, run_key]
 
     def _requesting(self, run: int, name: str, asked: int, decided: int) -> Iterator[Command]:
         every, undecided = self._key("requests", run), self._key("undecided", run)
-        yield (
-            ["HSET", every, name, f"{asked} {decided}"]
-            if asked or decided
-            else ["HDEL", every, name]
-        )
-        yield (
-            ["HSET", undecided, name, asked] if asked and not decided else ["HDEL", undecided, name]
-        )
+        yield ["HDEL", every, name]
+        yield ["HDEL", undecided, name]
+        if asked or decided:
+            yield ["HSET", every, name, f"{asked} {decided}"]
+        if asked and not decided:
+            yield ["HSET", undecided, name, asked]
 
     def _indexes(self, head: Head | None) -> set[str]:
         """All runs, and those of each field's value: alone, and with the status."""

@@ -1,6 +1,6 @@
 """The program whose runs the sample files hold.
 
-A new format version gets new samples, from `python -m tests.durable.sampled VERSION`. Old samples
+A new format version gets new samples, from `python -m tests.durable.sampled FILENAME`. Old samples
 are never written again, and this program must stay what they were recorded with.
 """
 
@@ -20,6 +20,7 @@ from crewai_py.flow import listen, router, start
 from crewai_py.journal import SQLiteJournal
 from crewai_py.memory import Memory
 from crewai_py.testing import MockLLM, ToolCall, record
+from tests.journal_store.servers import Place
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -93,28 +94,43 @@ def greetings():
     return Crew([greeter()], [Task("Greet {name}.")])
 
 
-def write_samples(version):
-    ann, yes = {"name": "Ann"}, {"reviewer": lambda request: request.kind == "approval" or None}
-    record(shop([]), SAMPLES / f"recording-{version}.jsonl", ann, **yes)
-    with tempfile.TemporaryDirectory() as folder, SQLiteJournal(f"{folder}/runs.db") as journal:
-        runs = {
-            "completed": (shop([]), yes | {"owner": "ann"}),
-            "paused": (shop([]), {}),
-            "in-doubt": (shop([], hangs=True), yes),
-            "failed": (shop([], passes=False), yes),
-        }
-        for run_id, (crew, options) in runs.items():
-            with contextlib.suppress(CrewError):
-                crew.kickoff(ann, run_id=run_id, journal=journal, **options)
-        shop([]).fork("completed", at="sum", run_id="fork", owner="ann", journal=journal)
+def fill(journal):
+    ann, yes = {"name": "Ann"}, {"reviewer": approve}
+    runs = {
+        "completed": (shop([]), yes | {"owner": "ann"}),
+        "paused": (shop([]), {}),
+        "in-doubt": (shop([], hangs=True), yes),
+        "failed": (shop([], passes=False), yes),
+    }
+    for run_id, (crew, options) in runs.items():
         with contextlib.suppress(CrewError):
-            Closing(journal=journal).kickoff(run_id="flow")
-        Conversation(greeter(), id="chat", journal=journal).send("Hello.")
-        half = {"limits": Limits(model_calls=1), "concurrency": 1}
-        greetings().kickoff_for_each([ann, {"name": "Bo"}], journal=journal, run_id="rows", **half)
-        with contextlib.closing(sqlite3.connect(f"{folder}/runs.db")) as db:
-            db.execute("VACUUM INTO ?", [str(SAMPLES / f"journal-{version}.db")])
+            crew.kickoff(ann, run_id=run_id, journal=journal, **options)
+    shop([]).fork("completed", at="sum", run_id="fork", owner="ann", journal=journal)
+    with contextlib.suppress(CrewError):
+        Closing(journal=journal).kickoff(run_id="flow")
+    Conversation(greeter(), id="chat", journal=journal).send("Hello.")
+    half = {"limits": Limits(model_calls=1), "concurrency": 1}
+    greetings().kickoff_for_each([ann, {"name": "Bo"}], journal=journal, run_id="rows", **half)
+
+
+def approve(request):
+    return request.kind == "approval" or None
+
+
+def write_sample(name):
+    path = SAMPLES / name
+    if name.startswith("recording"):
+        record(shop([]), path, {"name": "Ann"}, reviewer=approve)
+    elif name.startswith("journal"):
+        with tempfile.TemporaryDirectory() as folder, SQLiteJournal(f"{folder}/r.db") as journal:
+            fill(journal)
+            with contextlib.closing(sqlite3.connect(journal.path)) as db:
+                db.execute("VACUUM INTO ?", [str(path)])
+    else:
+        with Place.of_sample(name) as place:
+            fill(place.journal())
+            path.write_bytes(place.dump().encode())
 
 
 if __name__ == "__main__":
-    write_samples(int(sys.argv[1]))
+    write_sample(sys.argv[1])

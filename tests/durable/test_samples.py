@@ -12,12 +12,23 @@ from crewai_py import Conversation
 from crewai_py.journal import SQLiteJournal
 from crewai_py.testing import replay
 from tests.durable.sampled import SAMPLES, Books, Closing, Receipt, greeter, greetings, shop
+from tests.journal_store.servers import Place
+
+DUMPS = [
+    pytest.param(name, marks=pytest.mark.interop) for name in ("postgres-1.sql", "redis-1.jsonl")
+]
 
 
-@pytest.fixture(params=[1])
+@pytest.fixture(params=["journal-1.db", *DUMPS])
 def journal(request, tmp_path):
-    with SQLiteJournal(shutil.copy(SAMPLES / f"journal-{request.param}.db", tmp_path)) as opened:
-        yield opened
+    sample = SAMPLES / request.param
+    if sample.suffix == ".db":
+        with SQLiteJournal(shutil.copy(sample, tmp_path)) as opened:
+            yield opened
+    else:
+        with Place.of_sample(sample.name) as place:
+            place.restore(sample.read_text())
+            yield place.journal()
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 
 from crewai_py.journal import SQLiteJournal
 from tests.journal_store.helpers import Child
-from tests.journal_store.servers import KINDS, Place
+from tests.journal_store.servers import KINDS, Place, on_servers
 
 
 @pytest.fixture
@@ -13,7 +13,15 @@ def sqlite(tmp_path):
         yield journal
 
 
-@pytest.fixture(params=["sqlite", *(pytest.param(k, marks=pytest.mark.interop) for k in KINDS)])
+def pytest_generate_tests(metafunc):
+    """Slow tests make do with one Postgres driver, unless they name their own kinds."""
+    marks = {mark.name for mark in metafunc.definition.iter_markers()}
+    if "journal" in metafunc.fixturenames and not {"slow", "parametrize"} <= marks:
+        kinds = on_servers("psycopg", "redis") if "slow" in marks else on_servers(*KINDS)
+        metafunc.parametrize("journal", ["sqlite", *kinds], indirect=True)
+
+
+@pytest.fixture
 def journal(request):
     """Every kind of journal. Each must survive pickling."""
     if request.param == "sqlite":

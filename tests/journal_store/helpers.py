@@ -12,6 +12,8 @@ from crewai_py import Agent, Crew, CrewError, ModelError, RunPaused, Task, tool
 from crewai_py.testing import MockLLM, ToolCall
 from tests.support.shared import ROOT
 
+LEASE = 3
+
 
 def clerk(on_refund=lambda amount: None):
     """Refunds on "refund N", fails on "fail", and otherwise repeats what it is told."""
@@ -104,3 +106,22 @@ def start_together(children):
     assert [child.hear() for child in children] == ["ready"] * len(children)
     for child in children:
         child.go()
+
+
+def short_leased(journal):
+    """The same journal, for a child that is to be killed."""
+    settings = journal.__getstate__()
+    return type(journal)(**settings | {"lease_seconds": LEASE}) if "name" in settings else journal
+
+
+def kill(child, journal):
+    """And wait until its claims have ended, which on a server takes a lease."""
+    child.close()
+    until(lambda: not journal.runs(status="running"))
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

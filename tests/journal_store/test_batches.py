@@ -6,7 +6,7 @@ import pytest
 
 from crewai_py import Crew, Limits, RunBusy, RunCancelled, RunDiverged, RunNotFound, Task
 from tests.benchmarks.journal_batch import run_killed_twice
-from tests.journal_store.helpers import clerk, hang, ids, outcome, say, shop
+from tests.journal_store.helpers import clerk, hang, ids, kill, outcome, say, shop, short_leased
 
 
 def refunds_of(*amounts):
@@ -143,9 +143,9 @@ def hang_in_second_row(journal):
 
 @pytest.mark.slow
 def test_a_crash_keeps_rows_and_time_spent_and_leaves_the_open_tool_to_a_person(journal, spawn):
-    child, paid = spawn(hang_in_second_row, journal), []
+    child, paid = spawn(hang_in_second_row, short_leased(journal)), []
     child.hear()
-    child.close()
+    kill(child, journal)
     crew, rows = shop(journal, paid.append), refunds_of(1, 2, 3)
     late = crew.kickoff_for_each(rows, run_id="b", limits=Limits(seconds=1.4))
     assert (late.stopped.limit, paid) == ("seconds", [])

@@ -17,7 +17,7 @@ from crewai_py import (
     Task,
 )
 from crewai_py.testing import MockLLM, ToolCall
-from tests.journal_store.helpers import clerk, hang, outcome
+from tests.journal_store.helpers import clerk, hang, kill, outcome, short_leased
 
 PNG = b"\x89PNG\r\n\x1a\n" + b"pixels" * 100
 
@@ -169,11 +169,11 @@ def hang_in_second_turn(journal):
 
 @pytest.mark.slow
 def test_another_process_takes_over_a_turn_after_a_crash(journal, spawn):
-    child, paid = spawn(hang_in_second_turn, journal), []
+    child, paid = spawn(hang_in_second_turn, short_leased(journal)), []
     talk = chat(journal, clerk(paid.append))
     child.hear()
     assert (type(outcome(talk.send, "Hello?")), len(said(talk))) == (RunBusy, 2)
-    child.close()
+    kill(child, journal)
     [doubt] = outcome(talk.send, "Hello?").pending
     journal.decide(doubt.run_id, doubt, result="it went through")
     talk.send("Hello?")

@@ -10,7 +10,6 @@ import sqlite3
 import stat
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -18,15 +17,12 @@ import pytest
 from crewai_py import ConfigError, RunBusy
 from crewai_py.journal import SQLiteJournal
 from tests.journal_store.helpers import (
-    hang,
-    ids,
     outcome,
     say,
     shop,
-    start_together,
     tell,
-    wait_for_go,
 )
+from tests.journal_store.test_workers import hang_in_a_tool
 from tests.support.shared import ROOT
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
@@ -76,39 +72,6 @@ def test_journals_that_are_closed_or_dropped_keep_no_file_open(tmp_path):
     assert len([*descriptors.iterdir()]) <= before + 8  # Other tests' loops may come and go.
 
 
-def work_on_threads(journal, name):
-    """Each run has its own journal object, as in a web handler that makes one."""
-
-    def work(n):
-        with SQLiteJournal(journal.path) as own:
-            say(own if n % 2 else journal, f"refund {n}", f"{name}{n}")
-            assert own.run(f"{name}{n}").raw == f"Done: refunded {n}"
-            assert own.runs(status="interrupted") == []
-
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(work, range(24)))
-
-
-@pytest.mark.slow
-def test_threads_share_a_new_file(sqlite):
-    work_on_threads(sqlite, "r")
-    assert len({sqlite.verify(run.run_id) for run in sqlite.runs()}) == 24
-
-
-def work_in_child(journal, name):
-    wait_for_go()
-    work_on_threads(journal, name)
-    tell("done")
-
-
-@pytest.mark.slow
-def test_processes_share_a_new_file(sqlite, spawn):
-    children = [spawn(work_in_child, sqlite, name) for name in "abcdefgh"]
-    start_together(children)
-    assert [child.hear() for child in children] == ["done"] * 8
-    assert len({sqlite.verify(run.run_id) for run in sqlite.runs(limit=500)}) == 8 * 24
-
-
 def report_status(journal):
     tell(journal.run("r").status)
 
@@ -155,32 +118,6 @@ def test_the_loop_goes_on_while_writes_wait_and_they_then_share_commits(sqlite, 
     assert 0 < statements.count("COMMIT") < 50 * 4  # Alone, such a run commits 7 times.
 
 
-def fork_inside_a_run(journal):
-    def fork(_):
-        if os.fork() == 0:
-            tell(type(outcome(shop(journal).kickoff, run_id="r")).__name__)
-            work_on_threads(journal, "child")
-            journal.close()
-            wait_for_go("the child is done")
-            os._exit(0)
-        work_on_threads(journal, "parent")
-        os.wait()
-        tell(journal.run("r").status)
-
-    tell(shop(journal, fork).kickoff({"say": "refund 5"}, run_id="r").raw)
-
-
-@posix
-@pytest.mark.slow
-def test_both_sides_of_a_fork_go_on_and_the_claim_stays_with_the_parent(sqlite, spawn):
-    child = spawn(fork_inside_a_run, sqlite)
-    assert [child.hear(), child.hear()] == ["RunBusy", "the child is done"]
-    assert sqlite.run("r").status == "running"
-    child.go()
-    assert [child.hear(), child.hear()] == ["running", "Done: refunded 5"]
-    assert len({sqlite.verify(run.run_id) for run in sqlite.runs(status="completed")}) == 49
-
-
 @posix
 def test_a_worker_that_lost_its_claim_adds_nothing(sqlite):
     def lose_the_claim(_):
@@ -223,16 +160,9 @@ def test_the_space_of_deleted_runs_is_used_again(sqlite):
     assert sizes[-1] < 1.2 * sizes[0]
 
 
-def hang_in_a_tool(journal):
-    shop(journal, hang).kickoff({"say": "refund 5"}, run_id="r")
-
-
 @pytest.mark.slow
-def test_a_killed_workers_claim_ends_with_it(sqlite, spawn):
+def test_a_killed_workers_claim_ends_at_once(sqlite, spawn):
     child = spawn(hang_in_a_tool, sqlite)
     child.hear()
-    assert (ids(sqlite.runs(status="running")), sqlite.runs(status="interrupted")) == (["r"], [])
-    assert isinstance(outcome(shop(sqlite).kickoff, run_id="r"), RunBusy)
     child.close()
-    assert (sqlite.runs(status="running"), ids(sqlite.runs(status="interrupted"))) == ([], ["r"])
-    assert outcome(shop(sqlite).kickoff, run_id="r").pending[0].kind == "in_doubt"
+    assert sqlite.run("r").status == "interrupted"

@@ -51,6 +51,8 @@ def connector(url, name="psycopg", **options):
     parts = urlsplit(url)
     place = {"host": parts.hostname, "port": parts.port, "user": parts.username}
     place["database" if name == "pg8000" else "dbname"] = parts.path[1:]
+    if name == "pg8000":
+        place["ssl_context"] = False  # Or it loads every certificate for each connection.
     return functools.partial(driver(name).connect, **place, **options)
 
 
