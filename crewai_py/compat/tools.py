@@ -13,7 +13,7 @@ from crewai_py._checks import expect
 from crewai_py.errors import ConfigError
 from crewai_py.llm import ToolSpec
 from crewai_py.tools import Tool, tool
-from crewai_py.tools.base import FunctionTool, loose_name, model_name
+from crewai_py.tools.base import FunctionTool, loose_name, portable_name
 
 
 class Adapter(Tool):
@@ -55,7 +55,7 @@ def core_tools(given: Any, *, cache: bool = False) -> list[Tool]:
     """As in CrewAI, the second tool of a name is `name_2`."""
     tools: dict[str, Tool] = {}
     for each in map(adapted, {id(each): each for each in listed(given)}.values()):
-        numbered = (f"{model_name(each.name)[:60]}_{number}" for number in itertools.count(2))
+        numbered = (f"{portable_name(each.name)[:60]}_{number}" for number in itertools.count(2))
         name = next(n for n in itertools.chain([each.name], numbered) if loose_name(n) not in tools)
         changed = name != each.name or cache
         tools[loose_name(name)] = (
@@ -99,7 +99,7 @@ def snake_case(name: str) -> str:
     """A tool's name as CrewAI shows it to models and hooks."""
     plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", plain).lower()
-    return model_name("_".join(re.findall("[a-z0-9]+", re.sub("['\"]", "", spaced))) or name)
+    return portable_name("_".join(re.findall("[a-z0-9]+", re.sub("['\"]", "", spaced))) or name)
 
 
 def _from_langchain(given: Any) -> Tool:

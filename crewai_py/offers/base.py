@@ -15,7 +15,7 @@ from crewai_py.journal.base import Journal
 from crewai_py.run.launch import Inputs, RunOptions, launch_of
 from crewai_py.run.outputs import RunOutput
 from crewai_py.schema import InvalidValue, Shape
-from crewai_py.tools.base import model_name
+from crewai_py.tools.base import portable_name
 
 Json = dict[str, Any]
 
@@ -105,7 +105,7 @@ class Offer(ABC):
 def tool_name(title: str) -> str:
     """From "Senior Analyst" or "SeniorAnalyst" to "senior_analyst"."""
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", title.strip()).lower()
-    return words and model_name(words)
+    return words and portable_name(words)
 
 
 def object_of(properties: dict[str, Any]) -> Shape:

@@ -113,7 +113,7 @@ class Tool:
         """The name, description and parameters that a model is shown."""
         signature = self._signature
         described = self.description or signature.description or self._class_description()
-        return ToolSpec(model_name(self.name), described, signature.shape.schema)
+        return ToolSpec(portable_name(self.name), described, signature.shape.schema)
 
     def _class_description(self) -> str:
         return inspect.cleandoc(type(self).__doc__ or "")
@@ -217,7 +217,7 @@ def as_tools(given: Any, where: str) -> list[Tool]:
     tools = [_as_tool(each, where) for each in as_list(given, where)]
     seen: set[str] = set()
     for each in tools:
-        if (key := loose_name(model_name(each.name))) in seen:
+        if (key := loose_name(portable_name(each.name))) in seen:
             raise ConfigError(
                 f"{where} has two tools named {each.name!r}. A model picks a tool by its name, "
                 'so rename one: tool(function, name="...").'
@@ -238,13 +238,16 @@ def _as_tool(given: Any, where: str) -> Tool:
 
 
 @functools.lru_cache(maxsize=1024)
-def model_name(name: str) -> str:
+def portable_name(name: str) -> str:
     """`name` as every provider accepts it: up to 64 ASCII letters, digits, `_` and `-`."""
     if re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
         return name
     plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode().lower()
     slug = "_".join(re.findall(r"[a-z0-9]+", plain))[:64]
     return slug or f"tool_{zlib.crc32(name.encode(errors='replace')):08x}"
+
+
+model_name = portable_name
 
 
 def loose_name(name: str) -> str:

@@ -15,7 +15,7 @@ from crewai_py.integrations.agentfield.plane import AgentFieldError, ControlPlan
 from crewai_py.integrations.agentfield.wire import TARGET, Json, text_in
 from crewai_py.llm.messages import ToolSpec
 from crewai_py.schema import Shape
-from crewai_py.tools.base import Tool, model_name
+from crewai_py.tools.base import Tool, portable_name
 from crewai_py.tools.source import Toolset, ToolSource
 
 MAX_PAGES = 100
@@ -154,7 +154,7 @@ class _RemoteTool(Tool):
 
     @property
     def spec(self) -> ToolSpec:
-        return ToolSpec(model_name(self.name), self.description, self._schema)
+        return ToolSpec(portable_name(self.name), self.description, self._schema)
 
     async def run(self, /, **arguments: Any) -> Any:
         return await self._call(self._target, **arguments)

@@ -17,7 +17,7 @@ from crewai_py.mcp.client.session import Session
 from crewai_py.mcp.protocol import header_marks
 from crewai_py.run.context import enclosing_step, is_async
 from crewai_py.schema import Shape, validate
-from crewai_py.tools.base import Tool, model_name
+from crewai_py.tools.base import Tool, portable_name
 from crewai_py.tools.context import ToolContext, ToolResult
 
 Definition: TypeAlias = dict[str, Any]
@@ -96,7 +96,7 @@ class RemoteTool(Tool):
 
     @property
     def spec(self) -> ToolSpec:
-        return ToolSpec(model_name(self.name), self.description, self._schema)
+        return ToolSpec(portable_name(self.name), self.description, self._schema)
 
     async def run(self, /, **arguments: Any) -> ToolResult:
         # Not a `ToolContext` parameter, whose name one of the server's own could have.
