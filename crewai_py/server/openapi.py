@@ -7,7 +7,6 @@ from crewai_py.server.routes import MAX_KEY, MAX_PAGE, PREFIX, ROUTES, VERSION, 
 from crewai_py.server.schemas import SCHEMAS
 from crewai_py.server.sessions import STATUSES
 
-_COUNT = {"type": "string", "pattern": "^[0-9]{0,15}$"}
 _OPTIONS: dict[str, tuple[str, Json, str]] = {
     "Idempotency-Key": (
         "header",
@@ -15,10 +14,10 @@ _OPTIONS: dict[str, tuple[str, Json, str]] = {
         "For 24 hours, a repeat of the request starts nothing.",
     ),
     "traceparent": ("header", {"type": "string"}, "The trace that the run's spans continue."),
-    "Last-Event-ID": ("header", _COUNT, "The id of the last frame that was received."),
+    "Last-Event-ID": ("header", {"type": "string"}, "The id of the last frame that was received."),
     "status": ("query", {"enum": ["", *STATUSES]}, "Only sessions with this status."),
     "limit": ("query", {"type": "integer", "minimum": 1, "maximum": MAX_PAGE}, "By default 50."),
-    "before": ("query", _COUNT, "The `next` of the page before."),
+    "before": ("query", {"type": "string"}, "The `next` of the page before."),
 }
 _EVERY_ROUTE = {
     400: "The request is not valid.",

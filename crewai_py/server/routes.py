@@ -149,7 +149,7 @@ async def list_sessions(call: Call) -> Reply:
     if (status := query.get("status", "")) not in ("", *sessions.STATUSES):
         raise Refused(f"status must be one of {', '.join(sessions.STATUSES)}.")
     limit = _number(query.get("limit") or "50", "limit", least=1, most=MAX_PAGE)
-    before = _number(query["before"], "before", least=1) if query.get("before") else None
+    before = query.get("before", "")
     return Reply.json(await call.ledger.read(views.page, call.owner, status, before, limit))
 
 

@@ -12,7 +12,7 @@ from crewai_py.run.outputs import CrewOutput, RunOutput
 from crewai_py.schema import InvalidValue, to_json
 from crewai_py.server import approvals, sessions
 from crewai_py.server.frames import timestamp
-from crewai_py.server.ledger import Json, entry
+from crewai_py.server.ledger import Json, Refused, entry
 
 _FRAMES_AT_ONCE = 200
 
@@ -37,11 +37,15 @@ def session(store: Store, owner: str | None, session_id: str) -> Json:
     return {**shown, **last["payload"], **error, "pending": []}
 
 
-def page(store: Store, owner: str | None, status: str, before: int | None, limit: int) -> Json:
+def page(store: Store, owner: str | None, status: str, cursor: str, limit: int) -> Json:
+    """The cursor is the page's first record: a position would tell how busy other tenants are."""
     equal = {"owner": sessions.shelf(owner)} | ({"status": f"session {status}"} if status else {})
-    heads = store.heads(equal, before, limit + 1)
+    first = store.head(cursor) if cursor else None
+    if cursor and not (first and first.owner == equal["owner"]):
+        raise Refused("before is no page's next, or its session was erased. Start without it.")
+    heads = store.heads(equal, first.position + 1 if first else None, limit + 1)
     shown = [summary(store, head) for head in heads[:limit] if _is_latest(store, head)]
-    return {"sessions": shown, "next": str(heads[limit - 1].position) if heads[limit:] else None}
+    return {"sessions": shown, "next": heads[limit].run_id if heads[limit:] else None}
 
 
 def _is_latest(store: Store, head: Head) -> bool:

@@ -44,6 +44,7 @@ def test_odd_paths_queries_and_headers_get_a_4xx(serve):
         "limit=201",
         "limit=%D9%A1",
         "before=-1",
+        "before=%00%ED%A0%80",
         "before=" + "9" * 5000,
         "status=x",
     ]

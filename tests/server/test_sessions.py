@@ -235,6 +235,8 @@ def test_sessions_are_listed_in_pages_and_can_be_erased(serve, journal):
         page = client.get(f"sessions?limit=2&before={next}").json
         found, next = [*found, [each["session_id"] for each in page["sessions"]]], page["next"]
     assert found == [ids[:2:-1], ids[2:0:-1], ids[:1]]
+    cursor = client.get("sessions?limit=1").json["next"]
+    assert client.bob.get(f"sessions?before={cursor}").status == 400
     (paused,) = client.get("sessions?status=paused").json["sessions"]
     assert (paused["session_id"], paused["title"]) == (ids[-1], "A7")
     assert client.call("DELETE", f"sessions/{ids[0]}").status == 204
