@@ -166,7 +166,7 @@ class LLM(BaseLLM):
             wire.path,
             wire.body(_with_data_of(tag, call)),
             lambda response: receive(response, wire.reader(call.preset), relay),
-            before_each=call.request.listener and relay.restart,
+            before_each=relay.restart,
         )
         if reply.provider_data is None:
             return reply

@@ -85,7 +85,8 @@ class Relay:
     ) -> None:
         self._listener = listener
         self._stops = stops
-        self._sent: list[Delta] = []
+        self._sent: dict[str, list[str]] = {}
+        """By kind. As texts, since the garbage collector would walk over every `Delta` kept."""
         self._held = ""  # What may be the start of a stop text.
         self._stopped = False
 
@@ -104,7 +105,7 @@ class Relay:
     async def restart(self) -> None:
         if self._sent:
             await self._emit(Delta("", "restart"))
-        self._sent, self._held, self._stopped = [], "", False
+        self._sent, self._held, self._stopped = {}, "", False
 
     async def finish(self, reply: Reply) -> Reply:
         """Cut the reply at its first stop text, and send whatever has not been sent."""
@@ -123,11 +124,11 @@ class Relay:
 
     async def _emit(self, delta: Delta) -> None:
         if self._listener is not None and (delta.text or delta.kind == "restart"):
-            self._sent.append(delta)
+            self._sent.setdefault(delta.kind, []).append(delta.text)
             await self._listener(delta)
 
     def _so_far(self, kind: str) -> str:
-        return "".join(delta.text for delta in self._sent if delta.kind == kind)
+        return "".join(self._sent.get(kind, ()))
 
     def _first_stop(self, text: str) -> int:
         return min((text.index(stop) for stop in self._stops if stop in text), default=len(text))

@@ -65,7 +65,7 @@ def load_findings(stored: Iterable[dict[str, Any]]) -> list[Any]:
 
 def fields_of(value: Any) -> dict[str, Any]:
     """A dataclass's fields, less those that are at their defaults."""
-    pairs = _defaults(type(value))
+    pairs = _defaults(value.__class__)
     return {name: held for name, default in pairs if (held := getattr(value, name)) != default}
 
 
