@@ -1,10 +1,11 @@
-"""Takes one measurement, in a process of its own: measure.py MODULE.JOB WHAT URL COUNT
+"""Takes one measurement, in a process of its own: measure.py MODULE.JOB WHAT URL [COUNT...]
 
 It imports nothing that the floor does not need, and prints its figures on its last line.
 """
 
 import asyncio
 import importlib
+import json
 import resource
 import sys
 import time
@@ -16,10 +17,10 @@ async def checked(run, number):
     assert answer == f"The sum is {number + 7}.", answer
 
 
-async def first(run, _):
+async def first(run):
     """The time of day, since the clock was started by the process that started this one."""
     await checked(run, 1)
-    return [time.time()]
+    return time.time()
 
 
 async def in_turn(run, count):
@@ -28,29 +29,38 @@ async def in_turn(run, count):
     started = time.process_time()
     for number in range(count):
         await checked(run, number)
-    return [(time.process_time() - started) / count]
+    return (time.process_time() - started) / count
 
 
 async def at_once(run, count):
     await checked(run, 0)
     started = time.perf_counter()
     await asyncio.gather(*(checked(run, number) for number in range(count)))
-    seconds, peak = (
-        time.perf_counter() - started,
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
-    )
-    return [seconds, peak * (1 if sys.platform == "darwin" else 1024)]
+    seconds = time.perf_counter() - started
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return seconds, peak * (1 if sys.platform == "darwin" else 1024)
 
 
-async def per_item(run, count):
-    await run(count // 10)
+async def per_item(run, size, times):
+    await run(size * times // 100 + 1)
     started = time.process_time()
-    await run(count)
-    return [(time.process_time() - started) / count]
+    for _ in range(times):
+        await run(size)
+    return (time.process_time() - started) / (size * times)
+
+
+async def shares_in_turn(run, count):
+    await checked(run, 0)
+    return await importlib.import_module("shares").shares_of(in_turn(run, count))
+
+
+async def shares_at_once(run, count):
+    await checked(run, 0)
+    return await importlib.import_module("shares").shares_of(at_once(run, count))
 
 
 if __name__ == "__main__":
-    name, what, url, count = sys.argv[1:]
+    name, what, url, *counts = sys.argv[1:]
     module, job = name.split(".")
     run = getattr(importlib.import_module(module), job)(url)
-    print("\nfigures", *asyncio.run(globals()[what](run, int(count))))
+    print("\nfigures", json.dumps(asyncio.run(globals()[what](run, *map(int, counts)))))

@@ -29,18 +29,26 @@ def whole(request):
     finish = "tool_calls" if "tool_calls" in message else "stop"
     choices = [{"index": 0, "message": message, "finish_reason": finish}]
     reply = {**ABOUT, "object": "chat.completion", "choices": choices, "usage": USAGE}
-    return "application/json", json.dumps(reply)
+    text = json.dumps(reply)
+    return f"content-type: application/json\r\ncontent-length: {len(text)}\r\n\r\n{text}"
+
+
+def chunk(text):
+    return f"{len(text):x}\r\n{text}\r\n"
 
 
 def streamed(request):
+    """Each token is an HTTP chunk of its own, as real servers send them."""
+
     def frame(delta, finish=None):
         choices = [{"index": 0, "delta": delta, "finish_reason": finish}]
-        chunk = {**ABOUT, "object": "chat.completion.chunk", "choices": choices}
-        return f"data: {json.dumps(chunk)}\n\n"
+        event = {**ABOUT, "object": "chat.completion.chunk", "choices": choices}
+        return chunk(f"data: {json.dumps(event)}\n\n")
 
     words = int(re.search(r"Say (\d+) words", json.dumps(request["messages"]))[1])
     frames = frame({"content": "word "}) * words + frame({}, "stop")
-    return "text/event-stream", f"{frames}data: [DONE]\n\n"
+    head = "content-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+    return head + frames + chunk("data: [DONE]\n\n") + chunk("")
 
 
 class Connection(asyncio.Protocol):
@@ -53,10 +61,9 @@ class Connection(asyncio.Protocol):
         if not blank or len(body) < int(re.search(rb"(?i)content-length: *(\d+)", head)[1]):
             return
         self.unread, request = b"", json.loads(body)
-        kind, text = streamed(request) if request.get("stream") else whole(request)
-        reply = f"HTTP/1.1 200 OK\r\ncontent-type: {kind}\r\ncontent-length: {len(text)}\r\n\r\n"
+        reply = "HTTP/1.1 200 OK\r\n" + (streamed if request.get("stream") else whole)(request)
         delay = int(head.split(b"/")[1]) / 1000
-        asyncio.get_running_loop().call_later(delay, self.transport.write, (reply + text).encode())
+        asyncio.get_running_loop().call_later(delay, self.transport.write, reply.encode())
 
 
 async def main():
