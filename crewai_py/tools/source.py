@@ -3,11 +3,32 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple
 
-from crewai_py.tools.base import Tool
+from crewai_py.errors import ConfigError
+from crewai_py.llm.messages import ToolSpec
+from crewai_py.schema import Shape
+from crewai_py.tools.base import Tool, portable_name
+
+
+class SourceTool(Tool):
+    """A tool that another program describes. The model is shown its schema as it came."""
+
+    def __init__(self, name: str, description: str, schema: Mapping[str, Any]) -> None:
+        self.name, self.description = name, description
+        self._schema = {"type": "object", "properties": {}, **schema}
+        self.flaw = ""
+        """Why its arguments are left for the other program to check, if they are."""
+        try:
+            self.args_schema = Shape(self._schema).schema
+        except ConfigError as error:
+            self.args_schema, self.flaw = {"type": "object"}, str(error)
+
+    @property
+    def spec(self) -> ToolSpec:
+        return ToolSpec(portable_name(self.name), self.description, self._schema)
 
 
 class Toolset(NamedTuple):

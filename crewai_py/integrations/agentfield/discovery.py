@@ -13,10 +13,8 @@ from crewai_py.errors import ConfigError
 from crewai_py.integrations.agentfield.context import current
 from crewai_py.integrations.agentfield.plane import AgentFieldError, ControlPlane
 from crewai_py.integrations.agentfield.wire import TARGET, Json, text_in
-from crewai_py.llm.messages import ToolSpec
-from crewai_py.schema import Shape
-from crewai_py.tools.base import Tool, portable_name
-from crewai_py.tools.source import Toolset, ToolSource
+from crewai_py.tools.base import Tool
+from crewai_py.tools.source import SourceTool, Toolset, ToolSource
 
 MAX_PAGES = 100
 
@@ -142,19 +140,11 @@ class Discovered(ToolSource):
         return tool
 
 
-class _RemoteTool(Tool):
+class _RemoteTool(SourceTool):
     def __init__(self, capability: Capability, call: Callable[..., Awaitable[Any]]) -> None:
         self._target, self._call = capability.target, call
-        self.name = capability.target.replace(".", "__")
-        self.description = capability.description or f"Calls {capability.target}."
-        self._schema = {"type": "object", "properties": {}} | capability.input_schema
-        self.args_schema = {"type": "object"}
-        with contextlib.suppress(ConfigError):  # What we cannot read is left for its node to check.
-            self.args_schema = Shape(self._schema).schema
-
-    @property
-    def spec(self) -> ToolSpec:
-        return ToolSpec(portable_name(self.name), self.description, self._schema)
+        description = capability.description or f"Calls {self._target}."
+        super().__init__(self._target.replace(".", "__"), description, capability.input_schema)
 
     async def run(self, /, **arguments: Any) -> Any:
         return await self._call(self._target, **arguments)

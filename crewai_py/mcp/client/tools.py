@@ -9,16 +9,15 @@ from typing import Any, TypeAlias
 from crewai_py._checks import as_list, expect
 from crewai_py._keywords import suggestion
 from crewai_py.errors import ConfigError, ToolError
-from crewai_py.llm.messages import ToolSpec
 from crewai_py.mcp.client.errors import MCPError
 from crewai_py.mcp.client.progress import Report, with_progress
 from crewai_py.mcp.client.results import MCPResult, read_result
 from crewai_py.mcp.client.session import Session
 from crewai_py.mcp.protocol import header_marks
 from crewai_py.run.context import enclosing_step, is_async
-from crewai_py.schema import Shape, validate
-from crewai_py.tools.base import Tool, portable_name
+from crewai_py.schema import validate
 from crewai_py.tools.context import ToolContext, ToolResult
+from crewai_py.tools.source import SourceTool
 
 Definition: TypeAlias = dict[str, Any]
 """A tool as its server lists it."""
@@ -81,22 +80,11 @@ def _rules(given: Approval, where: str) -> dict[str, bool | Callable[..., Any]]:
     return dict(given)
 
 
-class RemoteTool(Tool):
+class RemoteTool(SourceTool):
     def __init__(self, definition: Definition, call: Caller) -> None:
+        description = str(definition.get("description") or definition.get("title") or "")
+        super().__init__(definition["name"], description, definition["inputSchema"])
         self._definition, self._call = definition, call
-        self.name = definition["name"]
-        self.description = str(definition.get("description") or definition.get("title") or "")
-        self._schema = {"type": "object", "properties": {}} | definition["inputSchema"]
-        self.flaw = ""
-        """Why its arguments are left for the server to check, if they are."""
-        try:
-            self.args_schema = Shape(self._schema).schema
-        except ConfigError as error:
-            self.args_schema, self.flaw = {"type": "object"}, str(error)
-
-    @property
-    def spec(self) -> ToolSpec:
-        return ToolSpec(portable_name(self.name), self.description, self._schema)
 
     async def run(self, /, **arguments: Any) -> ToolResult:
         # Not a `ToolContext` parameter, whose name one of the server's own could have.
