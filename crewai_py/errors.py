@@ -136,10 +136,18 @@ class StopRun(CrewError):
     """Raise it in a tool or a hook to end the whole run. The kickoff raises it in turn."""
 
 
+def message_of(error: BaseException) -> str:
+    """For a user's exception, whose own `__str__` may be broken and must not hide it."""
+    try:
+        return str(error)
+    except Exception:
+        return "(its message cannot be shown)"
+
+
 def as_stored(error: Exception) -> list[Any]:
     """What a journal keeps of an error: the arguments of `rebuilt`."""
     details = {k: v for k, v in vars(error).items() if isinstance(v, str | int) and k != "run_id"}
-    return [type(error).__name__, str(error), details]
+    return [type(error).__name__, message_of(error), details]
 
 
 def rebuilt(name: str, message: str, details: dict[str, Any] | None = None) -> CrewError:

@@ -21,6 +21,6 @@ def explanation(error: BaseException, *, in_full: bool) -> str:
         return str(error)
     kind = type(error).__name__
     if in_full or isinstance(error, _FOR_THE_CALLER):
-        return f"The run failed with {kind}: {error}"
+        return f"The run failed with {kind}: {errors.message_of(error)}"
     reason = f" ({error.reason})" if isinstance(error, errors.ModelError) else ""
     return f"The run failed with {kind}{reason}. The server's log has the cause."

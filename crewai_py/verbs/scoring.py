@@ -11,7 +11,15 @@ from typing import Annotated, Any
 from crewai_py._checks import as_list, expect
 from crewai_py._threads import in_thread
 from crewai_py.agent import Agent
-from crewai_py.errors import ConfigError, CrewError, RunBusy, RunCancelled, RunDiverged, RunPaused
+from crewai_py.errors import (
+    ConfigError,
+    CrewError,
+    RunBusy,
+    RunCancelled,
+    RunDiverged,
+    RunPaused,
+    message_of,
+)
 from crewai_py.llm.adapters import as_llm
 from crewai_py.process.casting import Casting
 from crewai_py.process.crew_run import CrewRun
@@ -91,7 +99,7 @@ async def _verdict(name: str, check: Check, output: CrewOutput) -> tuple[float, 
         result = await in_thread(functools.partial(check, output))
         result = await result if inspect.isawaitable(result) else result
     except Exception as error:  # A poor answer is what makes most checks raise.
-        return 0, f"{type(error).__name__}: {error}".removesuffix(": ")
+        return 0, f"{type(error).__name__}: {message_of(error)}".removesuffix(": ")
     if isinstance(result, bool):
         return TOP_SCORE * result, ""
     # None could be a test that passed its asserts, or a `re.search` that found nothing.

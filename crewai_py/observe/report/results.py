@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from crewai_py.engine.turns import KEEP_TURN, Turn
-from crewai_py.errors import ConfigError, RunDiverged, RunPaused
+from crewai_py.errors import ConfigError, RunDiverged, RunPaused, message_of
 from crewai_py.flow.outputs import FlowOutput
 from crewai_py.observe.report.outline import Run, take_value
 from crewai_py.run.outputs import CrewOutput, RunOutput
@@ -77,7 +77,7 @@ def _add_results(root: Span, output: RunOutput) -> None:
             result, error = ends[span.name].popleft()
             span.content.setdefault("answer", result)
             if error:
-                span.content.setdefault("error", str(error))
+                span.content.setdefault("error", message_of(error))
                 span.content |= _origin(error)
     root.content.setdefault("answer", output.raw if root.status == "completed" else "")
 
@@ -85,11 +85,15 @@ def _add_results(root: Span, output: RunOutput) -> None:
 def _add_error(root: Span, error: BaseException) -> None:
     root.status = "paused" if isinstance(error, RunPaused) else "failed"
     root.error = type(error).__name__
-    root.content |= {"error": str(error), **_origin(error)}
+    root.content |= {"error": message_of(error), **_origin(error)}
     if isinstance(error, RunDiverged):  # Its step was refused before it could begin.
         for span in root.walk():
             if span.key == error.step:
-                span.status, span.error, span.content["error"] = "failed", root.error, str(error)
+                span.status, span.error, span.content["error"] = (
+                    "failed",
+                    root.error,
+                    message_of(error),
+                )
 
 
 def _origin(error: BaseException) -> dict[str, str]:
