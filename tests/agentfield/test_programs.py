@@ -1,13 +1,10 @@
-"""The manual's page, the example and `serve()`, each in a process of its own."""
+"""The example and `serve()`, each in a process of its own."""
 
-import re
 import sys
-import threading
 
 import pytest
 
 from tests.agentfield.control_plane import until
-from tests.project import pages
 from tests.project.programs import python
 from tests.support.peers import free_port, listening
 from tests.support.shared import ROOT
@@ -27,15 +24,6 @@ def ask():
 
 node.serve(port=int(sys.argv[2]))
 """
-
-
-def test_the_page_prints_what_it_shows(plane, tmp_path):
-    page = (ROOT / "docs" / "agentfield.md").read_text(encoding="utf-8")
-    (tmp_path / "page.md").write_text(re.sub("<!-- not run.*", "", page), encoding="utf-8")
-    threading.Thread(target=plane.decide, args=["approved"], daemon=True).start()
-    done = python(pages.__file__, "page.md", cwd=tmp_path, AGENTFIELD_SERVER=plane.url)
-    assert done.returncode == 0, done.stderr
-    assert len(plane.executions) == 4
 
 
 @pytest.mark.parametrize("with_a_plane", [False, True])

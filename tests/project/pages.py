@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _BLOCK = re.compile(
-    r"^(?P<excuse><!-- not run: .+ -->\s*\n)?```python\n(?P<code>(?s:.*?))^```$"
+    r"^(?P<excuse><!-- (?:needs|not run): .+ -->\s*\n)?```python\n(?P<code>(?s:.*?))^```$"
     r"(?:\s*^```text\n(?P<printed>(?s:.*?))^```$)?",
     re.MULTILINE,
 )

@@ -7,10 +7,10 @@ import sys
 from tests.support.shared import ROOT
 
 
-def python(*arguments, cwd, timeout=120, **env):
+def python(*arguments, cwd, timeout=120, program=sys.executable, **env):
     settings = {"PYTHONPATH": str(ROOT), "PYTHONIOENCODING": "utf-8"}
     return subprocess.run(
-        [sys.executable, "-W", "error", *map(str, arguments)],
+        [program, "-W", "error", *map(str, arguments)],
         cwd=cwd,
         env=os.environ | settings | env,
         stdin=subprocess.DEVNULL,

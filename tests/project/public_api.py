@@ -1,6 +1,8 @@
 """The public API as text. To accept a change: python3 -m tests.project.public_api"""
 
+import ast
 import enum
+import functools
 import importlib
 import inspect
 import pkgutil
@@ -8,15 +10,21 @@ import typing
 from pathlib import Path
 
 import crewai_py
+import crewai_py.integrations
 
 SNAPSHOT = Path(__file__).with_suffix(".txt")
-INTERNAL = {"net"}  # Its `__all__` is for the other subpackages.
+INTERNAL = {"crewai_py.net"}  # Its `__all__` is for the other subpackages.
+ONLY_RECEIVED = (crewai_py.RunContext, crewai_py.RunStream)  # A user never builds one.
 
 
 def public_modules():
-    found = pkgutil.iter_modules(crewai_py.__path__)
-    names = sorted(f"crewai_py.{each.name}" for each in found if each.name not in INTERNAL)
-    modules = map(importlib.import_module, ["crewai_py", *names])
+    names = [
+        found.name
+        for parent in (crewai_py, crewai_py.integrations)
+        for found in pkgutil.iter_modules(parent.__path__, f"{parent.__name__}.")
+        if found.name not in INTERNAL
+    ]
+    modules = map(importlib.import_module, ["crewai_py", *sorted(names)])
     return [module for module in modules if hasattr(module, "__all__")]
 
 
@@ -37,8 +45,9 @@ def _entry(name, value):
         return [name, *(f"    {member}" for member in value.__members__)]
     # What comes from the standard library differs between Pythons, and is not ours to promise.
     ours = [each for each in value.__mro__ if each.__module__.startswith("crewai_py")]
-    members = {n for each in ours for n in (*vars(each), *inspect.get_annotations(each))}
-    built = any("__init__" in vars(each) for each in ours)
+    members = {name for each in ours for name in _members(each)}
+    built = any("__init__" in vars(each) for each in ours if typing.Protocol not in each.__bases__)
+    built = built and value not in ONLY_RECEIVED
     return [name + (_parameters(value.__init__) if built else "")] + [
         f"    {member}{_parameters(getattr(value, member, None))}"
         for member in sorted(members)
@@ -46,9 +55,24 @@ def _entry(name, value):
     ]
 
 
+def _members(cls):
+    """Those of the class itself, and the attributes that its code sets on `self`."""
+    yield from (*vars(cls), *inspect.get_annotations(cls))
+    for node in ast.walk(_classes_in(inspect.getfile(cls))[cls.__name__]):
+        match node:
+            case ast.Attribute(ast.Name("self"), name, ast.Store()):
+                yield name
+
+
+@functools.cache
+def _classes_in(file):
+    statements = ast.parse(Path(file).read_bytes()).body
+    return {node.name: node for node in statements if isinstance(node, ast.ClassDef)}
+
+
 def _parameters(function):
     """Their names; `=` marks those with a default, and `*` the start of the keyword-only ones."""
-    if not inspect.isfunction(function):
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
         return ""
     shown = []
     for each in inspect.signature(function).parameters.values():

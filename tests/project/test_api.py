@@ -1,11 +1,14 @@
 import ast
 import importlib
+import inspect
 import re
 from pathlib import Path
 
 import pytest
 
+from crewai_py import Prompts
 from tests.project.public_api import SNAPSHOT, describe, public_modules
+from tests.support.shared import ROOT
 
 
 def test_the_public_api_is_the_snapshot():
@@ -13,6 +16,14 @@ def test_the_public_api_is_the_snapshot():
         "A released name or parameter must stay. "
         "To accept an addition: python3 -m tests.project.public_api"
     )
+
+
+def test_the_manual_names_every_public_name():
+    manual = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
+    named = set(re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`.+?`", manual))))
+    promised = re.findall(r"(?m)^[ \w.]*?(\w+?)(?:_async)?(?:\(|$)", SNAPSHOT.read_text("utf-8"))
+    # The manual sends the reader to the class itself for each prompt.
+    assert set(promised) - named - set(inspect.get_annotations(Prompts)) == set()
 
 
 def imported(statements):

@@ -1,0 +1,142 @@
+"""The blocks marked `<!-- needs: ... -->`: each such page runs whole, beside what it needs."""
+
+import os
+import re
+import shutil
+import sys
+import threading
+
+import pytest
+
+from crewai_py.mcp import MCPServerHTTP
+from tests.agentfield.control_plane import control_plane
+from tests.loopgrid.core import KEY, Core
+from tests.observe.collector import OK, spans_in
+from tests.project import pages
+from tests.project.programs import python
+from tests.support import databases
+from tests.support.peers import _installed, free_port, listening, sdk_python
+from tests.support.server import CA_FILE, CERTS, Response, serve
+from tests.support.shared import ROOT
+
+pytestmark = pytest.mark.slow
+
+DOCS = ROOT / "docs"
+
+
+@pytest.fixture
+def page(request, tmp_path):
+    """Copies the test's page with no block exempt. `swaps` point its addresses at our servers."""
+
+    def copy(swaps=(), then=""):
+        name = request.node.name.removeprefix("test_").replace("_", "-")
+        text = re.sub("<!-- .* -->", "", (DOCS / f"{name}.md").read_text(encoding="utf-8"))
+        for old, new in dict(swaps).items():
+            assert old in text
+            text = text.replace(old, new)
+        (tmp_path / "page.md").write_text(f"{text}\n```python\n{then}\n```\n", encoding="utf-8")
+        return tmp_path / "page.md"
+
+    return copy
+
+
+def run(page, **settings):
+    done = python(pages.__file__, page, cwd=page.parent, **settings)
+    assert done.returncode == 0, done.stderr
+
+
+def test_no_page_is_left_out():
+    needy = [x for x in DOCS.glob("*.md") if "\n<!-- needs:" in x.read_text(encoding="utf-8")]
+    assert [x.name for x in needy if f"test_{x.stem.replace('-', '_')}" not in globals()] == []
+
+
+def test_agentfield(page):
+    with control_plane() as plane:
+        threading.Thread(target=plane.decide, args=["approved"], daemon=True).start()
+        run(page(), AGENTFIELD_SERVER=plane.url)
+    assert len(plane.executions) == 4
+
+
+def test_loopgrid(page):
+    with serve(core := Core()) as server:
+        run(page({"http://127.0.0.1:8000": server.url, "YOUR-KEY": KEY}))
+    assert core.types("dec_1")[-3:] == ["tool_executed", "model_completed", "outcome_observed"]
+
+
+def test_models(page):
+    found = {"type": "web_search_tool_result", "content": [{"url": "https://a.example"}]}
+    grant = {"device_code": "d", "user_code": "AB-12", "verification_uri": "https://x.example"}
+    replies = [
+        {"embeddings": [[1.0], [2.0]], "prompt_eval_count": 4},
+        {"content": [found], "stop_reason": "end_turn"},
+        grant | {"interval": 1},
+        {"access_token": "new"},
+    ]
+    with serve([Response(json=reply) for reply in replies]) as server:
+        url = repr(server.url)
+        swaps = {
+            'nomic-embed-text")': f'nomic-embed-text", base_url={url})',
+            '"anthropic/claude-sonnet-5", "tall': f'LLM("anthropic/m", base_url={url}), "tall',
+            "import search_web\n": "import search_web\nfrom crewai_py.tools import AddressGuard\n",
+            "limit=3)": "limit=3, guard=AddressGuard(resolver=lambda host: ['93.184.216.34']))",
+            'CLIENT-ID")': f'CLIENT-ID", token_file="t.json", device_url={url}, token_url={url})',
+        }
+        run(page(swaps, then="assert hit.url == 'https://a.example' and oauth() == 'new'"))
+    assert len(server.requests) == 4
+
+
+@pytest.mark.interop
+def test_tracing(page):
+    with serve(OK) as collector:
+        run(page({"http://localhost:4318": collector.url}), program=_installed("otel/bin/python"))
+    assert "execute_tool stock" in [span.name for span in spans_in(collector.requests)]
+
+
+@pytest.mark.interop
+def test_knowledge(page):
+    pytest.importorskip("pypdf")
+    run(page(then=A_PDF))
+
+
+A_PDF = """
+from pypdf import PdfWriter
+from pypdf.generic import ContentStream, DictionaryObject, NameObject
+
+writer, words = PdfWriter(), ContentStream(None, None)
+words.set_data(b"BT /F1 12 Tf 10 10 Td (Lunch is at noon.) Tj ET")
+sheet = writer.add_blank_page(200, 200)
+font = DictionaryObject({NameObject("/Subtype"): NameObject("/Type1")})
+sheet["/Resources"][NameObject("/Font")] = DictionaryObject({NameObject("/F1"): font})
+sheet.replace_contents(words)
+writer.write("handbook/lunch.pdf")
+passage = Knowledge("handbook", readers={".pdf": read_pdf}).search("lunch")[0]
+assert (passage.text, passage.place) == ("Lunch is at noon.", "page 1"), passage
+"""
+
+
+@pytest.mark.interop
+def test_memory_stores(page):
+    swaps = {
+        'postgresql://app@db/app")))': f'{databases.postgres().database().url}"))).remember("A")',
+        'rediss://app:password@cache:6380/0"))': f'{databases.redis().database()}")).remember("A")',
+        "http://chroma:8000": databases.chroma().url,
+        '"..."}))': '"..."})).remember("A")',
+    }
+    run(page(swaps), PYTHONPATH=os.pathsep.join([str(ROOT), databases.drivers_folder()]))
+
+
+@pytest.mark.interop
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to handle")
+def test_serving(page, tmp_path, monkeypatch):
+    shutil.copy(CERTS / "server.pem", tmp_path / "fullchain.pem")
+    shutil.copy(CERTS / "test-only.key", tmp_path / "key.pem")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SSL_CERT_FILE", CA_FILE)
+    port = free_port()
+    swaps = {'host="0.0.0.0", port=8443': f"port={port}", "api.example.com": "127.0.0.1"}
+    command = [sdk_python("new"), pages.__file__, page(swaps)]
+    with listening(command, port, PYTHONPATH=str(ROOT), ANN_TOKEN="a-token") as process:
+        server = MCPServerHTTP(f"https://127.0.0.1:{port}/mcp", token="a-token")
+        assert server.call_tool("whoami").text == "ann"
+        process.terminate()  # `serve` returns, and the page goes on.
+        assert process.wait(60) == 0
