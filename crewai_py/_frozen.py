@@ -55,7 +55,8 @@ class _Factory:
 
 def _constructor(cls: Any) -> Any:
     names: dict[str, Any] = {"_set": object.__setattr__, "_new": _Factory()}
-    positional, keywords, values = ["self"], [], []
+    positional, values = ["self"], []
+    keywords: list[str] = []
     for each in fields(cls):
         parameter = value = each.name
         if each.default_factory is not MISSING:
@@ -99,9 +100,9 @@ def _compared(kind: Any) -> Callable[[Any], Any]:
 
 
 def _equals(self: Any, other: Any) -> Any:
-    values = _compared(type(self))
+    values = _compared(self.__class__)
     return values(self) == values(other) if type(other) is type(self) else NotImplemented
 
 
 _BASICS = {"__repr__": _repr, "__setattr__": _assign, "__delattr__": _refuse}
-_EQUALITY = {"__eq__": _equals, "__hash__": lambda self: hash(_compared(type(self))(self))}
+_EQUALITY = {"__eq__": _equals, "__hash__": lambda self: hash(_compared(self.__class__)(self))}

@@ -30,19 +30,23 @@ class Declaration:
 
     def _revalidate(self) -> None:
         """For a kickoff. Since the last, attributes may have been set, or their lists edited."""
-        values = _reader(type(self))(self)
+        values = _values(self)
         if self._valid != (_kinds(values), list(values)):
             self._validate()
             self._note_valid()
 
     def _note_valid(self) -> None:
-        values = _reader(type(self))(self)
+        values = _values(self)
         self._valid = _kinds(values), [each[:] if type(each) is list else each for each in values]
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> dict[str, Any]:
         """As a field of a user's model, it is taken as it is, and not looked into."""
         return {"type": "is-instance", "cls": cls}
+
+
+def _values(declaration: Any) -> tuple[Any, ...]:
+    return _reader(declaration.__class__)(declaration)
 
 
 @functools.cache
