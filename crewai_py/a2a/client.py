@@ -38,7 +38,6 @@ _SHORTEST_HIDDEN = 16
 _ADVICE = dict.fromkeys((401, 403), " Check token= or headers=.") | dict.fromkeys(
     (301, 302, 307, 308, 404, 405), " Give the URL that its card names: we go to no other host."
 )
-_NOTHING_SENT = ("connect", "tls", "proxy")
 
 
 class A2AError(ToolError):
@@ -177,7 +176,7 @@ class Client:
         try:
             yield
         except NetError as error:
-            kind = A2AError if error.reason in _NOTHING_SENT else Unanswered
+            kind = A2AError if error.never_sent else Unanswered
             raise kind(str(error)) from error
         except (RPCError, *wire.MALFORMED) as error:
             raise self.malformed() from error

@@ -30,6 +30,16 @@ class NetError(CrewError):
         super().__init__(message)
         self.reason = reason
 
+    @property
+    def never_sent(self) -> bool:
+        """The server cannot have acted on the request."""
+        return self.reason in ("connect", "tls", "proxy")
+
+    @property
+    def is_passing(self) -> bool:
+        """The same request may work later."""
+        return self.reason in ("connect", "timeout", "closed", "proxy")
+
 
 def timed_out(origin: str) -> NetError:
     return NetError(

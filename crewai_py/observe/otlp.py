@@ -21,7 +21,7 @@ from crewai_py.observe.spans import Span
 from crewai_py.observe.tracer import Tracer
 from crewai_py.run.events import Event
 
-_PASSING = ("connect", "timeout", "closed", "proxy", 429, 502, 503, 504)
+_PASSING = (429, 502, 503, 504)
 _GZIP = 16 + zlib.MAX_WBITS
 _BYTES_AROUND_A_VALUE = 60
 
@@ -131,7 +131,7 @@ class OTLPExporter(Tracer):
                 if 200 <= reply.status < 300:
                     return await reply.read()
         except NetError as error:
-            raise Undelivered(str(error), retry=error.reason in _PASSING) from error
+            raise Undelivered(str(error), retry=error.is_passing) from error
         raise Undelivered(
             f"{self._origin} answered with status {reply.status}.",
             retry=reply.status in _PASSING,

@@ -17,6 +17,7 @@ from crewai_py.errors import (
     RunDiverged,
     RunNotFound,
     RunPaused,
+    message_of,
 )
 from crewai_py.journal.decisions import Pending
 from crewai_py.run.asking import paused
@@ -250,7 +251,7 @@ def _ending(error: BaseException, step: Step) -> Body:
         return {"status": "paused"}
     if isinstance(error, RunCancelled) or not isinstance(error, Exception):
         return {"status": "interrupted"}
-    return {"status": "failed", "error": f"{type(error).__name__}: {error}"}
+    return {"status": "failed", "error": f"{type(error).__name__}: {message_of(error)}"}
 
 
 async def _release(record: Record | None, ending: dict[str, Any]) -> None:

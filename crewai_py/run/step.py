@@ -17,6 +17,7 @@ from crewai_py.errors import (
     RunDiverged,
     RunPaused,
     as_stored,
+    message_of,
     rebuilt,
 )
 from crewai_py.journal.decisions import Pending
@@ -119,13 +120,13 @@ class Step(Node):
     def _report_failure(self, error: BaseException) -> None:
         self.duration = self.elapsed()
         cause = error if isinstance(error, Exception) else self.stop_reason() or error
-        self.error, self.content["error"] = type(cause).__name__, str(cause)
+        self.error, self.content["error"] = type(cause).__name__, message_of(cause)
         if isinstance(cause, RunPaused):
             self.emit(f"{self.kind}_paused")
             return
         # A write outlives the cancelling of its wait, and a second entry would count it twice.
         if self.scope.record and self.key and self.kind not in GROUPS and not self._committed:
-            failure = self._entry("failed", error=f"{self.error}: {cause}")
+            failure = self._entry("failed", error=f"{self.error}: {message_of(cause)}")
             failure["duration"] = round(self.duration, 6)
             failure |= {"prompt": self.prompt} if self.prompt else {}
             paid = {"found": store_findings(self.findings())} if self.usage else {}

@@ -183,3 +183,22 @@ def test_with_nobody_to_ask_no_step_runs():
     with pytest.raises(ConfigError, match="'plain' asks a person, but there is nobody to ask"):
         Asks(on_event=events.append).kickoff()
     assert events == []
+
+
+def test_an_error_that_cannot_be_shown_still_ends_its_step_and_reaches_the_caller():
+    class Unprintable(Exception):
+        def __str__(self):
+            return self.never_set
+
+    class Broken(Flow):
+        @start()
+        def begin(self):
+            raise Unprintable
+
+    events = []
+    with pytest.raises(Unprintable):
+        Broken().kickoff(on_event=events.append)
+    assert [(e.type, e.error) for e in events[2:]] == [
+        ("step_failed", "Unprintable"),
+        ("flow_failed", "Unprintable"),
+    ]

@@ -29,7 +29,6 @@ log = logging.getLogger("crewai_py.agentfield")
 
 _REQUEST_SECONDS = 10.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
-_NOTHING_SENT = ("connect", "tls", "proxy")
 _BUSY = (429, 503)
 _CHECK_URL = " Check agentfield_server=, or AGENTFIELD_SERVER."
 _CHECK_KEY = " Check api_key=, or AGENTFIELD_API_KEY."
@@ -148,13 +147,13 @@ class ControlPlane:
         return reply
 
     def _unanswered(self, cause: NetError) -> AgentFieldError:
-        undone = cause.reason in _NOTHING_SENT
+        undone = cause.never_sent
         told = f"{self.origin} took too long." if cause.reason == "timeout" else str(cause)
         error = AgentFieldError(
             f"No answer from the AgentField control plane. {told}{_CHECK_URL if undone else ''}"
         )
         error._undone = undone
-        error._passing = cause.reason in ("connect", "proxy", "timeout", "closed")
+        error._passing = cause.is_passing
         return error
 
     def _refusal(self, status: int, headers: Mapping[str, str], reply: Any) -> AgentFieldError:

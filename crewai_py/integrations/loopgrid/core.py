@@ -17,7 +17,7 @@ from crewai_py.net.url import parse_url
 from crewai_py.net.wire import encode_head
 
 _WAITS = (0.25, 0.5, 1.0)  # Between tries, when the caller is waiting.
-_PASSING = ("connect", "timeout", "closed", "proxy", 408, 429, 500, 502, 503, 504)
+_PASSING = (408, 429, 500, 502, 503, 504)
 _ADVICE: dict[int | str, str] = {
     401: "Check api_key=, and that the key has the ingest scope.",
     403: "The key is for another workspace. Check workspace_id=.",
@@ -90,7 +90,7 @@ class Core:
             ) as reply:
                 answer = _as_object(await reply.read())
         except NetError as error:
-            raise _Failed(f"{failure}: {error}", retry=error.reason in _PASSING) from None
+            raise _Failed(f"{failure}: {error}", retry=error.is_passing) from None
         if 200 <= reply.status < 300:
             if answer is not None and (evidence.decision_id or "decision_id" in answer):
                 return answer

@@ -19,7 +19,6 @@ from crewai_py.net.url import join_url, parse_url
 EVENT_STREAM = "text/event-stream"
 
 _MAX_REDIRECTS = 3
-_NOT_SENT = ("connect", "tls", "proxy")
 _ADVICE = {401: " Check its token=.", 403: " Check its token=.", 404: " Check its url=."}
 
 
@@ -66,7 +65,7 @@ class Endpoint:
                     yield response
                     return
         except NetError as error:
-            sent = error.reason not in _NOT_SENT
+            sent = not error.never_sent
             what = "broke off:" if sent else "cannot be reached:"
             raise Fault(what, str(error), unanswered=sent) from None
         raise Fault("redirects in a circle. Check its url=.")
