@@ -121,7 +121,7 @@ class Exchange:
     async def _ask(self, target: Target) -> Response:
         checked = await self._check(self.guard, target) if self.guard else []
         proxy = None if self.guard else proxy_for(target)
-        route = Route(target.origin, proxy, self.ssl_context, frozenset(checked))
+        route = Route(target.origin, proxy, self.ssl_context, tuple(sorted(checked)))
         head = self._head(target, proxy)
         kept = None if self.once else self._pool.take(route)
         while True:

@@ -24,7 +24,7 @@ class Route(NamedTuple):
     origin: str
     proxy: Target | None
     ssl_context: ssl.SSLContext | None
-    addresses: frozenset[str]  # Those that a guard has checked, if there is one.
+    addresses: tuple[str, ...]  # Sorted: those that a guard has checked, if there is one.
 
 
 async def dial(target: Target, route: Route, checked: Sequence[str], seconds: float) -> Connection:

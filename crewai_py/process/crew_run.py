@@ -43,10 +43,10 @@ class CrewRun:
 
     async def run(self, sink: Sink | None = None) -> CrewOutput:
         crew = self.casting.crew
-        header = self.launch.header | (
-            {"tasks": self.casting.digests} if self.launch.journal else {}
-        )
-        launch = await as_recorded(changed(self.launch, sink=sink, header=header))
+        launch = changed(self.launch, sink=sink) if sink else self.launch
+        if launch.journal:
+            launch = changed(launch, header=launch.header | {"tasks": self.casting.digests})
+        launch = await as_recorded(launch)
         if not crew.before_kickoff_callbacks:
             self._cast(launch.inputs)  # So that a missing input leaves no run in the journal.
         step = open_run(launch, crew.name, identity=self.casting.identity)

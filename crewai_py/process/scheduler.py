@@ -49,7 +49,7 @@ class Scheduler:
 
             lead = team.workers[casting.manager]
             self._manager = manager.Manager(lead, team, crew.max_reviews, self._workers)
-        self._memory = ToolMemory(cache_all=crew.cache)
+        self._tool_memory = ToolMemory(cache_all=crew.cache)
         self._memorizes = not casting.trial and bool(casting.memories())
         self._outputs: dict[int, TaskOutput] = {}
         self._committed: list[TaskOutput] = []
@@ -82,22 +82,19 @@ class Scheduler:
         optional = bool(group.stage and group.stage.optional)
         for indices in group.waves:
             wave = wave_step(parent, len(indices), self._workers)
-            memories = {index: self._memory.branch() for index in indices}
-            steps = {index: self._task_step(wave, index) for index in indices}
-            jobs = [
-                functools.partial(self._settle, i, steps[i], memories[i], optional) for i in steps
-            ]
+            places = [(i, self._task_step(wave, i), self._tool_memory.branch()) for i in indices]
+            jobs = [functools.partial(self._settle, *place, optional) for place in places]
             await side_by_side(wave, jobs, self._workers)
-            for index in indices:
-                self._commit(index, memories[index], optional)
+            for index, step, memory in places:
+                self._commit(index, memory, optional)
                 if self._memorizes and (output := self._outputs[index]).status == "completed":
-                    await memorize(parent, steps[index], self.jobs[index], self.team, output)
+                    await memorize(parent, step, self.jobs[index], self.team, output)
 
     def _commit(self, index: int, memory: ToolMemory, optional: bool) -> None:
         output = self._outputs[index]
         if output.status == "completed":
             bisect.insort(self._committed, output, key=lambda each: self._schedule.index(each.name))
-            self._memory.merge(memory, doubts=False)
+            self._tool_memory.merge(memory, doubts=False)
         elif output.status == "failed" and not optional:
             self._blocking.add(index)
 

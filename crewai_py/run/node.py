@@ -8,6 +8,8 @@ Invariants:
   which is why they come in the order of declaration and never of completion.
 - A stop is a latch. It holds for the step and all below it, and catching the error does not
   clear it: the next gate raises it again.
+- A *guest* is a child that the user's own code starts, such as a crew kicked off in a tool. Its
+  order is out of the run's hands, so it has rules of its own: see `guests`.
 - A crew nested in a tool works on another thread and loop, so all of this is thread-safe.
 """
 

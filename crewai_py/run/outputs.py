@@ -93,6 +93,8 @@ class Output:
 
 @dataclass(kw_only=True)
 class TaskOutput(Output):
+    """What one task came to."""
+
     name: str = ""
     description: str = field(default="", repr=False)
     expected_output: str = field(default="", repr=False)
@@ -108,6 +110,8 @@ class TaskOutput(Output):
 
 @dataclass(kw_only=True)
 class RunOutput(Output):
+    """The output of a whole run, which also keeps its steps for a report."""
+
     # A slot and not a field, so that no prompt goes along when a result is stored or sent as JSON.
     __slots__ = ("_history",)
 

@@ -1,4 +1,13 @@
-"""The one gate that every step of a run passes through."""
+"""The one gate that every step of a run passes through.
+
+How a step stores things, from the usual way down:
+
+- `gate` does the work and, given a `Keep`, commits its result. `Step.keep` does that for a value
+  that took no work.
+- `commit` makes a result an entry. If nothing can act on it yet, it waits for the next write.
+- `write` waits until its entries, and all before them, are safe.
+- `save` writes only if a result is still waiting. Call it before any code of the user's runs.
+"""
 
 from __future__ import annotations
 
