@@ -1,7 +1,11 @@
 """The job in CrewAI. Its crews hold a run's state, so each run has its own."""
 
+import logging
+
 from crewai import LLM, Agent, Crew, Task
 from crewai.tools import tool
+
+logging.disable(logging.WARNING)  # It warns on every call that it can only estimate tokens.
 
 
 @tool
