@@ -149,7 +149,10 @@ def test_an_unanswered_request_expires_into_a_denial(journal):
 
 
 def test_a_reviewer_that_takes_too_long_has_denied():
-    crew, paid = refunding(250, reviewer=lambda _: asyncio.sleep(60), decision_timeout=0.02)
+    async def absent(pending):
+        await asyncio.sleep(60)
+
+    crew, paid = refunding(250, reviewer=absent, decision_timeout=0.02)
     assert ("Nobody answered in time." in crew.kickoff().raw, paid) == (True, [])
 
 
