@@ -10,7 +10,7 @@ from typing import Any, Self
 from crewai_py._checks import expect, expect_positive
 from crewai_py._keywords import strict_keywords
 from crewai_py._text import excerpt
-from crewai_py.a2a.client import A2AError, Client
+from crewai_py.a2a.client import Client
 from crewai_py.a2a.exchange import Exchange
 from crewai_py.agent import Agent
 from crewai_py.engine.remote import RemoteReply, RemoteRequest
@@ -72,15 +72,12 @@ class RemoteAgent(Agent):
     async def card_async(self) -> dict[str, Any]:
         return await self._client.card(min(self.timeout or _CARD_SECONDS, _CARD_SECONDS))
 
-    def ping(self) -> bool:
-        """Whether it serves a card that we can use. `card()` raises the cause."""
-        return run_blocking(self.ping_async())
+    def ping(self) -> None:
+        """A health check: raises `A2AError`, with the cause, unless it serves a usable card."""
+        run_blocking(self.ping_async())
 
-    async def ping_async(self) -> bool:
-        try:
-            return bool(self._client.endpoint_in(await self.card_async()))
-        except A2AError:
-            return False
+    async def ping_async(self) -> None:
+        self._client.endpoint_in(await self.card_async())
 
     @property
     def _remote(self) -> Self:

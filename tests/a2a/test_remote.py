@@ -69,10 +69,12 @@ def test_a_remote_agent_takes_a_task_with_its_context_and_is_a_coworker():
     with A2AApp(poets(), tokens={"t": "ann"}).serving() as url:
         far = RemoteAgent.discover(url, token="t")
         result = Crew([lead, far], [Task("Pick.", name="pick"), Task("Rhyme.")]).kickoff()
-        assert far.ping()
+        far.ping()
     assert lead.llm.requests[1].messages[-1].content == "Ode: Write on moths"
     assert result.raw == "Ode: Write on Results of earlier work:\n## pick\nMoths.\n\nRhyme."
-    assert (result.token_usage.successful_requests, far.ping()) == (2, False)
+    assert result.token_usage.successful_requests == 2
+    with pytest.raises(A2AError):
+        far.ping()
 
 
 def test_its_question_waits_for_a_person_and_nothing_is_sent_twice(journal):
@@ -255,8 +257,10 @@ def test_the_card_at_the_root_stands_only_for_the_path_that_it_names():
         return Response(json={"url": "/sales/rpc"}) if at_root else Response(404)
 
     with serve(handle) as server:
-        found = [RemoteAgent(server.url + path).ping() for path in ("/sales/", "/sale", "/billing")]
-    assert found == [True, False, False]
+        RemoteAgent(f"{server.url}/sales/").ping()
+        for path in ("/sale", "/billing"):
+            with pytest.raises(A2AError, match="has no card"):
+                RemoteAgent(server.url + path).ping()
 
 
 def test_a_before_tool_hook_can_edit_or_block_a_message():

@@ -33,7 +33,8 @@ def test_a_remote_agent_works_on_the_sdks_server(generation, how):
     port = free_port()
     with listening([sdk_python(generation), HERE / "sdk_server.py", port, how], port):
         far = RemoteAgent.discover(f"http://127.0.0.1:{port}")
-        assert (far.role, far.goal, far.ping()) == ("Parrot", "Repeats things.", True)
+        assert (far.role, far.goal) == ("Parrot", "Repeats things.")
+        far.ping()
         events = far.kickoff_stream("héllo")
         tokens = [event.text for event in events if event.type == "token"]
         assert tokens == (["You said:", " héllo"] if how == "stream" else ["You said: héllo"])
