@@ -45,6 +45,10 @@ def run(page, **settings):
     assert done.returncode == 0, done.stderr
 
 
+def with_drivers():
+    return os.pathsep.join([str(ROOT), databases.drivers_folder()])
+
+
 def test_no_page_is_left_out():
     needy = [x for x in DOCS.glob("*.md") if "\n<!-- needs:" in x.read_text(encoding="utf-8")]
     assert [x.name for x in needy if f"test_{x.stem.replace('-', '_')}" not in globals()] == []
@@ -122,7 +126,16 @@ def test_memory_stores(page):
         "http://chroma:8000": databases.chroma().url,
         '"..."}))': '"..."})).remember("A")',
     }
-    run(page(swaps), PYTHONPATH=os.pathsep.join([str(ROOT), databases.drivers_folder()]))
+    run(page(swaps), PYTHONPATH=with_drivers())
+
+
+@pytest.mark.interop
+def test_shared_journals(page):
+    swaps = {
+        "postgresql://app@db/app": databases.postgres().database().url,
+        "rediss://app:password@cache:6380/0": databases.redis().database(),
+    }
+    run(page(swaps), PYTHONPATH=with_drivers())
 
 
 @pytest.mark.interop
