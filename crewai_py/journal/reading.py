@@ -100,7 +100,7 @@ def _info(head: Head, **details: Any) -> RunInfo:
     return RunInfo(
         **{name: getattr(head, name) for name in shared},
         **details,
-        usage=_build(Usage, spent),
+        token_usage=_build(Usage, spent),
         model_calls=spent.get("model_calls", 0),
         tool_calls=spent.get("tool_calls", 0),
         _position=head.position,

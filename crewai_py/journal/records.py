@@ -48,7 +48,7 @@ class RunInfo:
     error: str = ""
     pending: list[Pending] = field(default_factory=list)
     """The requests that can still be decided."""
-    usage: Usage
+    token_usage: Usage
     model_calls: int
     tool_calls: int
     _position: int = field(default=0, repr=False, compare=False)

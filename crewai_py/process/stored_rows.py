@@ -23,7 +23,7 @@ async def spent_before(journal: Journal, batch: Step) -> AsyncIterator[dict[str,
     while page := await journal.runs_async(batch=batch.scope.run_id, limit=_PAGE, before=last):
         for last in page:
             calls = {"model_calls": last.model_calls, "tool_calls": last.tool_calls}
-            yield dataclasses.asdict(last.usage) | calls
+            yield dataclasses.asdict(last.token_usage) | calls
 
 
 async def is_completed(journal: Journal, batch: Step, run_id: str, inputs: object) -> bool:

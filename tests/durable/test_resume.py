@@ -73,7 +73,7 @@ def test_a_failed_run_goes_on_with_its_tool_results_kept_and_its_usage_summed(na
     result = pipeline(mended, "A {x}", "B", tools=[refund], journal=journal).kickoff(run_id="r")
     assert (result.raw, paid, result.token_usage.successful_requests) == ("Two", [5], 3)
     assert mended.requests[0].messages == broken.requests[-1].messages
-    assert journal.run("r").usage == result.token_usage
+    assert journal.run("r").token_usage == result.token_usage
 
 
 def test_other_inputs_diverge_and_another_owner_finds_nothing(journal):
@@ -248,7 +248,7 @@ def test_whichever_model_call_fails_a_resume_ends_as_an_unbroken_run_does(proces
             with pytest.raises((RunCancelled, ModelError)):
                 crew.kickoff(run_id=run_id, cancel=token)
         result = crew.kickoff(run_id=run_id)
-        assert journal.run(run_id).usage == result.token_usage
+        assert journal.run(run_id).token_usage == result.token_usage
         said = [each.output for each in result.tool_traces] + list(map(str, result.tasks_output))
         return said, result.token_usage
 

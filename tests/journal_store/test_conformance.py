@@ -43,7 +43,7 @@ def test_a_listing_is_an_inbox_with_results_errors_and_open_requests(journal):
     assert (waiting.status, waiting.pending) == ("paused", [pending])
     assert (broken.status, broken.error) == ("failed", "ModelError: Down.")
     assert (done.status, done.raw, done.inputs) == ("completed", output.raw, {"say": "refund 5"})
-    assert (done.usage, done.model_calls, done.tool_calls) == (output.token_usage, 2, 1)
+    assert (done.token_usage, done.model_calls, done.tool_calls) == (output.token_usage, 2, 1)
     assert done.created_at <= done.updated_at <= time.time()
     assert journal.runs(status="paused") == [waiting] == [journal.run("waiting")]
 

@@ -423,7 +423,7 @@ def test_every_run_of_the_first_format_s_sample_opens(tmp_path):
     assert any(page.cards("New in the prompt") for _, page in pages.values())
     for run, page in pages.values():
         assert run.status in page["outcome"]
-        assert f"{run.usage.total_tokens:,} token" in page["outcome"]
+        assert f"{run.token_usage.total_tokens:,} token" in page["outcome"]
 
 
 def test_a_fork_and_a_batch_say_where_the_rest_is(journal):
