@@ -15,7 +15,7 @@ import os
 import socket
 import ssl
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from crewai_py._checks import expect_instance, expect_positive
@@ -24,7 +24,7 @@ from crewai_py.net.errors import NetError, timed_out
 from crewai_py.net.redis_address import Address, parse
 from crewai_py.net.redis_wire import Command, RedisError, ReplyParser, encode
 
-__all__ = ["Command", "Connection", "Redis", "RedisError"]
+__all__ = ["Command", "Redis", "RedisError"]
 
 _MAX_IDLE = 16
 
@@ -52,12 +52,15 @@ class Redis:
         return self.pipeline([command])[0]
 
     def pipeline(self, commands: Sequence[Command]) -> list[Any]:
-        with self.held() as connection:
+        """The replies, in one round trip. All commands run, and the first refusal is raised."""
+        connection = self._take()
+        try:
             return connection.pipeline(commands)
-
-    def transaction(self, commands: Sequence[Command]) -> list[Any]:
-        with self.held() as connection:
-            return connection.transaction(commands) or []
+        finally:
+            if connection.is_open and len(self._idle) < _MAX_IDLE:
+                self._idle.append(connection)
+            else:
+                connection.close()
 
     def script(self, source: str, keys: Command = (), arguments: Command = ()) -> Any:
         """Run Lua. The source is sent only to a server that does not have it yet."""
@@ -68,18 +71,6 @@ class Redis:
             if error.code != "NOSCRIPT":
                 raise
         return self.call("EVAL", source, len(keys), *keys, *arguments)
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[Connection]:
-        """One connection for the block, as WATCH needs."""
-        connection = self._take()
-        try:
-            yield connection
-        finally:
-            if connection.reusable and len(self._idle) < _MAX_IDLE:
-                self._idle.append(connection)
-            else:
-                connection.close()
 
     def close(self) -> None:
         """Close the idle connections. A later command opens a new one."""
@@ -107,11 +98,10 @@ class Connection:
         self._address = address
         self._parser = ReplyParser()
         self._process = os.getpid()
-        self._watching = False
 
     @property
-    def reusable(self) -> bool:
-        return not self._watching and self._socket.fileno() >= 0
+    def is_open(self) -> bool:
+        return self._socket.fileno() >= 0
 
     def is_alive(self) -> bool:
         """Whether it is this process's own, and the server has not hung up on it."""
@@ -127,24 +117,8 @@ class Connection:
             self._socket.settimeout(timeout)
         return False
 
-    def watch(self, *keys: str | bytes) -> None:
-        """Have the next `transaction` do nothing if one of `keys` changes before it."""
-        self._watching = True
-        self.call("WATCH", *keys)
-
-    def call(self, *command: str | bytes | int | float) -> Any:
-        return self.pipeline([command])[0]
-
     def pipeline(self, commands: Sequence[Command]) -> list[Any]:
-        """The replies, in one round trip. All commands run, and the first refusal is raised."""
         return self._accepted(self._exchange(commands))
-
-    def transaction(self, commands: Sequence[Command]) -> list[Any] | None:
-        """Like `pipeline`, with no other client in between. None if a watched key has changed."""
-        replies = self._exchange([["MULTI"], *commands, ["EXEC"]])
-        self._watching = False
-        results = self._accepted(replies)[-1]
-        return None if results is None else self._accepted(results)
 
     def close(self) -> None:
         self._socket.close()  # No shutdown, which would also end it for the parent of a fork.
@@ -218,12 +192,12 @@ def _sign_in(connection: Connection, address: Address) -> None:
     user = [address.user] if address.user else []
     try:
         if user or address.password:
-            connection.call("AUTH", *user, address.password)
+            connection.pipeline([["AUTH", *user, address.password]])
     except RedisError as error:
         code = error.code  # Raised below, with no context: a server's own words may quote AUTH.
     else:
         if address.database:
-            connection.call("SELECT", address.database)
+            connection.pipeline([["SELECT", address.database]])
         return
     raise RedisError(f"{address} refused the URL's user or password ({code}).", code=code)
 

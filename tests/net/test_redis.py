@@ -138,37 +138,21 @@ def client():
 def test_commands_pipelines_and_scripts(client):
     large = os.urandom(5_000_000)
     assert client.pipeline([["SET", "a", large], ["GET", "a"], ["GET", "b"]]) == ["OK", large, None]
-    assert client.transaction([["INCR", "n"], ["INCR", "n"]]) == [1, 2]
+    assert client.pipeline([["INCR", "n"], ["INCR", "n"]]) == [1, 2]
     for _ in range(2):
         assert client.script("return {KEYS[1], ARGV[1]}", ["k"], [7]) == [b"k", b"7"]
     with pytest.raises(RedisError) as caught:
-        client.transaction([["LPUSH", "n", 1], ["INCR", "n"]])
+        client.pipeline([["LPUSH", "n", 1], ["INCR", "n"]])
     assert caught.value.code == "WRONGTYPE"
     assert client.call("GET", "n") == b"3"
     assert Redis(databases.redis().database()).call("GET", "n") is None
 
 
 @interop
-def test_watch_loses_no_update_among_threads(client):
-    def add_one(_):
-        while True:
-            with client.held() as connection:
-                connection.watch("n")
-                if connection.transaction([["SET", "n", int(connection.call("GET", "n")) + 1]]):
-                    return
-
-    client.call("SET", "n", 0)
+def test_each_thread_gets_its_own_replies(client):
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(add_one, range(200)))
-    assert client.call("GET", "n") == b"200"
-
-
-@interop
-def test_an_abandoned_watch_does_not_spoil_the_next_transaction(client):
-    with client.held() as connection:
-        connection.watch("n")
-    client.call("SET", "n", 1)
-    assert client.transaction([["INCR", "n"]]) == [2]
+        echoes = pool.map(lambda number: int(client.call("ECHO", number)), range(200))
+    assert list(echoes) == list(range(200))
 
 
 @interop
