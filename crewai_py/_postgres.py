@@ -21,7 +21,7 @@ from crewai_py.errors import ConfigError, CrewError
 Query = Callable[..., list[Any]]
 """Runs a statement with its values, with the tables' name in place of "@", and gives its rows."""
 
-MAX_CONNECTIONS = 8
+_MAX_CONNECTIONS = 8
 # A driver's words about a failed connection may quote the password, so only these are repeated.
 _REFUSALS = (
     "password authentication failed|no password supplied|no pg_hba.conf entry|permission denied"
@@ -63,7 +63,7 @@ class Database:
         self._connect, self._schema, self._format = connect, schema, format
         self._prepared = False
         self._idle: list[_Connection] = []
-        self._slots = threading.Semaphore(MAX_CONNECTIONS)
+        self._slots = threading.Semaphore(_MAX_CONNECTIONS)
         _databases.add(self)
         weakref.finalize(self, _close_all, self._idle)
 
@@ -128,7 +128,7 @@ class Database:
 
     def _forked(self) -> None:
         self.close()
-        self._slots = threading.Semaphore(MAX_CONNECTIONS)
+        self._slots = threading.Semaphore(_MAX_CONNECTIONS)
 
 
 class _Connection:

@@ -21,6 +21,7 @@ from crewai_py.journal import lines, reading, writing
 from crewai_py.journal.chain import Body
 from crewai_py.journal.claims import Claim
 from crewai_py.journal.decisions import Decision, Pending
+from crewai_py.journal.lane import Lane
 from crewai_py.journal.records import STATUSES, Entry, RunInfo
 from crewai_py.journal.store import Head, Job, Store
 
@@ -55,17 +56,23 @@ def _given(**filters: str | None) -> dict[str, str]:
 class Journal(abc.ABC):
     """A record of runs. Each method has an `_async` form; `owner=` hides the runs of others."""
 
-    @abc.abstractmethod
+    # Apart, so that a long read holds up no run, and a locked file can still be read.
+    _reader: Lane
+    _writer: Lane
+
     def _submit(self, job: Job[T]) -> Future[T]:
         """Queue `job` and return its future, without blocking. Writes keep their order."""
+        (self._reader if job.mode == "read" else self._writer).submit(job)
+        return job.future
 
     @abc.abstractmethod
     def _let_go(self, epoch: int) -> None:
         """Undo `Store.hold`, if it was called. Never raises."""
 
-    @abc.abstractmethod
     def close(self) -> None:
         """Finish the queued writes and close the connections. Any later use opens them again."""
+        self._reader.close()
+        self._writer.close()
 
     async def close_async(self) -> None:
         await in_thread(self.close)

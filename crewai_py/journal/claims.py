@@ -15,7 +15,7 @@ from typing import Any
 from crewai_py.errors import JournalError, RunBusy, RunCancelled, RunDiverged
 from crewai_py.journal import reading, writing
 from crewai_py.journal.chain import Body
-from crewai_py.journal.store import Head, Job, Store
+from crewai_py.journal.store import Head, Job, Store, new_epoch
 from crewai_py.journal.writing import Draft
 
 
@@ -31,7 +31,7 @@ class Claim:
         self.created = False
         self.read_only = False
         self._submit, self._let_go = submit, let_go
-        self._epoch = int.from_bytes(os.urandom(5)) + 1
+        self._epoch = new_epoch()
         self._holder: int | None = None  # A process id, since a forked child has this object too.
         self._unsent: list[Draft] = []
         self._failure = ""

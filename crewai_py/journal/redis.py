@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import re
 import ssl
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -82,8 +81,8 @@ class RedisJournal(SharedJournal):
         timeout: float = 30.0,
         ssl_context: ssl.SSLContext | None = None,
     ) -> None:
-        plain = isinstance(name, str) and re.fullmatch("[a-z_][a-z0-9_]{0,39}", name) is not None
-        expect(plain, "name=", "up to 40 lower-case letters, digits and underscores", name)
+        plain = isinstance(name, str) and bool(name.strip()) and name.isprintable()
+        expect(plain, "name=", "printable text, for its keys to start with", name)
         self.name, self._url, self._ssl_context = name, url, ssl_context
         self._redis = Redis(url, ssl_context=ssl_context, timeout=timeout)
         super().__init__(_Keys(self._redis, f"{name}:", lease_seconds), lease_seconds, timeout)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -35,6 +36,10 @@ class Head:
     """The totals, as JSON."""
     position: int = 0
     """Set by the store: higher for a newer run."""
+
+
+def new_epoch() -> int:
+    return int.from_bytes(os.urandom(5)) + 1
 
 
 class Store(Protocol):
@@ -71,7 +76,8 @@ class Store(Protocol):
     def hold(self, head: Head) -> None:
         """Make `is_held` true for everyone, until this process lets go of the epoch or dies."""
 
-    def is_held(self, head: Head) -> bool: ...
+    def is_held(self, head: Head) -> bool:
+        """Whether a live worker has it. Nobody has the epoch 0."""
 
     def afterwards(self, work: Callable[[Store], None]) -> None:
         """Do `work` before the job ends, in this transaction or in a later one."""

@@ -134,7 +134,7 @@ def _mark_cancelled(store: Store, head: Head) -> None:
 
 
 def refuse_if_held(store: Store, head: Head) -> None:
-    if head.epoch and store.is_held(head):
+    if store.is_held(head):
         raise RunBusy(f"A worker has run {head.run_id!r}. Try again when it has ended or paused.")
 
 

@@ -40,7 +40,7 @@ class Credentials:
 
     def owner_of(self, token: str) -> str | None:
         owner = self._tokens.owner_of(token) if self._tokens else None
-        return owner or (subject_of(token, self._secret) if self._secret else None)
+        return owner or (_subject_of(token, self._secret) if self._secret else None)
 
 
 def _a_tenant_each(tokens: Iterable[str] | None) -> dict[str, str]:
@@ -52,7 +52,7 @@ def _a_tenant_each(tokens: Iterable[str] | None) -> dict[str, str]:
     return {token: hashlib.sha256(token.encode()).hexdigest() for token in listed}
 
 
-def subject_of(token: str, secret: bytes) -> str | None:
+def _subject_of(token: str, secret: bytes) -> str | None:
     """The `sub` of a valid HS256 JWT. Nothing in it is read before its signature is checked."""
     if len(token) > _MAX_JWT_BYTES or not (parts := _JWT.fullmatch(token)):
         return None

@@ -99,12 +99,12 @@ def create_app(
     if allowed_hosts is None:  # A page that points its name at this server still has no token.
         allowed_hosts = () if insecure_dev else ("*",)
     sites = {"allowed_hosts": allowed_hosts, "allowed_origins": allowed_origins}
-    return CrewApp(
+    return _CrewApp(
         service, credentials, requests_per_minute, max_body_bytes=max_body_bytes, **sites
     )
 
 
-class CrewApp(App):
+class _CrewApp(App):
     def __init__(
         self, service: Service, credentials: Credentials, per_minute: int | None, **options: Any
     ) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from crewai_py.journal.store import Head, Store
 from crewai_py.server import webhooks
-from crewai_py.server.ledger import Refused, entry, is_held
+from crewai_py.server.ledger import Refused, entry
 from crewai_py.server.sessions import find, has_ended, uses_of
 
 
@@ -14,7 +14,7 @@ def delete(store: Store, owner: str | None, session_id: str) -> None:
         raise Refused(message, status=409, session_id=session_id)
     uses = uses_of(store, owner, session_id, None)
     doomed = [each for head in uses for each in _with_run(store, head)]
-    if any(is_held(store, each) for each in doomed):
+    if any(store.is_held(each) for each in doomed):
         message = "The session's worker has not stopped yet. Try again in a moment."
         raise Refused(message, status=409, session_id=session_id)
     store.remove(doomed)
@@ -24,7 +24,7 @@ def expire(store: Store, ids: list[str], moment: float) -> None:
     """Erase those of these sessions and keys that have had no use since `moment`."""
     heads = [head for id in ids if (head := store.head(id)) and is_stale(head, moment)]
     groups = [_with_run(store, head) if head.kind == "session" else [head] for head in heads]
-    free = [group for group in groups if not any(is_held(store, each) for each in group)]
+    free = [group for group in groups if not any(store.is_held(each) for each in group)]
     store.remove([head for group in free for head in group])
 
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 import asyncio
 import bisect
 import contextlib
-import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeVar
@@ -18,7 +17,7 @@ from typing import Any, Literal, TypeVar
 from crewai_py.errors import CrewError, RunBusy
 from crewai_py.journal import chain, writing
 from crewai_py.journal.base import Journal
-from crewai_py.journal.store import Head, Job, Store
+from crewai_py.journal.store import Head, Job, Store, new_epoch
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -57,7 +56,7 @@ class Ledger:
     @contextlib.contextmanager
     def epoch(self) -> Iterator[int]:
         """A number under which to `hold` a record, until the block or the process ends."""
-        epoch = int.from_bytes(os.urandom(5)) + 1
+        epoch = new_epoch()
         try:
             yield epoch
         finally:
@@ -84,10 +83,6 @@ def add(store: Store, head: Head, *bodies: Json) -> None:
 
 def entry(store: Store, head: Head, number: int) -> Json:
     return chain.decode(head.run_id, number, store.text(head, number))
-
-
-def is_held(store: Store, head: Head) -> bool:
-    return bool(head.epoch) and store.is_held(head)
 
 
 def hold(store: Store, head: Head, epoch: int) -> None:

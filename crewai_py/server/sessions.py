@@ -21,7 +21,7 @@ from crewai_py.journal.store import Head, Store
 from crewai_py.run.record import digest
 from crewai_py.server import webhooks
 from crewai_py.server.frames import frame
-from crewai_py.server.ledger import Json, Refused, add, entry, held, hold, is_held
+from crewai_py.server.ledger import Json, Refused, add, entry, held, hold
 
 STATUSES = ("running", "paused", "completed", "failed", "cancelled")
 RUNNING, PAUSED = "session running", "session paused"
@@ -79,11 +79,11 @@ def alias(owner: str | None, session_id: str) -> str:
 def take(store: Store, id: str, epoch: int) -> Order | None:
     """Hold a session that waits for a worker, unless a sibling has been quicker."""
     head = store.head(id)
-    if head is None or head.status != RUNNING or is_held(store, head):
+    if head is None or head.status != RUNNING or store.is_held(head):
         return None
     about = entry(store, head, 1)
     crashes = json.loads(head.spent).get("crashes", 0) + bool(head.epoch)
-    if reason := _hopeless(store, about, crashes):
+    if reason := _hopeless(store, head, about, crashes):
         _end(store, head, "failed", error=reason)
         return None
     request = entry(store, head, 2)["request"]
@@ -93,7 +93,9 @@ def take(store: Store, id: str, epoch: int) -> Order | None:
     return Order(id, about, request)
 
 
-def _hopeless(store: Store, about: Json, crashes: int) -> str:
+def _hopeless(store: Store, head: Head, about: Json, crashes: int) -> str:
+    if not store.head(about["run_id"]) and _has_progressed(store, head):
+        return "The run was deleted from the journal."  # To start over would repeat its tools.
     if about["needs_key"]:
         return (
             "This run was interrupted, as by a restart, and needs the api_key of its request. A "
@@ -102,6 +104,11 @@ def _hopeless(store: Store, about: Json, crashes: int) -> str:
     if error := failure_of(store, about["run_id"]):  # To resume it would be to retry it.
         return f"The run failed with {error}."
     return f"The run lost its worker {crashes} times." if crashes >= _MAX_CRASHES else ""
+
+
+def _has_progressed(store: Store, head: Head) -> bool:
+    frames = (entry(store, head, number)["frame"] for number in range(head.length, FIRST_FRAME, -1))
+    return any(each["type"] != "crew.kickoff.resumed" for each in frames)
 
 
 def failure_of(store: Store, run_id: str) -> str:
@@ -130,7 +137,7 @@ def leave(store: Store, id: str, epoch: int, frames: list[Json], ending: Json) -
 
 
 def abandon(store: Store, id: str, reason: str) -> None:
-    if (head := store.head(id)) and head.status == RUNNING and not is_held(store, head):
+    if (head := store.head(id)) and head.status == RUNNING and not store.is_held(head):
         _end(store, head, "failed", error=reason)
 
 

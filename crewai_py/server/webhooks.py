@@ -15,7 +15,7 @@ from crewai_py._checks import expect, expect_instance
 from crewai_py.journal.store import Head, Store
 from crewai_py.net import AddressGuard, NetError, request
 from crewai_py.net.host_exchange import log
-from crewai_py.server.ledger import Json, Ledger, Refused, add, create, entry, held, hold, is_held
+from crewai_py.server.ledger import Json, Ledger, Refused, add, create, entry, held, hold
 
 DUE = "webhook due"
 
@@ -39,7 +39,7 @@ def of_run(store: Store, run_id: str) -> list[Head]:
 def is_due(store: Store, head: Head) -> bool:
     if head.status != DUE or time.time() < head.updated_at + _WAITS[head.length - 1]:
         return False
-    return not is_held(store, head)
+    return not store.is_held(head)
 
 
 def _take(store: Store, id: str, epoch: int) -> Json | None:

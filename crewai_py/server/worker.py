@@ -20,7 +20,7 @@ from crewai_py.server.access import InUse
 from crewai_py.server.attempt import Attempt
 from crewai_py.server.catalog import Catalog
 from crewai_py.server.defined import Keys
-from crewai_py.server.ledger import AT_ONCE, Json, Ledger, Refused, entry, is_held, older_than
+from crewai_py.server.ledger import AT_ONCE, Json, Ledger, Refused, entry, older_than
 from crewai_py.server.sessions import Order
 from crewai_py.server.streams import Streams, wait
 
@@ -149,7 +149,7 @@ class Worker:
     async def _sweep(self) -> None:
         for head, _ in await self._next(sessions.PAUSED, approvals.can_go_on):
             await self._ledger.write(approvals.wake, head.run_id)
-        for head, about in await self._next(sessions.RUNNING, lambda *at: not is_held(*at)):
+        for head, about in await self._next(sessions.RUNNING, _is_free):
             if self.service.catalog.can_run(about["crew"]):
                 self._spawn(self._take(head.run_id, about))
             elif time.time() > head.updated_at + _ORPHAN_SECONDS:
@@ -231,6 +231,10 @@ class Worker:
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _: work.close())  # In case it was cancelled unstarted.
         return task
+
+
+def _is_free(store: Store, head: Head) -> bool:
+    return not store.is_held(head)
 
 
 async def _logged(work: Coroutine[Any, Any, None]) -> None:

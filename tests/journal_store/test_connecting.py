@@ -33,7 +33,7 @@ def refusal(journal):
         (lambda: PostgresJournal(list, lease=5), "lease_seconds"),
         (lambda: PostgresJournal(list, lease_seconds=None), "lease_seconds="),
         (lambda: RedisJournal(f"http://:{SECRET}@db"), "redis://"),
-        (lambda: RedisJournal("redis://db", name="a:b"), "name="),
+        (lambda: RedisJournal("redis://db", name=""), "name="),
         (lambda: RedisJournal("redis://db", timeout=float("inf")), "timeout="),
     ],
 )

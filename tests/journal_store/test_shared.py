@@ -217,7 +217,8 @@ def test_a_newer_layout_is_refused(place):
 
 @one_driver
 def test_names_keep_journals_apart(place):
-    first, second = place.journal(), place.journal(name="other")
+    name = "app:runs" if place.kind == "redis" else "other"
+    first, second = place.journal(), place.journal(name=name)
     assert [say(first, "a", "r").raw, say(second, "b", "r").raw] == ["Done: a", "Done: b"]
     first.delete("r")
     assert (first.runs(), ids(second.runs())) == ([], ["r"])

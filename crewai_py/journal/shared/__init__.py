@@ -2,38 +2,26 @@
 
 from __future__ import annotations
 
-from concurrent.futures import Future
-from typing import TypeVar
-
 from crewai_py._checks import expect
 from crewai_py.journal.base import Journal
 from crewai_py.journal.shared.backend import RECEIPT_SECONDS, Backend
 from crewai_py.journal.shared.lane import ServerLane
-from crewai_py.journal.store import Job
-
-T = TypeVar("T")
 
 _MAX_SECONDS = RECEIPT_SECONDS // 2
 
 
 class SharedJournal(Journal):
+    _writer: ServerLane
+
     def __init__(self, backend: Backend, lease_seconds: float, timeout: float) -> None:
         for name, seconds in [("lease_seconds=", lease_seconds), ("timeout=", timeout)]:
             ok = type(seconds) in (int, float) and 0 < seconds <= _MAX_SECONDS
             expect(ok, name, f"a number of seconds above 0, up to {_MAX_SECONDS}", seconds)
         self.lease_seconds, self.timeout = lease_seconds, timeout
-        self._reader, self._writer = (  # Apart, so that a long read holds up no run.
+        self._reader, self._writer = (
             ServerLane(backend, repr(self), lease=lease_seconds, timeout=timeout, writes=writes)
             for writes in (False, True)
         )
-
-    def close(self) -> None:
-        self._reader.close()
-        self._writer.close()
-
-    def _submit(self, job: Job[T]) -> Future[T]:
-        (self._reader if job.mode == "read" else self._writer).submit(job)
-        return job.future
 
     def _let_go(self, epoch: int) -> None:
         self._writer.let_go(epoch)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from crewai_py._checks import expect, expect_positive
 from crewai_py._keywords import strict_keywords
@@ -13,9 +12,6 @@ from crewai_py.errors import ConfigError
 from crewai_py.journal.base import Journal
 from crewai_py.journal.sqlite import locks
 from crewai_py.journal.sqlite.lane import FileLane
-from crewai_py.journal.store import Job
-
-T = TypeVar("T")
 
 
 @strict_keywords
@@ -37,7 +33,6 @@ class SQLiteJournal(Journal):
             )
         self.path = Path(path).expanduser().absolute()
         self.timeout = timeout
-        # Apart, so that a long read holds up no run, and a locked file can still be read.
         self._reader = FileLane(self.path, timeout, writes=False)
         self._writer = FileLane(self.path, timeout, writes=True)
 
@@ -49,14 +44,6 @@ class SQLiteJournal(Journal):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         SQLiteJournal.__init__(self, **state)
-
-    def close(self) -> None:
-        self._reader.close()
-        self._writer.close()
-
-    def _submit(self, job: Job[T]) -> Future[T]:
-        (self._reader if job.mode == "read" else self._writer).submit(job)
-        return job.future
 
     def _let_go(self, epoch: int) -> None:
         locks.let_go(epoch)

@@ -157,7 +157,7 @@ class Tables:
         locks.hold(self._lock_file, head.epoch)
 
     def is_held(self, head: Head) -> bool:
-        return locks.is_held(self._lock_file, head.epoch)
+        return bool(head.epoch) and locks.is_held(self._lock_file, head.epoch)
 
     def afterwards(self, work: Callable[[Store], None]) -> None:
         work(self)
