@@ -30,7 +30,9 @@ try:
     from temporalio.exceptions import TemporalError
     from temporalio.worker import Worker
 except ImportError:
-    print('This example needs Temporal\'s SDK: pip install temporalio "psycopg[binary]"')
+    if sys.argv[1:]:
+        sys.exit('Error: this needs Temporal\'s SDK: pip install temporalio "psycopg[binary]"')
+    print(__doc__)
     sys.exit()
 
 with workflow.unsafe.imports_passed_through():  # Temporal's sandbox loads this file again.
