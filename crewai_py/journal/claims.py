@@ -52,6 +52,8 @@ class Claim:
                 self._holder = os.getpid()
 
         future: Future[Claim] = Future()
+        # At once too, since a claim that is asked for next may be queued before `then` is called.
+        future.add_done_callback(lambda done: done.cancelled() and self._let_go(self._epoch))
         return self._submit(Job(work, "write", then, future))
 
     def _take(self, store: Store, owner: str | None, first: list[Draft], reopen: bool) -> None:
@@ -159,8 +161,8 @@ async def arrival(asked: Future[Claim]) -> Claim:
     try:
         return await asyncio.wrap_future(asked)
     except asyncio.CancelledError:
-        if not asked.cancel():
-            asked.add_done_callback(lambda _: asked.exception() or asked.result().release())
+        if not asked.cancel() and not asked.exception():  # It is stored, so this waits for no I/O.
+            asked.result().release()
         raise
 
 
