@@ -1,8 +1,12 @@
-"""What a journal costs, and how that grows. python3 -m tests.benchmarks.journal"""
+"""What a journal costs, and how that grows.
+
+python3 -m tests.benchmarks.journal [postgres|redis ...]
+"""
 
 import asyncio
 import contextlib
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -10,6 +14,7 @@ from pathlib import Path
 from crewai_py import Agent, BaseLLM, Crew, RunPaused, Task, tool
 from crewai_py.journal import SQLiteJournal
 from crewai_py.testing import Reply, ToolCall
+from tests.server.support import journal_at, new_place
 
 
 @tool
@@ -67,12 +72,19 @@ async def cost(journal, at_once, runs=1000):
         await asyncio.gather(*(crew.kickoff_async() for _ in range(at_once)))
     cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
     print(
-        f"{'With' if journal else 'No'} journal, {at_once} at once: a run takes "
+        f"{type(journal).__name__ if journal else 'No journal'}, {at_once} at once: a run takes "
         f"{cpu / runs * 1000:.2f} ms of CPU and {wall / runs * 1000:.2f} ms in all"
     )
 
 
-if __name__ == "__main__":
+def on_a_server(kind):
+    """It starts the server that `.ci/peers` installs, whose CPU time is not counted."""
+    with journal_at(new_place(kind, None)) as journal:
+        for at_once in (1, 50):
+            asyncio.run(cost(journal, at_once))
+
+
+def on_sqlite():
     with tempfile.TemporaryDirectory() as folder:
         for calls in (100, 1000):
             growth(Path(folder, f"{calls}.db"), calls)
@@ -80,3 +92,8 @@ if __name__ == "__main__":
             for at_once in (1, 50):
                 asyncio.run(cost(None, at_once))
                 asyncio.run(cost(journal, at_once))
+
+
+if __name__ == "__main__":
+    for kind in sys.argv[1:] or ["sqlite"]:
+        on_sqlite() if kind == "sqlite" else on_a_server(kind)
