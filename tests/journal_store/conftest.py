@@ -1,4 +1,5 @@
 import contextlib
+import gc
 
 import pytest
 
@@ -31,10 +32,16 @@ def journal(request):
             yield place.journal()
 
 
-@pytest.fixture(params=KINDS)
+# pg8000 leaves its socket to the collector when a connection breaks as it is being opened.
+LEAKS = {"pg8000": pytest.mark.filterwarnings("ignore:unclosed <socket:ResourceWarning")}
+
+
+@pytest.fixture(params=[pytest.param(kind, marks=LEAKS.get(kind, ())) for kind in KINDS])
 def place(request):
     with Place(request.param) as place:
         yield place
+    if request.param in LEAKS:
+        gc.collect()  # Now, and not in a test that has no such excuse.
 
 
 @pytest.fixture
