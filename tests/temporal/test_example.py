@@ -164,7 +164,9 @@ def test_a_worker_frozen_past_its_lease_commits_nothing_more(site):
     site.example("start", "A7", "20")
     until(lambda: site.bank.paid)
     site.add_worker()
-    site.wait_for("A7", "in_doubt: refund(")
+    # Not by a query, which could go to the frozen worker and wait for half a minute.
+    until(lambda: site.journal.run("refund-A7").status == "paused")
+    assert [each.kind for each in site.journal.run("refund-A7").pending] == ["in_doubt"]
     head = site.journal.verify("refund-A7")
     sleeper.send_signal(signal.SIGCONT)  # It now has the bank's answer, and tries to record it.
     until(lambda: "Completing activity as" in sleeper.log.read_text())
