@@ -1,6 +1,7 @@
 """Journals on a server: leases, and workers, links and servers that fail."""
 
 import asyncio
+import itertools
 import os
 import random
 import signal
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from crewai_py import JournalError, RunBusy, RunCancelled
+from crewai_py import ConfigError, JournalError, RunBusy, RunCancelled
 from tests.journal_store.helpers import (
     LEASE,
     ids,
@@ -115,6 +116,19 @@ def test_lost_commits_and_lost_replies_store_each_entry_once_and_repeat_no_tool(
     assert sorted(paid) == list(range(101, 106))
     assert [story(direct, f"b-{n}") for n in range(4)] == [story(direct, "unbroken")] * 4
     assert set(link.losses) == {"request", "reply"}
+
+
+@one_driver
+@pytest.mark.parametrize("moment", range(1, 4))
+def test_a_decision_that_a_rival_overtakes_between_two_reads_is_refused(place, link, moment):
+    def overtake(data):
+        if pending.id.encode() in data and next(reads) == moment:
+            rival.decide("r", pending, approve=False)
+
+    journal, rival, reads = place.journal(link.port), place.journal(), itertools.count(1)
+    pending, link.lose = pause(journal), overtake
+    with pytest.raises(ConfigError, match="already denied"):
+        journal.decide("r", pending)
 
 
 def test_a_write_whose_fate_stays_unknown_stops_the_run_before_its_tool(place, link):

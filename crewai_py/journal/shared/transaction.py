@@ -86,7 +86,10 @@ class Transaction:
         changed, name = self._changes.requests.get(head.position, {}), key(pending_id)
         if name in changed:
             return changed[name] or (0, 0)
-        return self._session().request(head.position, name)
+        numbers, row = self._session().request(head.position, name), self._read[head.run_id]
+        if row and max(numbers) > row.head.length:
+            raise Conflict  # It is newer than the head, and a job that writes nothing is unchecked.
+        return numbers
 
     def set_request(self, head: Head, pending_id: str, asked: int, decided: int) -> None:
         self._changes.requests.setdefault(head.position, {})[key(pending_id)] = asked, decided
