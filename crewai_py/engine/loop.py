@@ -90,6 +90,7 @@ class AgentLoop:
         left = repairs
         while True:
             answer = await self.answer(shape.schema, tools=tools)
+            await self._step.save()  # The type's validators are the user's code.
             try:
                 data = read(answer.text, shape)
                 return as_json(data), shape.load(data)

@@ -53,12 +53,7 @@ def test_an_answer_is_stored_before_a_function_of_the_task_gets_it(keyword, jour
     assert witness.saw == [["llm_call"]]
 
 
-NOT_YET = pytest.mark.xfail(reason="`typed_answer` does not save first", strict=True)
-
-
-@pytest.mark.parametrize(
-    "where", ["argument", "args_schema", pytest.param("output_type", marks=NOT_YET)]
-)
+@pytest.mark.parametrize("where", ["argument", "args_schema", "output_type"])
 def test_a_reply_is_stored_before_the_validator_of_a_type_sees_it(where, journal, witness):
     @dataclass
     class Payment:
