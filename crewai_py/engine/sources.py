@@ -12,7 +12,7 @@ from crewai_py.engine.cast import Job, Team, Worker
 from crewai_py.engine.delegation import DELEGATE
 from crewai_py.run.asking import require_person
 from crewai_py.run.step import PLAIN_EFFECT, Step
-from crewai_py.tools.base import Tool, loose_name, model_name
+from crewai_py.tools.base import Tool, loose_name, portable_name
 from crewai_py.tools.source import ToolSource
 
 
@@ -73,7 +73,7 @@ def _told_apart(offered: Sequence[tuple[ToolSource, Tool]], taken: set[str]) -> 
     tools = []
     for source, tool in offered:
         if counts[_as_heard(tool.name)] > 1:
-            stem = model_name(f"{source.name}_{tool.name}")
+            stem = portable_name(f"{source.name}_{tool.name}")
             tool, number = copy.copy(tool), 1
             tool.name = stem
             while _as_heard(tool.name) in taken:
@@ -85,4 +85,4 @@ def _told_apart(offered: Sequence[tuple[ToolSource, Tool]], taken: set[str]) -> 
 
 
 def _as_heard(name: str) -> str:
-    return loose_name(model_name(name))
+    return loose_name(portable_name(name))

@@ -16,6 +16,7 @@ from crewai_py.errors import (
     OutcomeUnknown,
     StopRun,
     ToolError,
+    message_of,
 )
 from crewai_py.facts import Fact
 from crewai_py.hooks import Hooks
@@ -167,7 +168,7 @@ class _ToolRun:
             and (told := await call_back(step, what, tool.on_error, error)) is not None
         ):
             return as_text(told)
-        described = f"{type(error).__name__}: {error}".removesuffix(": ")
+        described = f"{type(error).__name__}: {message_of(error)}".removesuffix(": ")
         return render(self._worker.prompts.tool_failed, name=tool.spec.name, error=described)
 
 

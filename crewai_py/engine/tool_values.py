@@ -63,6 +63,13 @@ def _facts_in(value: Any) -> list[Fact]:
 
 
 def as_text(value: Any) -> str:
+    try:
+        return _written(value)
+    except ValueError as error:  # Python refuses to write an integer of over 4,300 digits.
+        return f"(This {type(value).__name__} cannot be shown: {error})"
+
+
+def _written(value: Any) -> str:
     if isinstance(value, str | Fact | Output):
         return str(value)
     if isinstance(value, list | tuple) and _facts_in(value):

@@ -24,7 +24,7 @@ from crewai_py.run.outputs import ToolTrace
 from crewai_py.run.parallel import side_by_side, wave_step
 from crewai_py.run.step import PLAIN, Step
 from crewai_py.schema import InvalidValue, to_json
-from crewai_py.tools.base import Tool, loose_name, model_name
+from crewai_py.tools.base import Tool, loose_name, portable_name
 from crewai_py.tools.signature import Arguments
 
 MAX_PARALLEL_CALLS = 16
@@ -119,7 +119,7 @@ class Toolbox:
         note(changed(trace, agent=self._worker.role))
         # Servers refuse a history with arguments that are not an object, or with an odd name.
         shown = trace.arguments if isinstance(trace.arguments, dict) else {}
-        name = tool.spec.name if tool else model_name(call.name or "unknown")
+        name = tool.spec.name if tool else portable_name(call.name or "unknown")
         return step, ToolCall(name, shown, call.id), outcome
 
     def _unavailable(self, name: str, withheld: Tool | None) -> str:

@@ -247,9 +247,6 @@ def portable_name(name: str) -> str:
     return slug or f"tool_{zlib.crc32(name.encode(errors='replace')):08x}"
 
 
-model_name = portable_name
-
-
 def loose_name(name: str) -> str:
     """A name without the case, quotes, brackets and spacing that models change at will."""
     return _NOT_IN_A_NAME.sub("", name.casefold())

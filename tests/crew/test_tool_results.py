@@ -110,3 +110,21 @@ async def awaits_a_cancelled_task():
 def test_the_model_is_told_what_became_of_an_unusual_tool(function, told):
     crew = crew_of([ToolCall(function.__name__, {}), "Done."], [function])
     assert told in crew.kickoff().tool_traces[0].output
+
+
+class Unprintable(Exception):
+    def __str__(self):
+        return self.never_set
+
+
+def test_an_error_or_a_result_that_cannot_be_shown_does_not_end_the_run():
+    def power(exponent: int) -> int:
+        """Ten to that power."""
+        if exponent < 0:
+            raise Unprintable
+        return 10**exponent
+
+    calls = [ToolCall("power", {"exponent": each}) for each in (-1, 5000)]
+    failed, huge = crew_of([*calls, "No."], [power]).kickoff().tool_traces
+    assert "Unprintable" in failed.output
+    assert "cannot be shown" in huge.output
