@@ -70,7 +70,7 @@ class Agent(Declaration):
     mcps: Sequence[ToolSource] = ()
     """MCP servers, whose tools join its own. Each run connects and closes by itself."""
     tool_mode: str = "auto"
-    """How tools are called: "native", "react" (in text), or "auto" (native where it works)."""
+    """How tools are called: "native", "react" (in text), "json" (constrained), or "auto"."""
     memory: MemoryLike = None
     """A `Memory` of its own, or True for a new one. By default the crew's; with False, none."""
     knowledge: KnowledgeSetting = ()
@@ -113,7 +113,7 @@ class Agent(Declaration):
             expect_text(getattr(self, name), f"Agent({name}=)")
         for name in ("max_iter", "max_tool_output", "max_reasoning_attempts"):
             expect_count(getattr(self, name), f"Agent({name}=)", least=1)
-        expect_choice(self.tool_mode, ("auto", "native", "react"), "Agent(tool_mode=)")
+        expect_choice(self.tool_mode, ("auto", "native", "react", "json"), "Agent(tool_mode=)")
         expect_positive(self.max_execution_time, "Agent(max_execution_time=)")
         expect_instance(self.loop, AgenticLoop, "Agent(loop=)")
         expect_instance(self.prompts, Prompts, "Agent(prompts=)")

@@ -1,4 +1,4 @@
-"""Every word that the library says to a model."""
+"""Every word that the library says to a model, but for the examples of the JSON tool mode."""
 
 from __future__ import annotations
 
@@ -63,6 +63,19 @@ class Prompts:
     react_reminder: str = "If you need a tool, reply with its Action and Action Input."
     """Ends each request until a tool is called. Small models forget the system message."""
     observation: str = "Observation: {result}"
+
+    # Tools, for a small model
+
+    json: str = (
+        "You solve tasks by calling functions. Reply as JSON with the next call, and the function "
+        "that needs its result. Never make up an argument: find it with another function first. "
+        "You know nothing of the user's own affairs."
+    )
+    json_turn: str = "Functions:\n{tools}\n\nTask: {task}\n\nDone so far:\n{done}\n\n{advice}"
+    json_result: str = "{name} {arguments} returned: {result}"
+    json_failure: str = "{name} {arguments} failed: {result}"
+    json_retry: str = "The last call failed. Read the error, and correct the call."
+    json_next: str = "Now pass the result to {name}."
 
     # What a tool call can come back with
 

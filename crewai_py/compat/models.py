@@ -235,6 +235,9 @@ class _Served(core.BaseLLM):
     def check(self) -> None:
         self._model.check()
 
+    async def suggest_tool_mode(self) -> str:
+        return await self._model.suggest_tool_mode()
+
     async def complete(self, request: core.Request) -> core.Reply:
         if getattr(self._source, "stream", None) is True and not request.listener:
             request = dataclasses.replace(request, listener=self._announce)

@@ -1,4 +1,4 @@
-"""Native calling and ReAct: two spellings of one conversation.
+"""Codecs spell one conversation in several ways: natively, as ReAct, or as in `json_codec`.
 
 The transcript holds calls and results as structured messages. A codec writes them the way its
 model can read, and reads a reply back into a `Decision`, so the loop can change codec midway.
@@ -9,10 +9,11 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from crewai_py.engine.reading.arguments import example_input
 from crewai_py.engine.reading.decisions import Answer, AskAgain, Decision, UseTools
+from crewai_py.engine.reading.live_text import Live, LiveText
 from crewai_py.engine.reading.react import is_react, read_react
 from crewai_py.engine.reading.text_calls import (
     CALL_TAG,
@@ -30,11 +31,26 @@ IsTool = Callable[[str], bool]
 _PLAIN_SCHEMAS = [{"type": kind} for kind in ("string", "integer", "number", "boolean")]
 
 
+class Codec(Protocol):
+    def write(self, request: Request) -> Request: ...
+
+    def live(self) -> Live:
+        """A reader for the reply to what was last written, while it streams."""
+
+    def read(self, reply: Reply, is_tool: IsTool) -> Decision: ...
+
+
 class NativeCodec:
     """Also serves an agent with no tools. It still reads calls that arrive as text."""
 
     def write(self, request: Request) -> Request:
+        # Some servers stop calling tools when they are given a schema as well.
+        if request.output_schema and request.tools and request.tool_choice == "auto":
+            return dataclasses.replace(request, output_schema=None)
         return request
+
+    def live(self) -> Live:
+        return LiveText(react=False)
 
     def read(self, reply: Reply, is_tool: IsTool) -> Decision:
         cut_off = reply.finish_reason == "length"
@@ -80,6 +96,7 @@ class ReactCodec(NativeCodec):
         self._stop: tuple[str, ...] = ()
 
     def write(self, request: Request) -> Request:
+        request = super().write(request)
         messages = [self._as_text(message) for message in request.messages]
         offered = request.tools if request.tool_choice == "auto" else ()
         if offered:
@@ -89,6 +106,9 @@ class ReactCodec(NativeCodec):
         return dataclasses.replace(
             request, messages=joined(messages), tools=(), tool_choice="auto", stop=stop
         )
+
+    def live(self) -> Live:
+        return LiveText(react=True)
 
     def read(self, reply: Reply, is_tool: IsTool) -> Decision:
         decision = super().read(reply, is_tool)

@@ -6,10 +6,10 @@ exactly that answer.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from crewai_py.engine.cast import Worker
-from crewai_py.engine.reading.live_text import LiveText, Piece
+from crewai_py.engine.reading.live_text import Live, LiveText, Piece
 from crewai_py.llm.messages import Delta
 from crewai_py.run.node import Sink
 from crewai_py.run.step import Step
@@ -21,17 +21,17 @@ class Feed:
         self.live = live
         self._step, self._sink, self._aside = step, sink, aside
         self._shown: list[str] = []
-        self._react = False
-        self._text = LiveText(react=False)
+        self._new_reader: Callable[[], Live] = LiveText
+        self._text: Live = LiveText()
 
-    def begin_reply(self, react: bool) -> None:
+    def begin_reply(self, new_reader: Callable[[], Live] = LiveText) -> None:
         self.discard()
-        self._react, self._text = react, LiveText(react)
+        self._new_reader, self._text = new_reader, new_reader()
 
     async def hear(self, delta: Delta) -> None:
         await self._sink.room()
         if delta.kind == "restart":
-            self.begin_reply(self._react)
+            self.begin_reply(self._new_reader)
         elif delta.kind == "reasoning":
             self._send([("reasoning", delta.text)])
         else:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, assert_never
 
 from crewai_py.engine.cast import Worker
-from crewai_py.engine.codecs import NativeCodec, ReactCodec, as_json
+from crewai_py.engine.codecs import Codec, NativeCodec, ReactCodec, as_json
 from crewai_py.engine.feed import Feed
 from crewai_py.engine.model_call import call_model
 from crewai_py.engine.reading.decisions import Answer, AskAgain, UseTools
@@ -18,10 +18,10 @@ from crewai_py.engine.tool_memory import ToolMemory
 from crewai_py.engine.toolbox import Toolbox, listed
 from crewai_py.engine.transcript import Brief, Transcript, cut
 from crewai_py.engine.turns import KEEP_TURN, Turn, opening
+from crewai_py.engine.window import Window
 from crewai_py.errors import CrewError, LimitExceeded, ModelError, OutputError, RunDiverged
 from crewai_py.llm.images import Image
 from crewai_py.llm.messages import Message, Purpose, Request, ToolCall
-from crewai_py.llm.metering import CHARACTERS_PER_TOKEN
 from crewai_py.prompts import render
 from crewai_py.run.step import Step
 from crewai_py.schema import InvalidValue, Shape
@@ -29,7 +29,6 @@ from crewai_py.schema import InvalidValue, Shape
 MAX_MISSES = 3  # Replies in a row with nothing to act on.
 MAX_SHRINKS = 8
 _STUCK_REPEATS = 3
-_PROMPT_SHARE = 0.8  # Of a context window; the rest is for the reply and for a wrong estimate.
 _IMAGE_FAULTS = ("bad_request", "server", "overflow")  # How models that cannot see refuse.
 
 Schema = Mapping[str, Any]
@@ -51,15 +50,13 @@ class AgentLoop:
         self._prompts = worker.prompts
         self._toolbox = toolbox or Toolbox(worker, (), ToolMemory())
         self._transcript = Transcript(worker.system, brief, worker.prompts)
-        mode = worker.agent.tool_mode
-        in_text = mode == "react" or (mode == "auto" and not worker.llm.native_tools)
-        has_tools = bool(self._toolbox.everything())
-        self._codec = ReactCodec(self._prompts) if in_text and has_tools else NativeCodec()
+        task = step.scope.task
+        self._who = f"The agent {worker.role!r}" + (f" on {task!r}" if task else "")
+        self._window = Window(self._transcript, self._who)
+        self._mode = worker.agent.tool_mode
+        self._codec: Codec | None = None
         self._is_remote = worker.agent._remote and purpose in ("task", "delegation")
         self._call_ids: set[str] = set()
-        self._room: int | None = None
-        """The characters that the transcript may take, once the model has refused more."""
-        self._warnings: set[str] = set()
         self._replayed = self._is_stuck = self._was_stuck = False
         self._told = opening(worker.system, brief)
         """Since the last turn, apart from what other entries of the journal hold."""
@@ -98,7 +95,7 @@ class AgentLoop:
                 problems = invalid.problems + ["it was cut off: be briefer"] * answer.cut_off
             if left == 0 and not self._step.is_forgiven():
                 own = self._purpose == "task"
-                who = self._who() if own else f"Asked to {self._purpose}, {self._worker.llm.model}"
+                who = self._who if own else f"Asked to {self._purpose}, {self._worker.llm.model}"
                 fix = "Raise max_repairs=, or simplify the type." if own else "Try a larger model."
                 raise OutputError(
                     f"{who} gave no valid JSON in {repairs + 1} attempts:\n"
@@ -138,6 +135,7 @@ class AgentLoop:
                 case AskAgain(reason, said):
                     self._transcript.add(Message("assistant", said))
                     self.tell(render(getattr(self._prompts, reason)))
+                    tools = tools and reason != "answer_now"
                     if (misses := misses + 1) == MAX_MISSES:
                         break
                 case _:
@@ -151,16 +149,16 @@ class AgentLoop:
         turn = await self._turn(schema, tools=False)
         if isinstance(turn.decision, Answer):
             if not confused:
-                self._step.warn(f"{self._who()} reached max_iter, and was made to answer.")
+                self._step.warn(f"{self._who} reached max_iter, and was made to answer.")
             return self._answered(turn.decision, turn)
         if confused:
             return OutputError(
-                f"{self._who()} kept giving replies with no answer and no usable tool call. "
+                f"{self._who} kept giving replies with no answer and no usable tool call. "
                 "If they were cut off, raise the model's max_tokens; or try another tool_mode.",
                 raw=turn.decision.said,
             )
         return LimitExceeded(
-            f"{self._who()} had no answer after max_iter={self._worker.agent.max_iter} turns. "
+            f"{self._who} had no answer after max_iter={self._worker.agent.max_iter} turns. "
             "Raise max_iter, or split the task.",
             limit="max_iter",
         )
@@ -217,71 +215,53 @@ class AgentLoop:
 
     async def _ask(self, step: Step, schema: Schema | None, tools: bool) -> Turn:
         """One reply, in whatever codec and at whatever length the model turns out to accept."""
+        codec = self._codec = self._codec or await self._choose_codec()
         shrinks = 0
         while True:
-            request = self._request(step, schema, tools)
+            request = codec.write(self._request(step, schema, tools))
+            if self._feed:
+                self._feed.begin_reply(codec.live)
             try:
                 reply = await call_model(step, self._worker, request)
             except ModelError as error:
                 if error.reason == "bad_call":
                     return Turn(AskAgain("bad_call"))
-                if error.reason == "overflow" and shrinks < MAX_SHRINKS and self._shrink(step):
+                may_shrink = error.reason == "overflow" and shrinks < MAX_SHRINKS
+                if may_shrink and self._window.halve(step):
                     shrinks += 1
-                elif error.reason == "no_tools" and request.tools and self._may_fall_back():
-                    self._codec = ReactCodec(self._prompts)
+                elif error.reason == "no_tools" and request.tools and self._mode == "auto":
+                    codec = self._codec = ReactCodec(self._prompts)
                 elif error.reason in _IMAGE_FAULTS and self._transcript.drop_tool_images():
-                    step.warn(f"{self._who()} was not shown a tool's images.", str(error))
+                    step.warn(f"{self._who} was not shown a tool's images.", str(error))
                 else:
                     raise
             else:
                 if self._feed:
                     self._feed.end_reply()
-                decision = self._codec.read(reply, self._toolbox.has)
-                return Turn(decision, reply.provider_data, self._told)
+                return Turn(codec.read(reply, self._toolbox.has), reply.provider_data, self._told)
+
+    async def _choose_codec(self) -> Codec:
+        """Not before the first real call, since a replay must reach no server."""
+        if not self._toolbox.everything():
+            return NativeCodec()
+        mode = await self._worker.llm.suggest_tool_mode() if self._mode == "auto" else self._mode
+        if mode == "json":
+            from crewai_py.engine.json_codec import JsonCodec
+
+            return JsonCodec(self._prompts, self._transcript)
+        return ReactCodec(self._prompts) if mode == "react" else NativeCodec()
 
     def _request(self, step: Step, schema: Schema | None, tools: bool) -> Request:
         offered = self._toolbox.offered() if tools else []
-        if window := self._worker.llm.context_window:
-            reserved = len(str(offered)) if offered else 0
-            self._fit(step, int(window * _PROMPT_SHARE) * CHARACTERS_PER_TOKEN - reserved)
-            if self._transcript.size() > window * CHARACTERS_PER_TOKEN:  # A server may just cut it.
-                self._warn_once(step, "has a task too long for the model's context window.")
-        if self._room is not None:
-            self._fit(step, self._room)
-        if self._feed:
-            self._feed.begin_reply(react=isinstance(self._codec, ReactCodec))
+        self._window.fit(step, self._worker.llm.context_window, offered)
         specs = offered or self._toolbox.everything()
-        request = Request(
+        return Request(
             self._transcript.recap() if self._is_stuck else self._transcript.messages(),
             tools=specs,
             tool_choice="none" if specs and not offered else "auto",
-            # Some servers stop calling tools when they are given a schema as well.
-            output_schema=None if offered else schema,
+            output_schema=schema,
             listener=self._feed.hear if self._feed and self._feed.live else None,
             task=step.scope.task,
             agent=self._worker.role,
             purpose=self._purpose,
         )
-        return self._codec.write(request)
-
-    def _shrink(self, step: Step) -> bool:
-        self._room = self._transcript.size() // 2
-        return self._fit(step, self._room)
-
-    def _fit(self, step: Step, room: int) -> bool:
-        shrunk = self._transcript.shrink(room)
-        if shrunk:
-            self._warn_once(step, "had its history cut to fit the model's context window.")
-        return shrunk
-
-    def _warn_once(self, step: Step, what: str) -> None:
-        if what not in self._warnings:
-            self._warnings.add(what)
-            step.warn(f"{self._who()} {what}")
-
-    def _may_fall_back(self) -> bool:
-        return self._worker.agent.tool_mode == "auto"
-
-    def _who(self) -> str:
-        task = self._step.scope.task
-        return f"The agent {self._worker.role!r}" + (f" on {task!r}" if task else "")

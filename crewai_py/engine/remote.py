@@ -99,7 +99,7 @@ def _sender(remote: Remote, images: Sequence[Image], reply_to: str, feed: Feed |
 
     async def remote_agent(context: ToolContext[Any], message: str) -> Any:
         if feed:
-            feed.begin_reply(react=False)
+            feed.begin_reply()
         request = RemoteRequest(message, images, reply_to, context.idempotency_key, hear)
         reply = await remote._send(request)
         return Question(reply.text, reply_to=reply.reply_to) if reply.reply_to else reply.text

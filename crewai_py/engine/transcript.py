@@ -57,6 +57,10 @@ class Transcript:
         turns = [self._shortened(message) for turn in self._turns for message in turn]
         return joined([*system, *history, self._task_message(), *turns])
 
+    def task_position(self) -> int:
+        """Of the message that sets the task, in `messages()`."""
+        return bool(self._system) + len(joined([*self._history, Message("user")])) - 1
+
     def recap(self) -> list[Message]:
         """With the calls told in prose. A small model copies a call that it sees itself make."""
         messages: list[Message] = []

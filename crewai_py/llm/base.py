@@ -49,6 +49,10 @@ class BaseLLM:
         A kickoff calls it on all of its models before it calls any of them.
         """
 
+    async def suggest_tool_mode(self) -> str:
+        """What `tool_mode="auto"` means for this model: "native", "react" or "json"."""
+        return "native" if self.native_tools else "react"
+
     def call(self, messages: Prompt) -> str:
         """Send a text, or dicts of `role` and `content`, and wait for the reply's text."""
         from crewai_py.llm.direct import call_directly

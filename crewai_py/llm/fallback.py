@@ -37,6 +37,9 @@ class Fallback(BaseLLM):
         for each in self.models:  # An outage is the worst time to learn that a spare has no key.
             each.check()
 
+    async def suggest_tool_mode(self) -> str:
+        return await self.models[0].suggest_tool_mode()
+
     async def complete(self, request: Request) -> Reply:
         errors: list[ModelError] = []
         for member in self.models:

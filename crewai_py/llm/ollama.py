@@ -29,6 +29,7 @@ from crewai_py.run.usage import Usage
 _SMALLEST_WINDOW = 8192
 _LARGEST_GUESS = 131_072  # How far to grow when the server does not tell the model's limit.
 _LOOKUP_SECONDS = 5.0
+_SMALL_MODEL = 3_000_000_000  # Parameters.
 
 _windows: dict[tuple[str, str], int] = {}
 
@@ -57,6 +58,13 @@ class Ollama(LLM):
         return run_blocking(
             _installed(Endpoint(preset, url, timeout=_LOOKUP_SECONDS, max_retries=0))
         )
+
+    async def suggest_tool_mode(self) -> str:
+        card = await self._read_card()
+        # One that thinks first makes good calls even when it is small.
+        if 0 < card.parameters < _SMALL_MODEL and "thinking" not in card.capabilities:
+            return "json"
+        return await super().suggest_tool_mode()
 
     def _wire(self, preset: Preset) -> Wire:
         return ollama.WIRE

@@ -86,7 +86,7 @@ def cycle():
         (lambda: agent().kickoff("Hi", output_typ=int), "Did you mean 'output_type'"),
         (lambda: crew_of([]).kickoff("bees"), "takes a dict"),
         (lambda: Agent(goal="x"), "role"),
-        (lambda: Agent("A", tool_mode="text"), "'auto' or 'native' or 'react'"),
+        (lambda: Agent("A", tool_mode="text"), "'auto' or 'native' or 'react' or 'json'"),
         (lambda: Agent("A", llm=object()), r"call\(messages\)"),
         (lambda: Agent("A", max_iter=0), "1 or more"),
         (lambda: Task("x", agent="Clerk"), "Agent"),

@@ -45,7 +45,7 @@ def test_the_main_example_finds_ollama_and_reports_on_the_file(tmp_path):
     assert all(product in report for product in ("lamp", "chair", "bookshelf")), report
 
 
-@pytest.mark.parametrize("mode", ["native", "react"])
+@pytest.mark.parametrize("mode", ["native", "react", "json"])
 @pytest.mark.parametrize(
     ("question", "answer"),
     [("How many lamps are in stock?", "412"), ("What is 1234 times 567?", "699678")],
@@ -123,7 +123,7 @@ def test_a_manager_gives_a_task_to_the_agent_who_can_do_it():
     assert output.usage_by_agent["Manager"].successful_requests >= 2  # It chose, and it checked.
 
 
-@pytest.mark.parametrize("mode", ["native", "react"])
+@pytest.mark.parametrize("mode", ["native", "react", "json"])
 def test_streamed_tokens_spell_the_answer_and_no_markup(mode):
     stream = clerk(tool_mode=mode).kickoff_stream("How many lamps are in stock?", limits=LIMITS)
     tokens = []

@@ -58,13 +58,17 @@ def api_of(request):
 
 
 class ModelServer:
-    def __init__(self, script, capabilities, context_length):
+    def __init__(self, script, capabilities, context_length, parameters):
         self.requests = []  # Those for the model; `http.requests` has the others too.
         self._script = itertools.repeat(script) if callable(script) else iter(script)
         self._ids = itertools.count(1)
         self._card = capabilities and {
             "capabilities": list(capabilities),
-            "model_info": {"general.architecture": "fake", "fake.context_length": context_length},
+            "model_info": {
+                "general.architecture": "fake",
+                "fake.context_length": context_length,
+                "general.parameter_count": parameters,
+            },
         }
 
     @property
@@ -111,9 +115,16 @@ class ModelServer:
 
 
 @contextlib.contextmanager
-def model_server(script=(), *, capabilities=("completion", "tools"), context_length=8192, **http):
-    """The last two are what Ollama's `/api/show` says; with no capabilities it is a 404."""
-    server = ModelServer(script, capabilities, context_length)
+def model_server(
+    script=(),
+    *,
+    capabilities=("completion", "tools"),
+    context_length=8192,
+    parameters=8 * 10**9,
+    **http,
+):
+    """The keywords are what Ollama's `/api/show` says; with no capabilities it is a 404."""
+    server = ModelServer(script, capabilities, context_length, parameters)
     with serve(server.handle, **http) as server.http:
         yield server
 

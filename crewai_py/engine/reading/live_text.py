@@ -6,7 +6,7 @@ This is a best guess. The codec has the last word once the reply is whole.
 from __future__ import annotations
 
 import re
-from typing import Literal
+from typing import Literal, Protocol
 
 from crewai_py._lazy import regex
 
@@ -30,10 +30,16 @@ _MARKERS = {
 _LONGEST_MARKER = 32
 
 
+class Live(Protocol):
+    def feed(self, text: str) -> list[Piece]: ...
+
+    def finish(self) -> list[Piece]: ...
+
+
 class LiveText:
     """Feed it the reply in pieces cut anywhere. It holds back only what may become a marker."""
 
-    def __init__(self, react: bool) -> None:
+    def __init__(self, react: bool = False) -> None:
         self._react = react
         self._state = self._before_think = "prose"
         self._held = "\n"  # A marker can start only after a line break, so one comes first.

@@ -38,6 +38,8 @@ def build(call: Call) -> Json:
             num_predict=options.max_tokens,
             seed=options.seed,
             stop=list(call.request.stop),
+            # The default penalty falls on JSON's punctuation, and on values copied from the prompt.
+            repeat_penalty=1 if call.schema else None,
         ),
         stream=call.stream,
         truncate=False,
@@ -122,6 +124,7 @@ class Card:
 
     capabilities: tuple[str, ...] = ()
     context_window: int | None = None
+    parameters: int = 0
 
     @classmethod
     def read(cls, document: Json) -> Card:
@@ -129,7 +132,8 @@ class Card:
         names = [f"{info.get('general.architecture')}.context_length"]
         names += [name for name in info if name.endswith(".context_length")]
         size = next(filter(None, (count(info, name) for name in names)), None)
-        return cls(tuple(document.get("capabilities") or ()), size)
+        capabilities = tuple(document.get("capabilities") or ())
+        return cls(capabilities, size, count(info, "general.parameter_count"))
 
     def can(self, capability: str) -> bool:
         return not self.capabilities or capability in self.capabilities

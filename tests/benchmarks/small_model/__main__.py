@@ -14,7 +14,7 @@ from collections import Counter
 
 from tests.benchmarks.small_model import tools
 from tests.benchmarks.small_model.jobs import JOBS
-from tests.benchmarks.speed.__main__ import TELEMETRY_OFF
+from tests.benchmarks.speed.bench import TELEMETRY_OFF
 
 PERSONA = {"role": "Assistant", "goal": "Do what the user asks", "backstory": "You are careful."}
 OLLAMA = "http://127.0.0.1:11434"
