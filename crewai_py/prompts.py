@@ -75,7 +75,7 @@ class Prompts:
     json_result: str = "{name} {arguments} returned: {result}"
     json_failure: str = "{name} {arguments} failed: {result}"
     json_retry: str = "The last call failed. Read the error, and correct the call."
-    json_next: str = "Now pass the result to {name}."
+    json_next: str = "Now pass {result} to {name}."
 
     # What a tool call can come back with
 

@@ -15,7 +15,6 @@ from typing import Any
 from crewai_py.engine.codecs import IsTool, NativeCodec, as_json, joined
 from crewai_py.engine.json_stages import (
     ANSWER,
-    EXAMPLES,
     FAILED,
     FIRST,
     NEXT,
@@ -37,6 +36,7 @@ Schema = Mapping[str, Any]
 
 _THEN = "pass_result_to"
 _PLANNED = "Next: "  # What a call says of it in the transcript, so that a resumed run knows.
+_SHORT_RESULT = 60
 _TRIES = 2  # Of a call that fails, since the failure may pass.
 
 
@@ -59,9 +59,10 @@ class JsonCodec(NativeCodec):
         ending = _ending(stage, request.tools, self._schema)
         self._ending = ending.name
         system = [earlier.pop(0).content] if earlier and earlier[0].role == "system" else []
+        examples = FIRST.examples + (stage.examples if stage is not FIRST else ())
         messages = [
             Message("system", "\n\n".join([*system, render(self._prompts.json)]).strip()),
-            *(message for each in EXAMPLES for message in self._shown(each)),
+            *(message for each in examples for message in self._shown(each)),
             *earlier,
             self._question(stage, [*request.tools, ending], task, self._work),
         ]
@@ -133,7 +134,7 @@ class JsonCodec(NativeCodec):
             tools="\n".join(map(_signature, tools)),
             task=task.content,
             done="\n".join(self._retold(each) for each in work if not _is_call(each)),
-            advice=render(advice, name=_planned(work)),
+            advice=render(advice, name=_planned(work), result=_gist(work)),
         )
         return Message("user", text, [image for each in (task, *work) for image in each.images])
 
@@ -166,6 +167,12 @@ def _planned(work: Sequence[Message]) -> str:
     """The tool that the model last said would need its call's result."""
     said = next((each.content for each in reversed(work) if each.role == "assistant"), "")
     return said.removeprefix(_PLANNED) if said.startswith(_PLANNED) else ""
+
+
+def _gist(work: Sequence[Message]) -> str:
+    """The last result, if it is short enough to say twice."""
+    last = next((each.content for each in reversed(work) if each.answers), "")
+    return last if len(last) <= _SHORT_RESULT else "the result"
 
 
 def _ending(stage: Stage, tools: Sequence[ToolSpec], schema: Schema | None) -> ToolSpec:

@@ -17,19 +17,6 @@ ANSWER = "answer"
 
 
 @dataclass(frozen=True)
-class Stage:
-    ending: str
-    """The name of the call that ends the task."""
-    description: str
-
-
-FIRST = Stage("textbook_knowledge", "Do a task that none of the other functions is about.")
-NEXT = Stage("stop_early", "Answer without that call.")
-FAILED = Stage("give_up", "Say why the task cannot be done.")
-RESULT = Stage(ANSWER, "Give the final answer.")
-
-
-@dataclass(frozen=True)
 class Example:
     tools: Sequence[ToolSpec]
     task: str
@@ -39,6 +26,16 @@ class Example:
     results: Sequence[Message] = ()
     planned: str = ""
     """What was said to need the last of `results`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    ending: str
+    """The name of the call that ends the task."""
+    description: str
+    examples: tuple[Example, ...]
+    """Those of `FIRST` open every request, so that a server can cache them. Those of a later
+    stage follow them, since the last examples count for most."""
 
 
 def object_of(**properties: Any) -> dict[str, Any]:
@@ -85,53 +82,74 @@ _BORN, _AUTHOR = "What is the birth year of Emma's author?", _call("author", tit
 _DUE, _LOAN = "When is loan L-8 due?", _call("find_loan", loan_id="L-8")
 _DUE_ON = _result(_LOAN, "Due on 4 May.")
 _NO_LOAN = "ValueError: No loan '9'. The loans are L-8 and L-9."
+_UNAIDED = "textbook_knowledge"
 
-# The same open every request, so that a server can cache them. The last ones count for most, and
-# a task's first turn is its hardest.
-EXAMPLES = (
-    Example(
-        _BOOKS,
-        _BORN,
-        _call("birth_year", person="Jane Austen"),
-        ANSWER,
-        _result(_AUTHOR, "Jane Austen"),
-        planned="birth_year",
+FIRST = Stage(
+    _UNAIDED,
+    "Do a task that none of the other functions is about.",
+    (
+        Example(_BOOKS, _BORN, _AUTHOR, "birth_year"),
+        Example(_SONGS, "Name a yellow fruit.", _call(_UNAIDED, text="A banana.")),
+        Example(_BUSES, "When does my bus go?", _call("next_bus"), ANSWER),
+        Example(
+            _RULES,
+            "How long may members keep a book?",
+            _call("search_rules", query="loan period"),
+            ANSWER,
+        ),
+        Example(
+            _NOTES,
+            "Write a line to thank my neighbour Bo.",
+            _call(_UNAIDED, text="Thank you for your help, Bo!"),
+        ),
+        Example(_CLUB, "Who chairs the club?", _call("chairperson"), ANSWER),
+        Example(
+            _TRAILS,
+            "I have walked 12 km of the Ridgeway. How much is left?",
+            _call("length", trail="Ridgeway"),
+            "subtract",
+        ),
+        Example(_LOANS, _DUE, _LOAN, ANSWER),
     ),
-    Example(
-        _LOANS,
-        "When is loan 9 due?",
-        _call("find_loan", loan_id="L-9"),
-        ANSWER,
-        _result(_call("find_loan", loan_id="9"), _NO_LOAN, failed=True),
+)
+NEXT = Stage(
+    "stop_early",
+    "Answer without that call.",
+    (
+        Example(
+            _BOOKS,
+            _BORN,
+            _call("birth_year", person="Jane Austen"),
+            ANSWER,
+            _result(_AUTHOR, "Jane Austen"),
+            planned="birth_year",
+        ),
     ),
-    Example(
-        _LOANS,
-        "When are loans L-8 and L-9 due?",
-        _call("find_loan", loan_id="L-9"),
-        ANSWER,
-        _DUE_ON,
+)
+FAILED = Stage(
+    "give_up",
+    "Say why the task cannot be done.",
+    (
+        Example(
+            _LOANS,
+            "When is loan 9 due?",
+            _call("find_loan", loan_id="L-9"),
+            ANSWER,
+            _result(_call("find_loan", loan_id="9"), _NO_LOAN, failed=True),
+        ),
     ),
-    Example(_LOANS, _DUE, _call(ANSWER, text="It is due on 4 May."), results=_DUE_ON),
-    Example(_BOOKS, _BORN, _AUTHOR, "birth_year"),
-    Example(_SONGS, "Name a yellow fruit.", _call(FIRST.ending, text="A banana.")),
-    Example(_BUSES, "When does my bus go?", _call("next_bus"), ANSWER),
-    Example(
-        _RULES,
-        "How long may members keep a book?",
-        _call("search_rules", query="loan period"),
-        ANSWER,
+)
+RESULT = Stage(
+    ANSWER,
+    "Give the final answer.",
+    (
+        Example(
+            _LOANS,
+            "When are loans L-8 and L-9 due?",
+            _call("find_loan", loan_id="L-9"),
+            ANSWER,
+            _DUE_ON,
+        ),
+        Example(_LOANS, _DUE, _call(ANSWER, text="It is due on 4 May."), results=_DUE_ON),
     ),
-    Example(
-        _NOTES,
-        "Write a line to thank my neighbour Bo.",
-        _call(FIRST.ending, text="Thank you for your help, Bo!"),
-    ),
-    Example(_CLUB, "Who chairs the club?", _call("chairperson"), ANSWER),
-    Example(
-        _TRAILS,
-        "I have walked 12 km of the Ridgeway. How much is left?",
-        _call("length", trail="Ridgeway"),
-        "subtract",
-    ),
-    Example(_LOANS, _DUE, _LOAN, ANSWER),
 )

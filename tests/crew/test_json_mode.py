@@ -107,7 +107,7 @@ def test_no_call_is_ever_forced_and_the_work_is_restated_in_one_message():
         ["search", "add", "fail", last]
         for last in ("textbook_knowledge", "stop_early", "give_up", "answer")
     ]
-    assert llm.requests[1].messages[-1].content.endswith("Now pass the result to add.")
+    assert llm.requests[1].messages[-1].content.endswith("Now pass results for a to add.")
     assert llm.requests[2].messages[-1].content.endswith("correct the call.")
     assert last_told(llm).endswith(
         'Task: Do the job.\n\nDone so far:\nsearch {"query":"a"} returned: results for a\n'
