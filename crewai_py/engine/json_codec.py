@@ -140,9 +140,13 @@ class JsonCodec(NativeCodec):
 
     def _retold(self, message: Message) -> str:
         if call := message.answers:
-            part = self._prompts.json_failure if message.failed else self._prompts.json_result
             values = {"name": call.name, "arguments": _compact(call.arguments)}
-            return render(part, result=message.content, **values)
+            if not message.failed:
+                return render(self._prompts.json_result, result=message.content, **values)
+            # Told twice that a call failed, the model no longer reads why.
+            lead = render(self._prompts.tool_failed, name=call.name, error="")
+            why = message.content.removeprefix(lead)
+            return render(self._prompts.json_failure, result=why, **values)
         if message.role == "assistant":
             return render(self._prompts.earlier_answer, answer=message.content)
         return message.content

@@ -80,7 +80,7 @@ _TRAILS = [
 ]
 _BORN, _AUTHOR = "What is the birth year of Emma's author?", _call("author", title="Emma")
 _DUE, _LOAN = "When is loan L-8 due?", _call("find_loan", loan_id="L-8")
-_DUE_ON = _result(_LOAN, "Due on 4 May.")
+_DUE_ON = _result(_LOAN, "Emma is due on 4 May. Return it at the front desk.")
 _NO_LOAN = "ValueError: No loan '9'. The loans are L-8 and L-9."
 _UNAIDED = "textbook_knowledge"
 
