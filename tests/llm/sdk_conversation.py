@@ -123,6 +123,7 @@ def ollama():
     ]
     reply = send(tools=[{"type": "function", "function": TOOL}])
     messages += [reply, {"role": "tool", "tool_name": TOOL["name"], "content": RESULT}]
+    options["repeat_penalty"] = 1
     send(format=SCHEMA)
 
 
