@@ -134,7 +134,8 @@ def _mistake(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> 
         signature.bind(*args, **keywords)
     except TypeError as error:
         unknown = [keyword for keyword in keywords if keyword not in known]
-        if unknown:
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+        if unknown and not takes_any:
             return f"{name}() has no keyword {unknown[0]!r}. {suggestion(unknown[0], known)}"
         return f"{name}() cannot be called like this: {error}. Its keywords: {', '.join(known)}."
     return ""

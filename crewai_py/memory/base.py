@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import inspect
 import time
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, Self
 
 from crewai_py._checks import as_list, expect, expect_count, expect_instance, expect_positive
 from crewai_py._keywords import strict_keywords
@@ -22,26 +20,11 @@ from crewai_py.memory.meaning import Meaning
 from crewai_py.memory.store import MemoryStore, call
 from crewai_py.memory.vectors import EmbedderLike, Vectors
 from crewai_py.memory.words import terms
-from crewai_py.run.blocking import run_blocking
+from crewai_py.run.blocking import blocking_twin
 from crewai_py.run.context import RunContext, is_async
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _MAX_QUERY_CHARS = 100_000
 _MAX_HITS = 2**31 - 1  # `limit=sys.maxsize` means all, and not every store can count that far.
-
-
-def _blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
-    # Unwrapped, so that a wrong keyword is reported under this form's name.
-    plain: Callable[P, Coroutine[Any, Any, T]] = inspect.unwrap(method)
-
-    @functools.wraps(plain)
-    def blocking(*args: P.args, **keywords: P.kwargs) -> T:
-        return run_blocking(plain(*args, **keywords))
-
-    blocking.__name__ = method.__name__.removesuffix("_async")
-    return strict_keywords(blocking)
 
 
 @strict_keywords
@@ -268,14 +251,14 @@ class Memory:
             raise ConfigError("reembed() needs a Memory(embedder=...).")
         return await Meaning(self.store, scope, self._vectors).reembed()
 
-    remember = _blocking(remember_async)
-    save = _blocking(save_async)
-    recall = _blocking(recall_async)
-    entries = _blocking(entries_async)
-    forget = _blocking(forget_async)
-    reset = _blocking(reset_async)
-    erase = _blocking(erase_async)
-    reembed = _blocking(reembed_async)
+    remember = blocking_twin(remember_async)
+    save = blocking_twin(save_async)
+    recall = blocking_twin(recall_async)
+    entries = blocking_twin(entries_async)
+    forget = blocking_twin(forget_async)
+    reset = blocking_twin(reset_async)
+    erase = blocking_twin(erase_async)
+    reembed = blocking_twin(reembed_async)
 
     def _resolve(self, scope: str | None, owner: str | None) -> str:
         expect_name(scope, "scope=")

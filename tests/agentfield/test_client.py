@@ -111,6 +111,7 @@ def test_a_key_that_the_server_repeats_is_hidden(monkeypatch):
     [
         (lambda client: client.call("shop"), "one dot"),
         (lambda client: client.call("../a"), "one dot"),
+        (lambda client: client.call(item="lamp"), "missing .* 'target'"),
         (lambda client: client.call("a.b", x=float("nan")), "must be JSON"),
         (lambda client: client.discover(tag="x"), "Did you mean 'tags'"),
         (lambda client: client.tools(tags=[]), "is empty"),

@@ -12,11 +12,12 @@ from typing import Literal, cast
 
 from crewai_py._checks import expect_count, expect_positive, expect_text
 from crewai_py._keywords import strict_keywords
-from crewai_py.integrations.agentfield.client import AgentFieldClient, blocking
+from crewai_py.integrations.agentfield.client import AgentFieldClient
 from crewai_py.integrations.agentfield.context import serving
 from crewai_py.integrations.agentfield.plane import AgentFieldError
 from crewai_py.integrations.agentfield.wire import Json, text_in
 from crewai_py.net.jsonrpc import RPCError, parse_json
+from crewai_py.run.blocking import blocking_twin
 
 Status = Literal["pending", "approved", "rejected", "request_changes", "expired"]
 
@@ -84,9 +85,9 @@ class Approvals(AgentFieldClient):
         expect_positive(timeout or 0, "timeout=")
         return await self._wait(execution_id, timeout)
 
-    request_approval = blocking(request_approval_async)
-    get_approval_status = blocking(get_approval_status_async)
-    wait_for_approval = blocking(wait_for_approval_async)
+    request_approval = blocking_twin(request_approval_async)
+    get_approval_status = blocking_twin(get_approval_status_async)
+    wait_for_approval = blocking_twin(wait_for_approval_async)
 
     async def _wait(
         self, execution_id: str | None, seconds: float, *, was_pending: bool = False

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Collection, Coroutine, Sequence
-from typing import Any, ParamSpec, TypeVar, Unpack
+from collections.abc import Collection, Sequence
+from typing import Any, Unpack
 
 from crewai_py._checks import as_list, expect, expect_count, expect_positive, expect_text
 from crewai_py._keywords import strict_keywords
@@ -16,26 +15,11 @@ from crewai_py.integrations.agentfield.plane import ControlPlane
 from crewai_py.llm.adapters import checked_llm
 from crewai_py.llm.base import Prompt
 from crewai_py.llm.keys import KeySource
-from crewai_py.run.blocking import run_blocking
+from crewai_py.run.blocking import blocking_twin
 from crewai_py.run.launch import RunOptions
 from crewai_py.run.limits import Limits
 from crewai_py.run.outputs import CrewOutput
 from crewai_py.tools.source import ToolSource
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
-def blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
-    """The twin of `name_async` that blocks, with the same signature."""
-
-    @functools.wraps(method)
-    def twin(*args: P.args, **keywords: P.kwargs) -> T:
-        return run_blocking(method(*args, **keywords))
-
-    twin.__name__ = method.__name__.removesuffix("_async")
-    twin.__qualname__ = method.__qualname__.removesuffix("_async")
-    return twin
 
 
 @strict_keywords
@@ -125,6 +109,6 @@ class AgentFieldClient:
             **options,
         )
 
-    call = blocking(call_async)
-    discover = blocking(discover_async)
-    ai = blocking(ai_async)
+    call = blocking_twin(call_async)
+    discover = blocking_twin(discover_async)
+    ai = blocking_twin(ai_async)
