@@ -45,8 +45,10 @@ def solver(arguments):
     library = importlib.import_module(f"tests.benchmarks.small_model.with_{arguments.library}")
     model = {"model": arguments.model}
     if arguments.model.startswith("openai/"):
-        # Left unsaid, the temperature at this address is 1, and not the model's own.
-        model |= {"base_url": f"{OLLAMA}/v1", "api_key": "unused", "temperature": 0}
+        model |= {"base_url": f"{OLLAMA}/v1", "api_key": "unused"}
+    if "base_url" in model or arguments.library == "crewai":
+        # Both go to /v1, where a temperature left unsaid is 1, and not the model's own.
+        model["temperature"] = 0
     given = {"tool_mode": arguments.tool_mode, "max_iter": arguments.max_iter}
     options = {name: value for name, value in given.items() if value}
     return functools.partial(library.solve, persona=PERSONA, model=model, **options)
