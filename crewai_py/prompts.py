@@ -147,9 +147,9 @@ class Prompts:
     manager: str = "You manage a crew. You hand out tasks and check the results."
     coworker: str = "- {role}: {goal}"
     assign: str = (
-        "Choose who should do a task. Give it to one coworker, unless it has parts that need "
-        "different coworkers; then tell each of them their part.\n\n"
-        "Coworkers:\n{coworkers}\n\nTask: {description}\n\nExpected output: {expected_output}"
+        "Coworkers:\n{coworkers}\n\nTask: {description}\n\nExpected output: {expected_output}\n\n"
+        "Which skill does this task need, and which coworker has it? Only if one coworker cannot "
+        "do all of it, split it into assignments."
     )
     review: str = (
         "Check a coworker's result. Approve it if it does the task; if not, say what to change.\n\n"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 from crewai_py.engine.cast import Job, Team, Worker, find_worker, no_such_worker, roster
@@ -30,7 +30,19 @@ class Share:
 
 @dataclass
 class Assignment:
-    assignments: list[Share]
+    """What is read, which is looser than what is asked for: one coworker, a list, or both."""
+
+    skill: str = ""
+    agent: str = ""
+    instructions: str = ""
+    must_be_split: bool = True
+    assignments: list[Share] = field(default_factory=list)
+
+    def shares(self) -> list[Share]:
+        if self.assignments and (self.must_be_split or not self.agent):
+            return self.assignments
+        own = [share for share in self.assignments if share.agent == self.agent]
+        return own or [Share(self.agent, self.instructions)]
 
 
 @dataclass(kw_only=True)
@@ -112,18 +124,24 @@ class Manager:
         shares: dict[Worker, str] = {}
         for share in (await parent.child("assignment").gate(ask))["assignments"]:
             worker = by_role[share["agent"]]
-            shares[worker] = f"{shares.get(worker, '')}\n{share.get('instructions', '')}".strip()
+            shares[worker] = f"{shares.get(worker, '')}\n{share['instructions']}".strip()
         return shares
 
     def _read_assignment(self, text: str, _: Shape) -> Any:
         """With each role as the crew spells it. A bare role is an assignment too."""
-        coworkers = self.team.coworkers
-        data = _shares_in(text) if "{" in text else [{"agent": text}]
-        for share in data:
-            if not (worker := find_worker(share["agent"], coworkers)):
-                raise InvalidValue(no_such_worker(share["agent"], coworkers, self.worker.prompts))
-            share["agent"] = worker.role
-        return {"assignments": data}
+        coworkers, shape = self.team.coworkers, shape_of(Assignment)
+        given = shape.load(read_structured(text, shape)) if "{" in text else Assignment(agent=text)
+        shares = given.shares()
+        for share in shares:
+            if not (worker := find_worker(share.agent, coworkers)):
+                raise InvalidValue(no_such_worker(share.agent, coworkers, self.worker.prompts))
+            share.agent = worker.role
+        return {
+            "skill": given.skill,
+            "agent": shares[0].agent,
+            "must_be_split": len(shares) > 1,
+            "assignments": [vars(share) for share in shares],
+        }
 
     def _review(self, brief: Brief) -> Check | None:
         async def judge(output: TaskOutput, step: Step) -> Verdict:
@@ -141,25 +159,20 @@ class Manager:
         return check if self.max_reviews else None
 
 
-def _shares_in(text: str) -> list[dict[str, str]]:
-    try:
-        return list(read_structured(text, shape_of(Assignment))["assignments"])
-    except InvalidValue as invalid:
-        try:
-            return [read_structured(text, shape_of(Share))]
-        except InvalidValue:
-            raise invalid from None
-
-
 @functools.lru_cache(maxsize=64)
 def _assignment_shape(roles: Sequence[str]) -> Shape:
-    """The roles are an enum, so that a server which enforces schemas allows no other name."""
+    """The roles are an enum, so that a server which enforces schemas allows no other name.
+
+    The order matters to a small model. It takes the first coworker unless it has named the skill,
+    and it fills any list with the whole team, so the list counts only after `must_be_split`.
+    """
+    role, text = {"enum": list(roles)}, {"type": "string"}
     share = {
         "type": "object",
-        "properties": {"agent": {"enum": list(roles)}, "instructions": {"type": "string"}},
+        "properties": {"agent": role, "instructions": text},
         "required": ["agent"],
     }
-    shares = {"type": "array", "items": share, "minItems": 1, "maxItems": 2 * len(roles)}
-    return Shape(
-        {"type": "object", "properties": {"assignments": shares}, "required": ["assignments"]}
-    )
+    required = {"skill": text, "agent": role, "must_be_split": {"type": "boolean"}}
+    shares = {"type": "array", "items": share, "maxItems": 2 * len(roles)}
+    properties = {**required, "assignments": shares}
+    return Shape({"type": "object", "properties": properties, "required": list(required)})

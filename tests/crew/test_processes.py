@@ -295,6 +295,31 @@ def test_a_manager_splits_a_task_and_the_whole_meets_the_tasks_type():
     assert "## Data Analyst\n<12>\n\n## Copy Writer\n<hi>" in llm.requests[-1].text
 
 
+@pytest.mark.parametrize(
+    ("split", "listed", "told"),
+    [
+        (False, ["Data Analyst", "Copy Writer"], {"Copy Writer": "Part 1."}),
+        (False, ["Data Analyst"], {"Copy Writer": ""}),
+        (True, [], {"Copy Writer": ""}),
+        (
+            True,
+            ["Data Analyst", "Copy Writer"],
+            {"Data Analyst": "Part 0.", "Copy Writer": "Part 1."},
+        ),
+    ],
+)
+def test_a_managers_list_counts_only_when_it_says_that_the_task_must_be_split(split, listed, told):
+    shares = [{"agent": role, "instructions": f"Part {n}."} for n, role in enumerate(listed)]
+    choice = {"skill": "x", "agent": "Copy Writer", "must_be_split": split, "assignments": shares}
+    script = {"assign": [choice], "review": [APPROVED] * 2, "Manager": ["Both."]}
+    crew, llm = managed(script | {"Data Analyst": ["12"], "Copy Writer": ["Hi."]})
+    assert crew.kickoff().raw == ("Both." if len(told) > 1 else "Hi.")
+    asked = (each for each in llm.requests if each.agent != "Manager")
+    assert {each.agent: each.text.partition("this task: ")[2] for each in asked} == told
+    order = list(llm.requests[0].output_schema["properties"])
+    assert order == ["skill", "agent", "must_be_split", "assignments"]
+
+
 @pytest.mark.parametrize(("verdicts", "answer", "warnings"), [(1, "v2", 0), (3, "v3", 1)])
 def test_a_manager_sends_work_back_a_bounded_number_of_times(verdicts, answer, warnings):
     reviews = [{"approved": False, "feedback": "Shorter."}] * verdicts + [APPROVED]
