@@ -136,6 +136,7 @@ class Manager:
             if not (worker := find_worker(share.agent, coworkers)):
                 raise InvalidValue(no_such_worker(share.agent, coworkers, self.worker.prompts))
             share.agent = worker.role
+        # Only the list is used, but the loop holds the whole to the shape that was asked for.
         return {
             "skill": given.skill,
             "agent": shares[0].agent,
