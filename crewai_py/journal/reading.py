@@ -83,7 +83,18 @@ def describe(store: Store, head: Head) -> RunInfo:
         verified(store, head)  # It can say what is wrong.
         raise
     raw, error = outcome.get("raw") or "", outcome.get("error") or ""
-    return _info(head, inputs=inputs, pending=pending, raw=raw, error=error)
+    return _info(head, _cost(store, head), inputs=inputs, pending=pending, raw=raw, error=error)
+
+
+def _cost(store: Store, head: Head) -> float | None:
+    """None unless every model call had a cost."""
+    spent = json.loads(head.spent)
+    total: float | None = spent.get("cost")
+    if total is None or spent.get("priced_calls") == spent.get("model_calls"):
+        return total
+    # The count may be short only because an earlier release kept none, so ask the entries.
+    amounts = (entry.data.get("spent", {}) for entry in entries(store, head))
+    return total if all("cost" in each for each in amounts if "model_calls" in each) else None
 
 
 def listed(store: Store, head: Head) -> RunInfo:
@@ -91,16 +102,16 @@ def listed(store: Store, head: Head) -> RunInfo:
     try:
         return describe(store, head)
     except JournalError as error:
-        return _info(head, error=str(error))
+        return _info(head, None, error=str(error))
 
 
-def _info(head: Head, **details: Any) -> RunInfo:
+def _info(head: Head, cost: float | None, **details: Any) -> RunInfo:
     spent = json.loads(head.spent)
     shared = ("run_id", "kind", "name", "owner", "batch", "status", "created_at", "updated_at")
     return RunInfo(
         **{name: getattr(head, name) for name in shared},
         **details,
-        token_usage=_build(Usage, spent),
+        token_usage=_build(Usage, spent | {"cost": cost}),
         model_calls=spent.get("model_calls", 0),
         tool_calls=spent.get("tool_calls", 0),
         _position=head.position,

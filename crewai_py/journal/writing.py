@@ -71,6 +71,8 @@ def _index(store: Store, head: Head, last: Draft) -> None:
         totals = json.loads(head.spent)
         for name, amount in last.spent.items():
             totals[name] = round(totals.get(name, 0) + amount, 12)  # As `Usage` adds costs.
+        if "cost" in last.spent:
+            totals["priced_calls"] = totals.get("priced_calls", 0) + 1
         head.spent = chain.compact(totals)
 
 

@@ -105,7 +105,7 @@ def _tokens(usage: Usage) -> Attributes:
         "gen_ai.usage.output_tokens": usage.completion_tokens,
         "gen_ai.usage.cache_read.input_tokens": usage.cached_prompt_tokens or None,
         "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens or None,
-        "crewai_py.cost": usage.cost or None,
+        "crewai_py.cost": usage.cost,
     }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import field
+from typing import Any
 
 from crewai_py._checks import expect, expect_count, expect_positive
 from crewai_py._frozen import frozen
@@ -53,8 +54,9 @@ class Budget:
         self._spent: dict[str, float] = {"model_calls": 0, "tool_calls": 0, "tokens": 0, "cost": 0}
         self._lock = threading.Lock()
         self.counts_tokens = limits.tokens is not None or limits.cost is not None
-        self.estimated: set[str] = set()
-        """The models that have reported no usage."""
+        self.warned: set[str] = set()
+        """The warnings about usage and prices that have been given, so that each comes once."""
+        self._unpriced_model: str | None = None
 
     def admit(self, counter: str) -> None:
         """Count one of "model_calls" or "tool_calls", or raise if there is no room for it."""
@@ -72,6 +74,8 @@ class Budget:
                     "Raise the limit to go further.",
                     limit=name,
                 )
+        if counter == "model_calls" and self.limits.cost is not None and self._unpriced_model:
+            return LimitExceeded(_needs_price(self._unpriced_model), limit="cost")
         return None
 
     def overruns(self) -> list[str]:
@@ -83,34 +87,52 @@ class Budget:
 
     def spend(self, usage: Usage, model: str) -> float | None:
         """Count a reply. Returns its cost, if this budget knows the model's price."""
-        cost = None
-        if price := self._price(model):
-            cached = usage.cached_prompt_tokens
-            cost = (
-                (usage.prompt_tokens - cached) * price[0]
-                + usage.completion_tokens * price[1]
-                + cached * (price[2] if len(price) == 3 else price[0])
-            ) / 1e6
+        price = self._price(model)
+        cost = _cost(usage, price) if price else None
         with self._lock:
             self._spent["tokens"] += usage.total_tokens
-            self._spent["cost"] = round(self._spent["cost"] + (cost or 0), 12)
+            if cost is None:
+                self._unpriced_model = model
+            else:
+                self._spent["cost"] = round(self._spent["cost"] + cost, 12)
         return cost
 
-    def carry_over(self, spent: Mapping[str, float]) -> None:
-        """Count what a run had spent before it was resumed."""
-        tokens = spent.get("prompt_tokens", 0) + spent.get("completion_tokens", 0)
+    def carry_over(self, spent: Mapping[str, Any], model: str = "") -> None:
+        """Count what a run had spent before it was resumed.
+
+        Tokens that had no price then count at `model`'s price now, or else at the highest one.
+        """
+        tokens = ("prompt_tokens", "completion_tokens", "cached_prompt_tokens")
+        usage = Usage(*(spent.get(name, 0) for name in tokens))
+        if (cost := spent.get("cost")) is None:
+            prices = [price] if (price := self._price(model)) else self.limits.prices.values()
+            cost = max((_cost(usage, each) for each in prices), default=0.0)
+        amounts = {**spent, "tokens": usage.total_tokens, "cost": cost}
         with self._lock:
             for name in self._spent:
-                self._spent[name] += tokens if name == "tokens" else spent.get(name, 0)
+                self._spent[name] = round(self._spent[name] + amounts.get(name, 0), 12)
 
     def require_price(self, model: str) -> None:
         if self.limits.cost is not None and not self._price(model):
-            raise ConfigError(
-                f"Limits(cost=) cannot hold without a price for the model {model!r}. "
-                f"Add prices={{{model!r}: (input, output)}}, per million tokens."
-            )
+            raise ConfigError(_needs_price(model))
 
     def _price(self, model: str) -> Sequence[float] | None:
         prices = self.limits.prices
         with_prefix = (price for name, price in prices.items() if name.partition("/")[2] == model)
         return prices.get(model) or next(with_prefix, None)
+
+
+def _cost(usage: Usage, price: Sequence[float]) -> float:
+    cached = min(usage.cached_prompt_tokens, usage.prompt_tokens)
+    return (
+        (usage.prompt_tokens - cached) * price[0]
+        + usage.completion_tokens * price[1]
+        + cached * (price[2] if len(price) == 3 else price[0])
+    ) / 1e6
+
+
+def _needs_price(model: str) -> str:
+    return (
+        f"Limits(cost=) cannot hold without a price for the model {model!r}. "
+        f"Add prices={{{model!r}: (input, output)}}, per million tokens."
+    )

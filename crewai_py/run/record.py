@@ -12,7 +12,6 @@ import contextlib
 import json
 import re
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -71,7 +70,7 @@ class Record:
         self._places: dict[tuple[str, str], list[int]] = {}
         self._placed: set[str] = set()
         self._setbacks: set[str] = set()
-        self._spent: list[tuple[str, Body]] = []
+        self._paid_for: list[Body] = []
         self._reached: set[str] = set()
         self._opened = time.monotonic()
         for entry in writer.entries:
@@ -82,7 +81,7 @@ class Record:
         key = entry.get("step", "")
         self.seconds_before = entry.get("active", self.seconds_before)
         if "spent" in entry:
-            self._spent.append((key, entry["spent"]))
+            self._paid_for.append(entry)
         if entry["type"] == "setback" or (entry.get("kind"), entry.get("ending")) == _FAILED_TASK:
             self._setbacks.add(key)
         match entry:
@@ -131,13 +130,12 @@ class Record:
         self.forgiven |= self._setbacks
         self._setbacks = set()
 
-    def spent_under(self, key: str) -> Counter[str]:
-        """What the step `key` and those below it spent before this attempt."""
-        total: Counter[str] = Counter()
-        for step, spent in self._spent:
-            if step.startswith(f"{key}/"):
-                total.update(spent)
-        return total
+    def spent_under(self, key: str) -> Iterator[tuple[Body, str]]:
+        """What each step below `key` spent before this attempt, and on which model or tool."""
+        for entry in self._paid_for:
+            if entry.get("step", "").startswith(f"{key}/"):
+                name = entry.get("attrs", {}).get("answered_by") or entry.get("name", "")
+                yield entry["spent"], name
 
     # Writing
 

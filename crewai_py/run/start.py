@@ -237,7 +237,8 @@ def _start_budgets(step: Step, seconds_before: float) -> None:
         if owner is not step:
             continue
         if record := step.scope.record:
-            budget.carry_over(record.spent_under(step.key))
+            for spent, model in record.spent_under(step.key):
+                budget.carry_over(spent, model)
         if (seconds := budget.limits.seconds) and not step.is_only_read():
             message = f"Reached Limits(seconds={seconds}). Raise the limit to go further."
             step.expire_in(seconds - seconds_before, LimitExceeded(message, limit="seconds"))

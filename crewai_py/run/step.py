@@ -33,8 +33,7 @@ from crewai_py.journal.decisions import Pending
 from crewai_py.run.guests import Guests
 from crewai_py.run.node import GROUPS, Node, watchers
 from crewai_py.run.record import Body, Record, reading
-from crewai_py.run.trail import Spend, fields_of, load_findings, store_findings
-from crewai_py.run.usage import Usage
+from crewai_py.run.trail import fields_of, load_findings, store_findings
 from crewai_py.schema import InvalidValue
 
 T = TypeVar("T")
@@ -204,15 +203,6 @@ class Step(Node):
                 raise
         if self.kind == "tool" and self.scope.record:
             await self._declare_intent(self.scope.record)
-
-    def spend(self, usage: Usage, model: str) -> None:
-        """Count one reply of `model`."""
-        cost = 0.0
-        for budget, _ in self.scope.budgets:  # The innermost that knows the price decides.
-            if (priced := budget.spend(usage, model)) is not None:
-                cost = priced
-        self.usage = changed(usage, successful_requests=1, cost=cost)
-        self.trail.append(Spend(self.scope.agent, self.usage))
 
     # The journal
 

@@ -17,20 +17,27 @@ class Usage:
     reasoning_tokens: int = 0
     successful_requests: int = 0
     """Counted by the run; a model leaves it at 0."""
-    cost: float = 0.0
-    """Worked out by the run from `Limits(prices=)`; 0 without prices."""
+    cost: float | None = None
+    """Worked out by the run from `Limits(prices=)`. None unless every reply's cost is known."""
+
+    def __post_init__(self) -> None:
+        if self.cost is None and not (self.total_tokens or self.successful_requests):
+            object.__setattr__(self, "cost", 0.0)  # Nothing was used, so the cost is known.
 
     @property
     def total_tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
 
     def __add__(self, other: Usage) -> Usage:
+        cost = None
+        if self.cost is not None and other.cost is not None:
+            # Rounded, so that the sum does not depend on the order in which replies came.
+            cost = round(self.cost + other.cost, 12)
         return Usage(
             self.prompt_tokens + other.prompt_tokens,
             self.completion_tokens + other.completion_tokens,
             self.cached_prompt_tokens + other.cached_prompt_tokens,
             self.reasoning_tokens + other.reasoning_tokens,
             self.successful_requests + other.successful_requests,
-            # Rounded, so that the sum does not depend on the order in which replies came.
-            round(self.cost + other.cost, 12),
+            cost,
         )

@@ -96,7 +96,7 @@ _SUMMARY = _object(
 _OUTPUT = _object(
     value={"description": "The typed result, as JSON."},
     tasks=_list(_object(name=_text(), agent=_text(), status=_text(), raw=_text())),
-    usage={"type": "object", "additionalProperties": {"type": "number"}},
+    usage={"type": "object", "additionalProperties": {"type": ["number", "null"]}},
     facts=_list(_ANY),
     warnings=_list(_text()),
 )

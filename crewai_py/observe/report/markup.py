@@ -88,6 +88,12 @@ def is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value)
 
 
+def money(cost: float | None) -> str:
+    if cost is None:
+        return "unknown"
+    return "&lt; 0.0001" if 0 < cost < 0.0001 else f"{cost:,.4f}"
+
+
 def seconds(amount: float) -> str:
     if amount < 1:
         return f"{amount * 1000:.{0 if amount >= 0.01 else 1}f} ms"

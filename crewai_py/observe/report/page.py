@@ -15,6 +15,7 @@ from crewai_py.observe.report.markup import (
     gist,
     kind_of,
     line,
+    money,
     seconds,
     table,
     title,
@@ -76,7 +77,8 @@ def page(run: Run) -> str:
 
 
 def _figures(run: Run, index: Index) -> str:
-    usage = sum((spend.usage for _, spend in index.found(Spend)), Usage())
+    replies = [spend.usage for _, spend in index.found(Spend)]
+    usage = sum(replies, Usage())
     counts = {
         "model call": sum(span.kind == "llm_call" for span in index.steps),
         "tool call": sum(span.kind == "tool" for span in index.steps),
@@ -84,7 +86,8 @@ def _figures(run: Run, index: Index) -> str:
     }
     figures = [f"<b>{seconds(run.root.duration)}</b>"]
     figures += [f"<b>{count:,}</b> {what}{'s' * (count != 1)}" for what, count in counts.items()]
-    figures += [f"cost <b>{usage.cost:.4f}</b>"] * bool(usage.cost)
+    if any(reply.cost is not None for reply in replies):
+        figures.append(f"cost <b>{money(usage.cost)}</b>")
     if began := run.root.content.get("time"):
         figures.append(_date(began))
     return " · ".join(figures + [f"run <code>{line(run.id)}</code>"] * bool(run.id))

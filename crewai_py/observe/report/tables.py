@@ -9,6 +9,7 @@ from crewai_py.facts import Fact
 from crewai_py.observe.report.markup import (
     Index,
     line,
+    money,
     table,
 )
 from crewai_py.observe.report.outline import TROUBLE
@@ -64,13 +65,14 @@ def token_table(index: Index) -> str:
         "Completion": "completion_tokens",
         "Reasoning": "reasoning_tokens",
         "Total": "total_tokens",
-        "Cost": "cost",
     }
     used = {
         k: name for k, name in columns.items() if any(getattr(u, name) for u in totals.values())
     }
-    rows = (
-        [*who, *(f"{getattr(usage, name):,.{4 * (name == 'cost')}f}" for name in used.values())]
-        for who, usage in totals.items()
-    )
-    return table(("Agent", "Model", *used), rows, "figures")
+    priced = any(spend.usage.cost is not None for _, spend in index.found(Spend))
+    rows = []
+    for who, usage in totals.items():
+        counts = [f"{getattr(usage, name):,}" for name in used.values()]
+        rows.append([*who, *counts, money(usage.cost)] if priced else [*who, *counts])
+    costs = ["Cost"] if priced else []
+    return table(("Agent", "Model", *used, *costs), rows, "figures")
