@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 import shutil
@@ -89,7 +90,7 @@ class A2AApp(App):
             decision_timeout=decision_timeout,
             on_event=on_event,
         )
-        offer = offer_of(target, setting)
+        offer = offer_of(target, dataclasses.replace(setting, sends_text=True))
         expect(offer is not None, "A2AApp()", "an agent, a crew or a flow", target)
         assert offer
         offer.name, offer.description = name or offer.name, description or offer.description

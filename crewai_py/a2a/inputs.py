@@ -13,6 +13,11 @@ from crewai_py.net.jsonrpc import INVALID_PARAMS, RPCError, parse_json
 from crewai_py.offers.base import Offer, WrongInputs
 from crewai_py.run.launch import Inputs
 
+_NO_INPUTS = (
+    "This flow has no input for your message. Its author must name the fields that callers may "
+    "set in its caller_inputs, or set that to () if there are none."
+)
+
 
 def inputs_in(parts: list[Json], offer: Offer) -> Inputs:
     """From objects, as data or as JSON text. All else is the one text input that is left."""
@@ -34,6 +39,8 @@ def inputs_in(parts: list[Json], offer: Offer) -> Inputs:
         elif names and not given:
             wanted = json.dumps(dict.fromkeys(names, "..."))
             raise RPCError(f"Send a data part such as {wanted}.", code=INVALID_PARAMS)
+        elif offer.may_lack_inputs:  # To run without the text would answer another question.
+            raise RPCError(_NO_INPUTS, code=INVALID_PARAMS)
     try:
         return offer.inputs_from(given)
     except WrongInputs as wrong:
@@ -52,22 +59,17 @@ def _json_in(text: str) -> Any:
 
 
 def _fits(value: Any, schema: Json) -> bool:
-    if not (value and isinstance(value, dict)):
-        return False
-    return _takes_any(schema) or value.keys() <= schema.get("properties", {}).keys()
-
-
-def _takes_any(schema: Json) -> bool:
-    return not schema.get("properties") and bool(schema.get("additionalProperties", True))
+    names = schema.get("properties", {}).keys()
+    return isinstance(value, dict) and bool(value) and value.keys() <= names
 
 
 def _for_text(left: list[str], schema: Json) -> str | None:
-    if "message" in left or _takes_any(schema):
+    if "message" in left:
         return "message"
     texts = [name for name in left if _takes_text(schema["properties"][name])]
     return texts[0] if len(texts) == 1 else None
 
 
 def _takes_text(schema: Json) -> bool:
-    kinds = schema.get("type", ())
+    kinds = schema.get("type", () if schema else "string")
     return "string" in kinds or any(map(_takes_text, schema.get("anyOf", ())))

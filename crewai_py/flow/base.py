@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar, Unpack, cast
 
 from crewai_py._checks import expect_text
@@ -39,6 +39,8 @@ class Flow(Generic[State]):
 
     initial_state: Any = None
     """The state's class, or a value to copy, in place of `Flow[State]`."""
+    caller_inputs: Sequence[str] | None = None
+    """The fields that a server's callers may set, besides those with no default."""
     output: FlowOutput | None = None
     """That of the latest run, even if it failed or paused."""
     _settings = Settings()  # For a subclass whose `__init__` does not call ours.

@@ -46,6 +46,8 @@ class Setting:
     options: RunOptions
     has_owners: bool
     ask_caller: bool
+    sends_text: bool = False
+    """Whether every call has a text, which a flow with no fields then takes as `message`."""
 
 
 def setting_of(
@@ -65,6 +67,8 @@ class Offer(ABC):
     idempotent = False
     steps: int | None = None
     """How many tasks a run has, if that is known."""
+    may_lack_inputs = False
+    """It takes none, but has fields that its author may have meant as inputs."""
 
     def __init__(self, setting: Setting, defaults: object = None) -> None:
         """`defaults` is whatever has a journal and a reviewer of its own."""

@@ -1,4 +1,7 @@
-"""A flow, offered. A caller sets the public fields of a new state."""
+"""A flow, offered. A caller sets only the inputs of a new state, never its working fields.
+
+The inputs are the fields without which the state cannot be made, and the flow's `caller_inputs`.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,8 @@ import typing
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from crewai_py._checks import as_list
+from crewai_py._keywords import suggestion
 from crewai_py.errors import ConfigError
 from crewai_py.flow.base import Flow
 from crewai_py.flow.graph import graph_of
@@ -35,12 +40,19 @@ class FlowOffer(Offer):
         self.description = docstring(type(flow)) or f"Runs the flow {title}."
         with flow._holder.one_run() as self._template:
             fields = list(_fields_of(self._template))
-        takes_any, names = not fields and _is_dict(self._template), {f.name for f in fields}
-        known = _as_offered(setting.inputs, self._template)
-        self._fixed = {k: v for k, v in known.items() if takes_any or k in names}
-        offered = [each for each in fields if each.name not in self._fixed and _is_public(each)]
+        is_bare = not fields and _takes_any_key(self._template)
+        names, offered = {each.name for each in fields}, _offered_names(self._template)
+        given_by_app = {offered.get(name, name): value for name, value in setting.inputs.items()}
+        named = _named_inputs(flow, self._template, fields)
+        self._fixed = {k: v for k, v in given_by_app.items() if is_bare or k in names}
+        if is_bare and setting.sends_text and flow.caller_inputs is None:
+            named = [Field("message", str, OPTIONAL)]
+        public = [each for each in fields if _is_public(each) and each.name not in given_by_app]
+        inputs = {each.name: each for each in public if _is_required(each)}
+        inputs |= {each.name: each for each in named if each.name not in given_by_app}
+        self.may_lack_inputs = bool(public) and not inputs and flow.caller_inputs is None
         # By its schema alone, so that inputs stay JSON, which the state then reads.
-        self.takes = Shape(shape_of_fields(offered, extra=takes_any).schema)
+        self.takes = Shape(shape_of_fields(list(inputs.values())).schema)
 
     async def run(self, inputs: Inputs, options: RunOptions) -> Answer:
         flow = self._given() if isinstance(self._given, type) else self._copy_of(self._given)
@@ -61,8 +73,6 @@ class FlowOffer(Offer):
 
     def _read(self, arguments: Json) -> Inputs:
         inputs = {**self.takes.load(arguments), **self._fixed}
-        if private := [name for name in arguments if name.startswith("_")]:  # In a bare dict.
-            raise self._wrong([f"{name}: this name is private" for name in private])
         try:
             made_from(self._template, inputs)  # The state's own validators may still refuse.
         except ConfigError as error:
@@ -83,20 +93,37 @@ def _instance_of(given: Flow[Any] | type[Flow[Any]]) -> Flow[Any]:
         raise ConfigError(f"Cannot make a {given.__name__}: {error}. Serve an instance.") from None
 
 
-def _as_offered(inputs: Inputs, template: Any) -> Inputs:
-    """A pydantic field is fixed by either of its names, or a caller could set it by the other."""
+def _named_inputs(flow: Flow[Any], template: Any, fields: list[Field]) -> list[Field]:
+    where = f"{type(flow).__name__}.caller_inputs"
+    known, offered = {each.name: each for each in fields}, _offered_names(template)
+    named = []
+    for name in as_list(flow.caller_inputs, where, str):
+        field = known.get(offered.get(name, name))
+        if field is None and not _takes_any_key(template):
+            hint = suggestion(name, known)
+            raise ConfigError(f"{where} names {name!r}, which is not in the state. {hint}")
+        field = field or Field(name, Any, OPTIONAL)
+        if not _is_public(field):
+            raise ConfigError(f"{where} names {name!r}, which is private or cannot be JSON.")
+        named.append(field)
+    return named
+
+
+def _offered_names(template: Any) -> dict[str, str]:
+    """A pydantic field goes by either of its names, and is offered by one."""
     by_alias = isinstance(template, type)
     kind: Any = template if by_alias else type(template)
-    offered = {
+    return {
         each: (by_alias and info.alias) or name
         for name, info in (kind.model_fields.items() if is_model(kind) else ())
         for each in (name, info.alias)
     }
-    return {offered.get(name, name): value for name, value in inputs.items()}
 
 
-def _is_dict(template: Any) -> bool:
+def _takes_any_key(template: Any) -> bool:
     kind = typing.get_origin(template) or template
+    if typing.is_typeddict(kind):
+        return False
     return issubclass(kind if isinstance(kind, type) else type(template), dict)
 
 
@@ -139,3 +166,7 @@ def _is_public(field: Field) -> bool:
     except ConfigError:
         return False
     return not field.name.startswith("_")
+
+
+def _is_required(field: Field) -> bool:
+    return bool(shape_of_fields([field]).schema.get("required"))

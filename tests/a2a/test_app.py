@@ -236,6 +236,8 @@ class Brief:
 
 
 class Briefed(Flow[Brief]):
+    caller_inputs = ("topic",)
+
     @start()
     def begin(self):
         return self.state.topic
@@ -247,6 +249,10 @@ class Bare(Flow):
         return self.state
 
 
+class Keyed(Bare):
+    caller_inputs = ("a", "b")
+
+
 ECHO = Agent("Echo", llm=MockLLM(lambda request: request.messages[-1].content))
 
 
@@ -256,7 +262,8 @@ ECHO = Agent("Echo", llm=MockLLM(lambda request: request.messages[-1].content))
         (ECHO, ["Add:", {"data": [1, 2]}], {"text": "Add:\n[1, 2]"}),
         (ECHO, ["Check:", {"data": {"order": 5}}], {"text": 'Check:\n{"order": 5}'}),
         (Briefed, ["bees"], {"text": "bees"}),
-        (Bare, ['{"a": 1}', "Go."], {"data": {"a": 1, "message": "Go."}}),
+        (Bare, ['{"a": 1}', "Go."], {"data": {"message": '{"a": 1}\nGo.'}}),
+        (Keyed, ['{"a": 1}', "Go."], {"data": {"a": 1, "b": "Go."}}),
     ],
 )
 def test_every_part_reaches_a_target_that_has_a_place_for_it(target, parts, expected):

@@ -30,6 +30,8 @@ class Order:
 
 
 class Price(Flow[Order]):
+    caller_inputs = ("count",)
+
     @start()
     def total(self):
         return {"item": self.state.item, "total": self.state.count * 3}

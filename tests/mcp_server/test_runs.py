@@ -33,6 +33,8 @@ class Order:
 class PriceOrder(Flow[Order]):
     """Prices an order."""
 
+    caller_inputs = ("units", "notes", "discount")
+
     @start()
     def price(self):
         return Verdict(self.state.units * 10 - self.state.discount)
@@ -84,7 +86,7 @@ def test_a_caller_cannot_choose_a_memorys_scope_or_an_images_path():
         assert "arguments are wrong" in text(client.call("see", file="photo.png"))
 
 
-def test_a_flow_takes_the_public_fields_of_its_state():
+def test_a_flow_takes_its_inputs_but_for_those_that_the_app_fixes():
     with client_of([PriceOrder], inputs={"discount": 5, "other": 1}) as client:
         listed = client.tools()["price_order"]
         result = client.call("price_order", product="lamp", units="3")
@@ -111,6 +113,8 @@ def test_a_pydantic_state_keeps_its_aliases_limits_and_validators():
             return city
 
     class Plan(Flow[Trip]):
+        caller_inputs = ("days",)
+
         @start()
         def plan(self):
             return f"{self.state.days} days in {self.state.city}"
@@ -131,6 +135,8 @@ def test_one_flow_instance_serves_callers_side_by_side_each_with_its_own_state()
     together = threading.Barrier(3, timeout=5)
 
     class Echo(Flow):
+        caller_inputs = ("word",)
+
         @start()
         def echo(self):
             self.state["seen"].append(self.state["word"])
@@ -143,14 +149,17 @@ def test_one_flow_instance_serves_callers_side_by_side_each_with_its_own_state()
         assert list(answers) == [f'["key", "{word}"]' for word in "abc"]
 
 
-def test_a_flow_with_no_declared_state_takes_anything_but_what_is_fixed(journal):
+def test_a_flow_with_no_declared_state_takes_the_keys_that_it_names(journal):
     class Loose(Flow):
+        caller_inputs = ("a", "role")
+
         @start()
         def show(self):
             return self.state
 
     with client_of([Loose], inputs={"role": "guest"}, journal=journal) as client:
-        result = client.call("loose", role="admin", a=1)
+        result = client.call("loose", a=1)
+        assert client.call("loose", role="admin")["isError"]
         assert client.call("loose", _checked=True)["isError"]
         assert client.call("loose", **{"a": "x", "$paths": ["a"]})["isError"]
     assert result["structuredContent"] == {"role": "guest", "a": 1}

@@ -169,6 +169,8 @@ class Guest:
 class Booking(Flow[Guest]):
     """Books a table."""
 
+    caller_inputs = ("name",)
+
     @start()
     def book(self):
         return {"name": self.state.name, "seats": self.ask("How many seats?", int)}
