@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 from collections.abc import Awaitable, Callable
 from typing import Any, Unpack
 
 from crewai_py._checks import as_list, expect, expect_text
+from crewai_py._secrets import log_error
 from crewai_py.agent import Agent, MessageOptions
 from crewai_py.errors import (
     ConfigError,
@@ -18,6 +20,8 @@ from crewai_py.errors import (
     RunDiverged,
     RunNotFound,
     RunPaused,
+    public_description,
+    public_message,
 )
 from crewai_py.journal.base import Journal
 from crewai_py.llm.base import Prompt, as_messages
@@ -28,7 +32,7 @@ from crewai_py.process.message import message_run
 from crewai_py.process.turn_log import StoredTurnLog, TurnLog, Turns, as_message
 from crewai_py.run.blocking import run_blocking
 from crewai_py.run.launch import RunOptions, loaded_inputs, stored_inputs
-from crewai_py.run.node import Sink
+from crewai_py.run.node import LOGGER, Sink
 from crewai_py.run.outputs import CrewOutput
 from crewai_py.run.record import Body
 from crewai_py.run.stream import RunStream
@@ -142,7 +146,10 @@ class Conversation:
         except CrewError as error:
             if turns.unfinished():
                 raise
-            return [f"The turn before this one was dropped. {type(error).__name__}: {error}"]
+            dropped = "The turn before this one was dropped."
+            if not public_message(error):
+                log_error(LOGGER, dropped, error, logging.WARNING)
+            return [f"{dropped} {public_description(error)}"]
         return []
 
     async def _answer(

@@ -20,7 +20,9 @@ CrewError
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
+
+from crewai_py._secrets import masked
 
 
 class CrewError(Exception):
@@ -32,6 +34,7 @@ class CrewError(Exception):
 
     run_id: str | None = None
     partial: Any = None
+    _quotes_crash = False
 
 
 class ConfigError(CrewError):
@@ -136,12 +139,59 @@ class StopRun(CrewError):
     """Raise it in a tool or a hook to end the whole run. The kickoff raises it in turn."""
 
 
+E = TypeVar("E", bound=CrewError)
+
+# Their messages are written for a model or a caller, and are about that reader's own run.
+_PUBLIC = (
+    ToolError,
+    StopRun,
+    LimitExceeded,
+    GuardrailError,
+    OutputError,
+    RunBusy,
+    RunCancelled,
+    RunNotFound,
+)
+
+
 def message_of(error: BaseException) -> str:
-    """For a user's exception, whose own `__str__` may be broken and must not hide it."""
+    """For the developer, with credentials masked."""
     try:
-        return str(error)
-    except Exception:
+        return masked(str(error))
+    except Exception:  # A broken `__str__` must not hide the error itself.
         return "(its message cannot be shown)"
+
+
+def described(error: BaseException) -> str:
+    """For the developer: its class and its message."""
+    return f"{type(error).__name__}: {message_of(error)}".removesuffix(": ")
+
+
+def crashed(kind: type[E], who: str, crash: BaseException, advice: str = "") -> E:
+    """The error for a crash in the user's code. It quotes the crash, so it is never public."""
+    error = kind(f"{who} raised {masked(repr(crash))}. {advice}".rstrip())
+    error._quotes_crash = True
+    return error
+
+
+def public_message(error: BaseException, *, trusted: bool = False) -> str:
+    """What a model, a remote caller or a stream may read of `error`'s message: often nothing.
+
+    Any other message may hold a host, a path or a password. A `trusted` caller, who runs the
+    program, also reads the library's other errors, but nobody reads the user's own exceptions.
+    """
+    if not isinstance(error, CrewError) or error._quotes_crash:
+        return ""
+    if isinstance(error, _PUBLIC):
+        return str(error)
+    return message_of(error) if trusted else ""
+
+
+def public_description(error: BaseException, *, trusted: bool = False) -> str:
+    """Its class, and its message if that is public."""
+    if message := public_message(error, trusted=trusted):
+        return f"{type(error).__name__}: {message}"
+    return type(error).__name__ + (f" ({error.reason})" if isinstance(error, ModelError) else "")
 
 
 def as_stored(error: Exception) -> list[Any]:

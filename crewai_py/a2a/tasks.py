@@ -14,6 +14,7 @@ from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, datetime
 from urllib.parse import quote, unquote
 
+from crewai_py._secrets import log_error
 from crewai_py.a2a import wire
 from crewai_py.a2a.wire import Json
 from crewai_py.errors import (
@@ -271,10 +272,10 @@ class Tasks:
             self._remember(id, {k: each for k, each in noted.items() if each.pending.run_id != id})
         except (RunBusy, RunCancelled):
             pass
-        except JournalError:  # It may be back when the task is next asked for.
-            log.exception("The task %s was interrupted.", id)
+        except JournalError as error:  # It may be back when the task is next asked for.
+            log_error(log, f"The task {id} was interrupted.", error)
         except (Exception, SystemExit) as error:
-            log.exception("The task %s failed.", id)
+            log_error(log, f"The task {id} failed.", error)
             with contextlib.suppress(CrewError):
                 if (await self.journal.run_async(id)).status in _RESUMABLE:
                     self._stuck[id] = type(error).__name__

@@ -6,13 +6,14 @@ import contextlib
 import datetime
 import functools
 import inspect
-import logging
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from crewai_py._secrets import log_error
 from crewai_py.compat.notices import warn_once
 from crewai_py.run.blocking import run_blocking
+from crewai_py.run.node import LOGGER
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -157,8 +158,8 @@ class CrewAIEventsBus:
             try:
                 if type(event) is event_type:
                     _call(handler, source, event)
-            except Exception:
-                logging.getLogger("crewai_py").exception("A handler of %s raised.", event.type)
+            except Exception as error:
+                log_error(LOGGER, f"A handler of {event.type} raised.", error)
 
     def flush(self, timeout: float | None = None) -> bool:
         """Every handler has finished by the time that a kickoff returns."""

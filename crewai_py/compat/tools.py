@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from crewai_py._checks import expect
-from crewai_py.errors import ConfigError
+from crewai_py.errors import ConfigError, described
 from crewai_py.llm import ToolSpec
 from crewai_py.tools import Tool, tool
 from crewai_py.tools.base import FunctionTool, loose_name, portable_name
@@ -36,6 +36,10 @@ class Adapter(Tool):
 
     def run(self, /, **arguments: Any) -> Any:
         return self._call(**arguments)
+
+    def _describe_error(self, error: Exception) -> str:
+        """CrewAI has no `ToolError`: its tools raise any exception to tell the model something."""
+        return described(error)
 
 
 def _loosened(schema: Any) -> Any:

@@ -14,13 +14,13 @@ from crewai_py.agentic import AgenticLoop
 from crewai_py.engine.cast import Job, Team, Worker
 from crewai_py.engine.questions import ask_for, shape_of
 from crewai_py.engine.reading.structured import read_structured
-from crewai_py.errors import CrewError, GuardrailError
+from crewai_py.errors import CrewError, GuardrailError, crashed
 from crewai_py.guardrails import Guardrail
 from crewai_py.journal.decisions import EXPIRY, Decision
 from crewai_py.llm.base import BaseLLM
 from crewai_py.prompts import render
 from crewai_py.run.asking import ask_until_usable
-from crewai_py.run.context import call_back, call_function
+from crewai_py.run.context import call_back, call_function, name_of
 from crewai_py.run.outputs import TaskOutput
 from crewai_py.run.step import Keep, Step
 from crewai_py.run.trail import fields_of
@@ -121,7 +121,10 @@ async def _call_rule(function: Callable[..., Any], output: TaskOutput, step: Ste
     except CrewError as error:
         if type(error) is not CrewError:
             raise
-        raise GuardrailError(str(error), raw=output.raw) from error.__cause__
+        crash = error.__cause__ or error
+        rejection = crashed(GuardrailError, f"The guardrail {name_of(function)}", crash)
+        rejection.raw = output.raw
+        raise rejection from crash
     passed, value = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
     if not isinstance(passed, bool) and not (passed is None and result is None):
         raise GuardrailError(

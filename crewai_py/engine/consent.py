@@ -11,7 +11,7 @@ from typing import Any
 from crewai_py._keywords import suggestion
 from crewai_py.engine.tool_call import Caller, Outcome, run_tool
 from crewai_py.engine.tool_values import as_text
-from crewai_py.errors import ConfigError, CrewError
+from crewai_py.errors import ConfigError, CrewError, crashed
 from crewai_py.journal.decisions import Decision
 from crewai_py.prompts import render
 from crewai_py.run.asking import ask, ask_until_usable, can_wait
@@ -81,8 +81,8 @@ async def _needs_approval(call: Step, tool: Tool, arguments: Arguments) -> bool:
         except CrewError:
             raise
         except Exception as error:
-            message = f"The requires_approval of the tool {tool.name!r} raised {error!r}."
-            raise CrewError(message) from error
+            who = f"The requires_approval of the tool {tool.name!r}"
+            raise crashed(CrewError, who, error) from error
 
     return bool(await call.child("condition", "requires_approval").gate(decide, PLAIN))
 

@@ -16,7 +16,7 @@ from crewai_py.engine.tool_call import KEEP_OUTCOME, Outcome
 from crewai_py.engine.tool_memory import ToolMemory
 from crewai_py.engine.toolbox import AgentTool, Toolbox, prototype
 from crewai_py.engine.transcript import Brief
-from crewai_py.errors import CrewError
+from crewai_py.errors import CrewError, public_description
 from crewai_py.prompts import render
 from crewai_py.run.step import Step
 from crewai_py.tools.base import Tool
@@ -82,8 +82,8 @@ class Delegate(AgentTool):
             return await coworker.work(delegation, work, _KEEP_FAILURE)
         except CrewError as error:
             step.check()
-            delegation.warn(f"A request to {coworker.role!r} failed.", str(error))
-            told = render(asker.prompts.tool_failed, name=DELEGATE, error=error)
+            delegation.warn_of(f"A request to {coworker.role!r} failed.", error)
+            told = render(asker.prompts.tool_failed, name=DELEGATE, error=public_description(error))
             return await delegation.commit_failure(_KEEP_FAILURE, Outcome(told, failed=True), error)
 
     async def _work(self, coworker: Worker, brief: Brief, step: Step) -> Outcome:

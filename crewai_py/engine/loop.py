@@ -232,7 +232,7 @@ class AgentLoop:
                 elif error.reason == "no_tools" and request.tools and self._mode == "auto":
                     codec = self._codec = ReactCodec(self._prompts)
                 elif error.reason in _IMAGE_FAULTS and self._transcript.drop_tool_images():
-                    step.warn(f"{self._who} was not shown a tool's images.", str(error))
+                    step.warn_of(f"{self._who} was not shown a tool's images.", error)
                 else:
                     raise
             else:

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from crewai_py.engine.cast import Worker
-from crewai_py.errors import ConfigError, CrewError, GuardrailError, ModelError
+from crewai_py.errors import ConfigError, CrewError, GuardrailError, ModelError, crashed
 from crewai_py.llm.messages import Reply, Request, unless_refused
 from crewai_py.llm.metering import CHARACTERS_PER_TOKEN, count_reply
 from crewai_py.run.context import call_back, call_function, name_of
@@ -47,7 +47,7 @@ async def _complete(step: Step, worker: Worker, request: Request) -> Reply:
     except CrewError:
         raise
     except Exception as error:
-        raise ModelError(f"The model {worker.llm.model} raised {error!r}.") from error
+        raise crashed(ModelError, f"The model {worker.llm.model}", error) from error
     if not isinstance(reply, Reply):
         kind = type(reply).__name__
         raise ModelError(f"{type(worker.llm).__name__}.complete must return a Reply, not a {kind}.")

@@ -16,7 +16,9 @@ from crewai_py.errors import (
     OutcomeUnknown,
     StopRun,
     ToolError,
-    message_of,
+    described,
+    public_description,
+    public_message,
 )
 from crewai_py.facts import Fact
 from crewai_py.hooks import Hooks
@@ -100,6 +102,7 @@ class _ToolRun:
         self._worker, self._tool, self._arguments = worker, tool, arguments
         self.abandoned = False
         self.fatal: CrewError | None = None
+        self._crash = ""
 
     async def work(self, step: Step) -> Outcome:
         context: ToolContext[Any] = ToolContext(_step=step)
@@ -110,7 +113,9 @@ class _ToolRun:
             )
         if not outcome.failed:
             step.trail += [_stamped(fact, step) for fact in context.added_facts]
-        step.content["error" if outcome.failed else "output"] = outcome.text
+        # Content is for the developer, unless a hook may be redacting it.
+        shown = outcome.text if self._is_hooked() else self._crash or outcome.text
+        step.content["error" if outcome.failed else "output"] = shown
         return outcome
 
     async def _invoke(self, step: Step, context: ToolContext[Any]) -> Outcome:
@@ -140,19 +145,25 @@ class _ToolRun:
         """A thread outlives its timeout. If it then succeeds, nobody need be asked."""
         value = call()
         # A hook might have redacted the result, and can no longer run.
-        hooked = any(hooks.after_tool for hooks in self._worker.hooks)
+        hooked = self._is_hooked()
         if step.stopped and not hooked and step.is_whole() and not hasattr(value, "__await__"):
             settle_doubt(step, as_text(as_result(value).output))
         return value
 
+    def _is_hooked(self) -> bool:
+        return any(hooks.after_tool for hooks in self._worker.hooks)
+
     async def _failure(self, step: Step, error: Exception) -> Outcome:
         step.ending, step.error = "failed", type(error).__name__
-        step.scope.logger.debug("The tool %r raised.", self._tool.name, exc_info=error)
+        if not isinstance(error, ToolError | StopRun):
+            self._crash = described(error)
+            step.warn_of(f"The tool {self._tool.name!r} raised {step.error}.", error)
         try:
             return Outcome(await self._explain(step, error), failed=True)
         except CrewError as fatal:
             self.fatal = fatal
-            return Outcome(str(fatal), failed=True, fatal=True)
+            told = public_message(fatal) or public_description(fatal)
+            return Outcome(told, failed=True, fatal=True)
 
     async def _explain(self, step: Step, error: Exception) -> str:
         tool = self._tool
@@ -168,8 +179,8 @@ class _ToolRun:
             and (told := await call_back(step, what, tool.on_error, error)) is not None
         ):
             return as_text(told)
-        described = f"{type(error).__name__}: {message_of(error)}".removesuffix(": ")
-        return render(self._worker.prompts.tool_failed, name=tool.spec.name, error=described)
+        failure = tool._describe_error(error)
+        return render(self._worker.prompts.tool_failed, name=tool.spec.name, error=failure)
 
 
 async def after_hooks(

@@ -11,7 +11,7 @@ from typing import Any
 
 from crewai_py._keywords import suggestion
 from crewai_py.engine.tool_values import as_text
-from crewai_py.errors import ConfigError, LimitExceeded, RunDiverged, RunPaused, message_of
+from crewai_py.errors import ConfigError, LimitExceeded, RunDiverged, RunPaused
 from crewai_py.flow.changes import merge, path_text
 from crewai_py.flow.graph import Declared, Graph
 from crewai_py.flow.holder import Holder
@@ -156,7 +156,7 @@ class FlowRun:
                 error.add_note(f"In the step {self._graph.name}.{step.name}.")
                 raise
             kind = type(error).__name__
-            step.warn(f"The step {step.name!r} failed with {kind}.", message_of(error))
+            step.warn_of(f"The step {step.name!r} failed with {kind}.", error)
             await step.commit_failure(self._stored.done, done, error)
         finally:
             traces[ready.step.index] = _trace(step, done, status)

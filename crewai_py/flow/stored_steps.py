@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from crewai_py.errors import ConfigError, CrewError
+from crewai_py.errors import ConfigError, CrewError, described
 from crewai_py.flow.changes import Change
 from crewai_py.flow.links import Link
 from crewai_py.flow.packing import Packer
@@ -50,7 +50,7 @@ class StoredSteps:
 
     def _store(self, done: Done) -> dict[str, Any]:
         if done.error:
-            return {"error": f"{type(done.error).__name__}: {done.error}"}
+            return {"error": described(done.error)}
         changes = [
             [action, self._pack(list(path), "a key"), self._pack(value, "state", path)]
             for action, path, value in done.changes

@@ -38,7 +38,7 @@ class KnowledgeTool(AsyncTool):
             raise ToolError("The search took too long. Try again.") from None
         except CrewError as error:
             if context:  # The cause may name a path, which is for the user and not the model.
-                context.warn(str(error))
+                context._warn_of("The documents could not be searched.", error)
             raise ToolError("The documents cannot be searched now.") from error
         text = "\n\n".join(map(str, passages)) or "Nothing found. Try other words."
         return ToolResult(text, [passage.as_fact() for passage in passages])

@@ -11,7 +11,7 @@ from typing import Any, Self
 from crewai_py._checks import as_list, expect, expect_count, expect_instance, expect_positive
 from crewai_py._keywords import strict_keywords
 from crewai_py._threads import in_thread
-from crewai_py.errors import ConfigError, CrewError, RunNotFound
+from crewai_py.errors import ConfigError, CrewError, RunNotFound, crashed
 from crewai_py.journal.base import Journal
 from crewai_py.memory import ranking, scopes
 from crewai_py.memory.entry import MemoryEntry, expect_name, storable
@@ -101,8 +101,8 @@ class Memory:
         except CrewError:
             raise
         except Exception as error:
-            hint = "" if context else " Outside a run, pass scope=."
-            raise ConfigError(f"The memory's scope function raised {error!r}.{hint}") from error
+            hint = "" if context else "Outside a run, pass scope=."
+            raise crashed(ConfigError, "The memory's scope function", error, hint) from error
         return scopes.as_name(scope, "The result of the memory's scope function")
 
     @strict_keywords

@@ -10,7 +10,7 @@ from typing import ParamSpec, Protocol, TypeVar, runtime_checkable
 
 from crewai_py._checks import expect, expect_positive
 from crewai_py._threads import in_thread
-from crewai_py.errors import CrewError
+from crewai_py.errors import CrewError, crashed
 from crewai_py.memory.entry import MemoryEntry
 
 P = ParamSpec("P")
@@ -88,7 +88,7 @@ async def call(method: Callable[P, T], /, *args: P.args, **keywords: P.kwargs) -
     except CrewError:
         raise
     except Exception as error:
-        raise StoreError(f"The memory's store raised {error!r}.") from error
+        raise crashed(StoreError, "The memory's store", error) from error
 
 
 def locate(path: str | os.PathLike[str], timeout: float) -> Path:

@@ -10,7 +10,7 @@ from typing import Any
 
 from crewai_py._checks import expect
 from crewai_py._threads import in_thread
-from crewai_py.errors import ConfigError, CrewError, ModelError
+from crewai_py.errors import ConfigError, CrewError, ModelError, crashed
 from crewai_py.llm.embeddings import Embedder
 from crewai_py.memory.entry import MemoryEntry
 from crewai_py.memory.ranking import cosine
@@ -80,7 +80,7 @@ class Vectors:
         except CrewError:
             raise
         except Exception as error:
-            raise ModelError(f"The embedder raised {error!r}. {_CONTRACT}") from error
+            raise crashed(ModelError, "The embedder", error, _CONTRACT) from error
         return await in_thread(lambda: _unit_vectors(rows, len(texts)))
 
 

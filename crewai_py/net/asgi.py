@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from crewai_py._checks import expect, expect_count, expect_positive, expect_text
 from crewai_py._keywords import strict_keywords
+from crewai_py._secrets import log_error
 from crewai_py._trace_context import continue_trace
 from crewai_py.errors import ConfigError
 from crewai_py.net.asgi_access import Sites, Tokens, is_loopback
@@ -161,8 +162,8 @@ class App(ABC):
             return reply
         except HttpError as error:
             return self._refusal(error)
-        except Exception:
-            log.exception("%s failed on a %s request.", type(self).__name__, request.method)
+        except Exception as error:
+            log_error(log, f"{type(self).__name__} failed on a {request.method} request.", error)
             return self._refusal(HttpError(500, FAILED))
 
     def _sharing(self, request: Request) -> dict[str, str]:

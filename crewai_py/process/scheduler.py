@@ -124,7 +124,7 @@ class Scheduler:
             if self._fail_fast and not optional:
                 error.add_note(f"In the task {job.name!r}, of the agent {step.scope.agent!r}.")
                 raise
-            step.warn(f"The task {job.name!r} failed with {type(error).__name__}.", str(error))
+            step.warn_of(f"The task {job.name!r} failed with {type(error).__name__}.", error)
             failed = answered or blank_output(job, step.scope.agent, status="failed", error=error)
             await step.commit_failure(keep_output(job), failed, error)
             self._outputs[index] = failed

@@ -11,7 +11,7 @@ from types import FunctionType, MethodType
 from typing import Any, Generic, TypeVar
 
 from crewai_py._threads import in_thread, on_worker
-from crewai_py.errors import CrewError, RunPaused, StopRun
+from crewai_py.errors import CrewError, RunPaused, StopRun, crashed
 from crewai_py.facts import Fact, distinct
 from crewai_py.run.guests import Guests
 from crewai_py.run.outputs import TaskOutput, ToolTrace
@@ -171,7 +171,7 @@ async def call_back(step: Step, what: str, function: Callable[..., Any], value: 
     except CrewError:
         raise
     except Exception as error:
-        raise CrewError(f"The {what} {name_of(function)} raised {error!r}.") from error
+        raise crashed(CrewError, f"The {what} {name_of(function)}", error) from error
 
 
 async def notify(step: Step, observer: Callable[..., Any] | None, value: Any) -> None:
@@ -181,7 +181,8 @@ async def notify(step: Step, observer: Callable[..., Any] | None, value: Any) ->
             await call_back(step, "callback", observer, value)
     except CrewError as error:
         step.check()
-        step.warn(f"The callback {name_of(observer)} raised.", repr(error.__cause__ or error))
+        crash = error.__cause__ or error
+        step.warn_of(f"The callback {name_of(observer)} raised {type(crash).__name__}.", crash)
 
 
 def name_of(function: object) -> str:

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from crewai_py._secrets import log_error
 from crewai_py.run.blocking import waiting_caller
 from crewai_py.run.context import is_async, name_of
 from crewai_py.run.events import Event, Progress
@@ -72,18 +73,18 @@ class Listener:
     def _call(self, value: object) -> None:
         try:
             self._function(value)
-        except Exception:
-            self._log_crash()
+        except Exception as error:
+            self._log_crash(error)
 
     async def _await(self, value: object) -> None:
         async with self._turn:
             try:
                 await self._function(value)
-            except Exception:
-                self._log_crash()
+            except Exception as error:
+                self._log_crash(error)
 
-    def _log_crash(self) -> None:
-        LOGGER.exception("The listener %s raised; the run goes on.", name_of(self._function))
+    def _log_crash(self, error: Exception) -> None:
+        log_error(LOGGER, f"The listener {name_of(self._function)} raised; the run goes on.", error)
 
 
 class ProgressListener(Listener):

@@ -7,14 +7,14 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from crewai_py._secrets import MASK, masked
 from crewai_py.run.events import Event
 
-_MASK = "[redacted]"
-_SECRETS = re.compile(
+# Too eager for errors, in which it would hide ids and file names; a filter is asked for.
+_KEY_LIKE = re.compile(
     r"""
       (?P<keep> \bbearer\s+
-              | \b[\w-]{0,30}? (?:api[_-]?key|token|secret|password) ["']? \s?[=:]\s? ["']?
-              | [?&]key= )
+              | (?:api[_-]?key|token|secret|password) ["']? \s?[=:]\s? ["']? )
       [^\s&"',}]+
     | (?<![\w.-]) (?=[\w.-]*\d) (?=[\w.-]*[a-z]) [\w.-]{20,}  # long, with letters and digits
     """,
@@ -45,8 +45,7 @@ class RedactingFilter(logging.Filter):
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         super().__init__()
-        given = [secrets] if isinstance(secrets, str) else secrets
-        self._secrets = sorted(filter(None, given), key=len, reverse=True)
+        self._secrets = [secrets] if isinstance(secrets, str) else list(secrets)
 
     def filter(self, record: logging.LogRecord) -> bool:
         record.msg, record.args = self._redact(record.getMessage()), None
@@ -61,6 +60,6 @@ class RedactingFilter(logging.Filter):
         return self._redact(value) if isinstance(value, str) and name != "run_id" else value
 
     def _redact(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, _MASK)
-        return _SECRETS.sub(lambda found: (found["keep"] or "") + _MASK, text)
+        return _KEY_LIKE.sub(
+            lambda found: (found["keep"] or "") + MASK, masked(text, self._secrets)
+        )

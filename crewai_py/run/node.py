@@ -25,7 +25,8 @@ from dataclasses import field
 from typing import Any, Protocol, Self
 
 from crewai_py._frozen import changed, frozen
-from crewai_py.errors import CrewError, LimitExceeded, RunPaused
+from crewai_py._secrets import log_error
+from crewai_py.errors import CrewError, LimitExceeded, RunPaused, described, public_message
 from crewai_py.run.blocking import BlockingCall
 from crewai_py.run.events import Event, StepKind
 from crewai_py.run.guests import Guests
@@ -273,4 +274,16 @@ class Node:
         """Add a warning. `detail` may quote a body, so it goes to the result alone."""
         self.remark(f"{text} {detail}".rstrip())
         self.scope.logger.warning("%s", text, extra={"run_id": self.scope.run_id})
+        self._emit_warning(text, detail)
+
+    def warn_of(self, text: str, error: BaseException) -> None:
+        """Add a warning about `error`. Callers read warnings, so a private cause is logged."""
+        if message := public_message(error):
+            self.warn(text, message)
+            return
+        self.remark(f"{text} The log has the cause.")
+        log_error(self.scope.logger, text, error, logging.WARNING, run_id=self.scope.run_id)
+        self._emit_warning(text, described(error))
+
+    def _emit_warning(self, text: str, detail: str) -> None:
         self.emit("warning", text=text, duration=None, attrs={}, content={"detail": detail})

@@ -12,10 +12,17 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any, Generic, Self, TypeVar
 
 from crewai_py._frozen import changed
-from crewai_py.errors import ConfigError, CrewError, RunCancelled, RunPaused
+from crewai_py._secrets import log_error
+from crewai_py.errors import (
+    ConfigError,
+    RunCancelled,
+    RunPaused,
+    public_description,
+    public_message,
+)
 from crewai_py.run.blocking import BlockingCall
 from crewai_py.run.events import Event
-from crewai_py.run.node import Sink
+from crewai_py.run.node import LOGGER, Sink
 from crewai_py.run.outputs import RunOutput
 
 R = TypeVar("R", bound=RunOutput)
@@ -173,8 +180,10 @@ class _Channel(Generic[R]):
             return Event(type="result", output=self.outcome, **common)
         if isinstance(self.outcome, RunPaused):
             return Event(type="paused", pending=self.outcome.pending, **common)
-        # Only our own messages are known to be free of keys, and this one may go to a browser.
-        text = str(self.outcome) if isinstance(self.outcome, CrewError) else ""
+        assert self.outcome is not None
+        if not (text := public_message(self.outcome)):  # The event may go to a browser.
+            text = f"The run failed with {public_description(self.outcome)}. The log has the cause."
+            log_error(LOGGER, "A streamed run failed.", self.outcome, run_id=self._run_id)
         return Event(type="error", error=type(self.outcome).__name__, text=text, **common)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 from uuid import UUID
 
+from crewai_py.errors import ToolError, message_of
 from crewai_py.schema.encoding import to_json
 from crewai_py.schema.formats import read_duration
 from crewai_py.schema.problems import Key, Problem, clip
@@ -46,7 +47,10 @@ def construct(make: Callable[[Any], Any], value: Any) -> Any:
         errors = getattr(error, "errors", None)
         if callable(errors) and hasattr(error, "error_count"):
             raise Rejected(_from_pydantic(each, value) for each in errors()) from error
-        raise Rejected([Problem(clip(str(error), 300) or type(error).__name__)]) from error
+        # A validator raises these to say what is wrong. Any other message is not for a model.
+        refusal = isinstance(error, ValueError | TypeError | AssertionError | ToolError)
+        told = clip(message_of(error), 300) if refusal else ""
+        raise Rejected([Problem(told or type(error).__name__)]) from error
 
 
 def _from_pydantic(error: Mapping[str, Any], value: Any) -> Problem:

@@ -8,6 +8,7 @@ import contextlib
 import traceback
 from collections.abc import Callable, Sequence
 
+from crewai_py._secrets import masked
 from crewai_py._trace_context import continue_trace
 from crewai_py.errors import JournalError, ModelError, RunBusy, RunCancelled, RunPaused
 from crewai_py.llm.keys import scrub
@@ -120,7 +121,7 @@ class Attempt:
         if isinstance(error, Refused):
             return f"{error} {error.fields.get('message', '')}".strip()
         about, keys = self._order.about, self._keys.values()
-        trace = scrub("".join(traceback.format_exception(error)), keys)
+        trace = masked(scrub("".join(traceback.format_exception(error)), keys))
         log.warning("The run %s failed.\n%s", about["run_id"], trace)
         in_full = about["owner"] is None or bool(keys and isinstance(error, ModelError))
         return scrub(explanation(error, in_full=in_full), keys)

@@ -16,7 +16,7 @@ from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 from crewai_py._checks import as_list, expect, expect_positive, expect_text
 from crewai_py._keywords import suggestion
 from crewai_py._lazy import regex
-from crewai_py.errors import ConfigError
+from crewai_py.errors import ConfigError, public_description
 from crewai_py.llm.messages import ToolSpec
 from crewai_py.run.context import name_of
 from crewai_py.tools.signature import Signature, UnknownAnnotation
@@ -70,7 +70,7 @@ class Tool:
     that it names, as in `lambda amount: amount > 100`, or all of them as one dict."""
     on_error: str | Callable[[Exception], Any] | None = None
     """What the model is told when the tool raises: a text, or a function of the exception.
-    If that function raises, the task fails. By default, the exception's class and message."""
+    If that function raises, the task fails. By default, the exception's class alone."""
 
     _derived_name = ""
 
@@ -114,6 +114,9 @@ class Tool:
         signature = self._signature
         described = self.description or signature.description or self._class_description()
         return ToolSpec(portable_name(self.name), described, signature.shape.schema)
+
+    def _describe_error(self, error: Exception) -> str:
+        return public_description(error)
 
     def _class_description(self) -> str:
         return inspect.cleandoc(type(self).__doc__ or "")

@@ -49,6 +49,10 @@ class ToolContext(RunContext[Deps]):
         self.warnings.append(text)
         super().warn(text)
 
+    def _warn_of(self, text: str, error: Exception) -> None:
+        self.warnings.append(text)
+        self._step.warn_of(text, error)
+
 
 @strict_keywords
 @frozen

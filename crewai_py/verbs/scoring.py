@@ -18,7 +18,7 @@ from crewai_py.errors import (
     RunCancelled,
     RunDiverged,
     RunPaused,
-    message_of,
+    described,
 )
 from crewai_py.llm.adapters import as_llm
 from crewai_py.process.casting import Casting
@@ -99,7 +99,7 @@ async def _verdict(name: str, check: Check, output: CrewOutput) -> tuple[float, 
         result = await in_thread(functools.partial(check, output))
         result = await result if inspect.isawaitable(result) else result
     except Exception as error:  # A poor answer is what makes most checks raise.
-        return 0, f"{type(error).__name__}: {message_of(error)}".removesuffix(": ")
+        return 0, described(error)
     if isinstance(result, bool):
         return TOP_SCORE * result, ""
     # None could be a test that passed its asserts, or a `re.search` that found nothing.

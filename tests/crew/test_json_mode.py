@@ -111,7 +111,7 @@ def test_no_call_is_ever_forced_and_the_work_is_restated_in_one_message():
     assert llm.requests[2].messages[-1].content.endswith("correct the call.")
     assert last_told(llm).endswith(
         'Task: Do the job.\n\nDone so far:\nsearch {"query":"a"} returned: results for a\n'
-        "fail {} failed: ValueError: No such thing.\n"
+        "fail {} failed: ValueError\n"
         'add {"a":1,"b":2} returned: 3'
     )
     assert not any("add" in each.content for each in llm.requests[-1].messages[1:-1])

@@ -232,7 +232,7 @@ def test_a_delegates_failure_is_told_to_the_asker_and_shown():
     llm = MockLLM({"A": [ask("B"), "alone"], "B": [ModelError("Down.")]})
     result = Crew([Agent("A", allow_delegation=True), Agent("B")], [Task("Go.")], llm=llm).kickoff()
     assert (result.raw, result.tool_traces[0].failed) == ("alone", True)
-    assert result.warnings == ["A request to 'B' failed. Down."]
+    assert result.warnings == ["A request to 'B' failed. The log has the cause."]
 
 
 def test_two_agents_of_one_role_are_refused_where_work_goes_by_role():

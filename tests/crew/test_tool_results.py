@@ -104,7 +104,7 @@ async def awaits_a_cancelled_task():
         (counting, "[0, 1, 2]"),
         (counting_async, "[0, 1, 2]"),
         (endless, "more than 100,000 items"),
-        (awaits_a_cancelled_task, "Something that it awaited was cancelled."),
+        (awaits_a_cancelled_task, "RuntimeError"),
     ],
 )
 def test_the_model_is_told_what_became_of_an_unusual_tool(function, told):

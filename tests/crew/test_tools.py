@@ -216,7 +216,7 @@ def broken():
 @pytest.mark.parametrize(
     ("on_error", "told"),
     [
-        (None, "The tool broken failed: KeyError: 'secret-table'"),
+        (None, "The tool broken failed: KeyError"),
         ("Try later.", "Try later."),
         (lambda error: type(error).__name__, "KeyError"),
     ],
@@ -242,11 +242,12 @@ def test_tool_error_is_told_as_it_is_and_a_raising_handler_fails_the_task():
 
 
 @pytest.mark.parametrize("error", [SystemExit(3), StopIteration(), TimeoutError()])
-def test_no_exception_of_a_tool_escapes_or_hangs(error):
+def test_no_exception_of_a_tool_escapes_or_hangs(error, caplog):
     def odd():
         raise error
 
-    assert type(error).__name__ in trace_of(odd, {}).output
+    assert trace_of(odd, {}).failed
+    assert type(error).__name__ in caplog.text
 
 
 def test_a_tool_can_end_the_run_even_one_that_tolerates_failures():

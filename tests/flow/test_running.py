@@ -54,7 +54,9 @@ def test_without_fail_fast_a_failure_skips_only_its_dependents_and_leaves_no_cha
     assert flow.kickoff() == "went on"
     assert (flow.state, flow.output.skipped) == ({"worked": True}, ["needs_both"])
     assert repr(flow.output.errors) == "{'breaks': ValueError('no data')}"
-    assert flow.output.warnings == ["The step 'breaks' failed with ValueError. no data"]
+    assert flow.output.warnings == [
+        "The step 'breaks' failed with ValueError. The log has the cause."
+    ]
 
 
 def test_stop_run_ends_even_a_flow_that_goes_on_after_errors():

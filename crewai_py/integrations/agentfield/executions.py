@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import time
 from typing import Any, NamedTuple
 
+from crewai_py._secrets import log_error
 from crewai_py.errors import CrewError, RunBusy, RunCancelled, ToolError
 from crewai_py.integrations.agentfield.context import ExecutionContext, current
 from crewai_py.integrations.agentfield.functions import FunctionOffer
@@ -95,8 +97,10 @@ class Executions:
             if self.draining and self._has_successor and context._asking.can_be_picked_up:
                 return ending
         except (Exception, SystemExit) as error:
-            cause = None if isinstance(error, ToolError) else error
-            log.warning("%s failed. %s", context.target, error, exc_info=cause)
+            if isinstance(error, ToolError):
+                log.warning("%s failed. %s", context.target, error)
+            else:
+                log_error(log, f"{context.target} failed.", error, logging.WARNING)
             ending = {"status": "failed", "error": explanation(error, in_full=False)}
             if isinstance(error, RunBusy) and await _is_running(offer, context):
                 return ending  # Another process has it, and will report its end.

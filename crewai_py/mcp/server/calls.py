@@ -20,6 +20,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from crewai_py._secrets import log_error
 from crewai_py.errors import ConfigError, RunNotFound, RunPaused, ToolError
 from crewai_py.journal.decisions import Pending
 from crewai_py.journal.records import RunInfo
@@ -77,7 +78,7 @@ class ToolCall:
             raise
         except (Exception, SystemExit) as error:
             if not isinstance(error, ToolError):
-                log.exception("The call to %s failed.", self.params["name"])
+                log_error(log, f"The call to {self.params['name']} failed.", error)
             result = failure(explanation(error, in_full=self.caller.is_local))
         return result | ({"_meta": {META_RUN: self._run_id}} if self._run_id else {})
 

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Mapping
 
 from crewai_py._keywords import suggestion
+from crewai_py._secrets import log_error
 from crewai_py._trace_context import continue_trace
 from crewai_py.mcp import protocol
 from crewai_py.mcp.server.callers import Caller, Switchboard
@@ -77,8 +78,8 @@ class Methods:
                 result = await self._result(call, caller, modern)
         except RPCError as error:
             return Failure(call.id, error)
-        except Exception:
-            log.exception("The MCP server failed on %s.", call.method)
+        except Exception as error:
+            log_error(log, f"The MCP server failed on {call.method}.", error)
             return Failure(call.id, RPCError(FAILED))
         if modern:
             meta = {**result.get("_meta", {}), protocol.META_SERVER: self._identity}

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 from crewai_py._checks import expect_count, expect_instance
 from crewai_py._text import excerpt
-from crewai_py.errors import ConfigError, ToolError
+from crewai_py.errors import ToolError
 from crewai_py.facts import Fact
 from crewai_py.llm.base import BaseLLM
 from crewai_py.llm.web_search import permitted_hits
@@ -45,7 +45,7 @@ class WebSearchTool(AsyncTool):
             raise ToolError("The query is empty. Give a few words to search for.")
         try:
             hits, refused = await self._search(query.strip())
-        except (SearchError, ConfigError) as error:
+        except SearchError as error:
             if context:  # Else only the model would know, and it may answer from memory.
                 context.warn(str(error))
             raise

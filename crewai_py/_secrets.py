@@ -1,0 +1,62 @@
+"""Masks credentials in what the developer reads: errors, logs and the journal.
+
+No pattern finds every secret, so this is not what protects them from a model or a caller. Those
+get no message that was not written for them: see `errors.public_message`.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import traceback
+from collections.abc import Iterable
+
+from crewai_py._lazy import regex
+
+MASK = "[redacted]"
+
+_CREDENTIAL = regex(
+    r"""
+      (?P<url> ://[^\s/:@]{0,256}: ) (?!\d+/) \S{1,256} (?=@)
+    | (?P<scheme> \b(?:bearer | authorization ["']? :\s? ["']? (?:basic|token)) \s+ ) [\w+/=.~-]{8,}
+    | (?P<name> (?: (?:api|access|account|private|secret)[_-]?key | token | secret | passw(?:or)?d
+                  | \bpwd ) ["']? (?: = | :\s? | \s=\s(?=["']) )
+              | [?&](?:key|sig|signature)= )
+      (?: "[^"\n]{1,256}" | '[^'\n]{1,256}' | (?![.)\[]) [^\s&;"',}]+ )
+    | (?-i: \b(?: [sr]k[-_] | gh[opsu]_ | github_pat_ | xox[abp]- | xai- | gsk_ | hf_ | AKIA | AIza
+                | eyJ ) [\w.-]{16,} )
+    | -----BEGIN\ [A-Z ]{0,20}PRIVATE\ KEY----- [^-]+
+    """,
+    re.VERBOSE | re.IGNORECASE | re.ASCII,
+)
+_CREDENTIAL_VARIABLE = regex(r"(?:KEY|TOKEN|SECRET|PASSWORD|PASSWD|_PASS)$", re.IGNORECASE)
+_SHORTEST_VARIABLE = 8  # Shorter values, such as "true" and "ollama", are everyday words.
+
+
+def masked(text: str, secrets: Iterable[str] = ()) -> str:
+    """Without `secrets`, the environment's credentials, and what is written like a credential."""
+    variables = (
+        os.environ.get(name, "") for name in os.environ if _CREDENTIAL_VARIABLE.search(name)
+    )
+    known = {*secrets, *(value for value in variables if len(value) >= _SHORTEST_VARIABLE)}
+    for secret in sorted(filter(None, known), key=len, reverse=True):
+        text = text.replace(secret, MASK)
+    return _CREDENTIAL.sub(lambda m: (m["url"] or m["scheme"] or m["name"] or "") + MASK, text)
+
+
+def log_error(
+    logger: logging.Logger,
+    message: str,
+    error: BaseException,
+    level: int = logging.ERROR,
+    **extra: object,
+) -> None:
+    """Log `error` with its traceback. If that holds a credential, handlers get masked text only."""
+    if not logger.isEnabledFor(level):
+        return
+    trace = "".join(traceback.format_exception(error))
+    if (safe := masked(trace)) == trace:
+        logger.log(level, "%s", message, exc_info=error, extra=extra, stacklevel=2)
+    else:
+        logger.log(level, "%s\n%s", message, safe.rstrip(), extra=extra, stacklevel=2)
