@@ -6,10 +6,8 @@ get no message that was not written for them: see `errors.public_message`.
 
 from __future__ import annotations
 
-import logging
 import os
 import re
-import traceback
 from collections.abc import Iterable
 
 from crewai_py._lazy import regex
@@ -43,20 +41,3 @@ def masked(text: str, secrets: Iterable[str] = ()) -> str:
     for secret in sorted(filter(None, known), key=len, reverse=True):
         text = text.replace(secret, MASK)
     return _CREDENTIAL.sub(lambda m: (m["url"] or m["scheme"] or m["name"] or "") + MASK, text)
-
-
-def log_error(
-    logger: logging.Logger,
-    message: str,
-    error: BaseException,
-    level: int = logging.ERROR,
-    **extra: object,
-) -> None:
-    """Log `error` with its traceback. If that holds a credential, handlers get masked text only."""
-    if not logger.isEnabledFor(level):
-        return
-    trace = "".join(traceback.format_exception(error))
-    if (safe := masked(trace)) == trace:
-        logger.log(level, "%s", message, exc_info=error, extra=extra, stacklevel=2)
-    else:
-        logger.log(level, "%s\n%s", message, safe.rstrip(), extra=extra, stacklevel=2)

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Unpack
 
 from crewai_py._checks import as_list, expect, expect_text
-from crewai_py._secrets import log_error
+from crewai_py._logging import log_error
 from crewai_py.agent import Agent, MessageOptions
 from crewai_py.errors import (
     ConfigError,

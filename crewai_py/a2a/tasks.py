@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, datetime
 from urllib.parse import quote, unquote
 
-from crewai_py._secrets import log_error
+from crewai_py._logging import log_error
 from crewai_py.a2a import wire
 from crewai_py.a2a.wire import Json
 from crewai_py.errors import (

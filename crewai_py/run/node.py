@@ -25,7 +25,7 @@ from dataclasses import field
 from typing import Any, Protocol, Self
 
 from crewai_py._frozen import changed, frozen
-from crewai_py._secrets import log_error
+from crewai_py._logging import log_error
 from crewai_py.errors import CrewError, LimitExceeded, RunPaused, described, public_message
 from crewai_py.run.blocking import BlockingCall
 from crewai_py.run.events import Event, StepKind

@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any, Generic, Self, TypeVar
 
 from crewai_py._frozen import changed
-from crewai_py._secrets import log_error
+from crewai_py._logging import log_error
 from crewai_py.errors import (
     ConfigError,
     RunCancelled,

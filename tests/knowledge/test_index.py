@@ -69,11 +69,11 @@ def test_the_tool_gives_passages_and_their_facts():
     assert tool("zebra").output.startswith("Nothing found")
 
 
-def test_the_tool_tells_the_user_of_a_path_and_not_the_model(tmp_path):
+def test_the_tool_tells_the_user_of_a_path_and_not_the_model(tmp_path, caplog):
     with pytest.raises(ToolError) as caught:
         Knowledge(tmp_path / "gone").as_tool()("x", context=(context := ToolContext()))
-    assert "gone" in context.warnings[0]
-    assert "gone" not in str(caught.value)
+    assert "gone" in caplog.text
+    assert "gone" not in f"{caught.value} {context.warnings[0]}"
 
 
 @pytest.mark.parametrize("kind", [FileStore, SQLiteStore])

@@ -99,7 +99,7 @@ def test_a_parallel_crew_shows_its_calls_facts_and_tokens(recorded):
         top = page["outcome"]
         assert f"9 model calls · 5 tool calls · {result.token_usage.total_tokens} tokens" in top
         assert "Answer Sell in France" in top
-        assert "price failed in Spain LookupError: no such market" in top
+        assert "price failed in Spain Warning: The tool 'price' raised LookupError." in top
         assert "prize refused in Italy There is no tool named 'prize'" in top
         assert [card.split()[2] for card in page.cards(" task ")][:3] == [
             "France",

@@ -8,7 +8,7 @@ import logging
 import time
 from typing import Any, NamedTuple
 
-from crewai_py._secrets import log_error
+from crewai_py._logging import log_error
 from crewai_py.errors import CrewError, RunBusy, RunCancelled, ToolError
 from crewai_py.integrations.agentfield.context import ExecutionContext, current
 from crewai_py.integrations.agentfield.functions import FunctionOffer

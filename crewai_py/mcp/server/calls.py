@@ -20,7 +20,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from crewai_py._secrets import log_error
+from crewai_py._logging import log_error
 from crewai_py.errors import ConfigError, RunNotFound, RunPaused, ToolError
 from crewai_py.journal.decisions import Pending
 from crewai_py.journal.records import RunInfo

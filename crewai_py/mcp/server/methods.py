@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Mapping
 
 from crewai_py._keywords import suggestion
-from crewai_py._secrets import log_error
+from crewai_py._logging import log_error
 from crewai_py._trace_context import continue_trace
 from crewai_py.mcp import protocol
 from crewai_py.mcp.server.callers import Caller, Switchboard
