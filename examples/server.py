@@ -1,6 +1,6 @@
-"""A crew behind an HTTP API: a client starts a refund, approves it, and follows it to its end.
+"""A crew behind an HTTP API: a customer asks for a refund, and a reviewer approves it.
 
-    python3 -m examples.server          # plays the client's part too
+    python3 -m examples.server          # plays both their parts too
     python3 -m examples.server serve    # serves on port 8000: open the page, and sign in
 
 Set MODEL to use a real model.
@@ -18,7 +18,7 @@ from crewai_py.journal import SQLiteJournal
 from crewai_py.server import create_app
 from crewai_py.testing import MockLLM, ToolCall
 
-TOKEN = secrets.token_urlsafe()
+CUSTOMER, REVIEWER = secrets.token_urlsafe(), secrets.token_urlsafe()
 
 
 @tool(requires_approval=True)
@@ -43,32 +43,41 @@ def make_app(journal: SQLiteJournal):
     reply = Task("Tell the customer what was done.", "A short letter.", name="Reply")
     return create_app(
         journal=journal,
-        tokens={TOKEN: "ann"},
+        tokens={CUSTOMER: "ann"},
+        reviewers={REVIEWER: "bo"},
         crews={"refund": Crew([support, writer], [settle, reply])},
         llm=os.environ.get("MODEL") or MockLLM(scripted, native_tools=True),
     )
 
 
-def play_the_client(url: str) -> None:
-    def call(path, body=None):
+def play_the_clients(url: str) -> None:
+    def call(path, body=None, token=CUSTOMER):
         data = None if body is None else json.dumps(body).encode()
-        headers = {"Authorization": f"Bearer {TOKEN}"}
+        headers = {"Authorization": f"Bearer {token}"}
         return urllib.request.urlopen(urllib.request.Request(f"{url}/api/v1/{path}", data, headers))
+
+    def approve_what_waits():
+        with call("reviews", token=REVIEWER) as reply:
+            reviews = json.load(reply)["reviews"]
+        for review in reviews:
+            for request in review["pending"]:
+                print(f"  Approving {request['tool']}({request['arguments']})")
+                path = f"reviews/{review['id']}/approvals/{request['id']}"
+                call(path, {"approve": True}, REVIEWER).close()
 
     call("crews/refund/kickoff", {"session_id": "A7", "inputs": {"order": "A7"}}).close()
     with call("stream/A7") as stream:
         for frame in (json.loads(line[5:]) for line in stream if line.startswith(b"data:")):
             print(frame["type"], frame.get("source", ""))
-            for request in frame.get("payload", {}).get("pending", ()):
-                print(f"  Approving {request['tool']}({request['arguments']})")
-                call(f"sessions/A7/approvals/{request['id']}", {"approve": True}).close()
+            if frame["type"] == "crew.kickoff.paused":
+                approve_what_waits()
     with call("sessions/A7") as reply:
         session = json.load(reply)
     print(session.get("result") or session["error"])
 
 
 if sys.argv[1:] == ["serve"]:
-    print(f"Sign in with the token {TOKEN}", flush=True)
+    print(f"A customer's token: {CUSTOMER}\nA reviewer's token: {REVIEWER}", flush=True)
     make_app(SQLiteJournal("runs.db")).serve()
 else:
     with (
@@ -76,4 +85,4 @@ else:
         SQLiteJournal(f"{folder}/runs.db") as journal,
         make_app(journal).serving() as url,
     ):
-        play_the_client(url)
+        play_the_clients(url)

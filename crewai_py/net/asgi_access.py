@@ -67,18 +67,18 @@ class Sites:
 class Tokens:
     """Keeps digests alone: they have one length to compare, and no repr can show a token."""
 
-    def __init__(self, owners: Mapping[str, str]) -> None:
+    def __init__(self, owners: Mapping[str, str], keyword: str = "tokens=") -> None:
         if not isinstance(owners, Mapping) or not owners:
             raise ConfigError(
-                "tokens= takes a dict from each token to its owner's name, such as "
+                f"{keyword} takes a dict from each token to its owner's name, such as "
                 "{os.environ['TOKEN']: 'alice'}, with at least one. For no check, leave it out."
             )
         for token, owner in owners.items():
             if not (isinstance(owner, str) and owner):
-                raise ConfigError("In tokens=, each token's value must be its owner's name.")
+                raise ConfigError(f"In {keyword}, each token's value must be its owner's name.")
             if not (isinstance(token, str) and _TOKEN.fullmatch(token)):
                 raise ConfigError(
-                    "In tokens=, a token is missing, or holds a space, a line break or a "
+                    f"In {keyword}, a token is missing, or holds a space, a line break or a "
                     "character outside ASCII. Make one with secrets.token_urlsafe()."
                 )
         self._owners = [(_digest(token), owner) for token, owner in owners.items()]

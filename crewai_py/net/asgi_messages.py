@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote
 
 from crewai_py.net.asgi_errors import HttpError
@@ -15,6 +15,8 @@ from crewai_py.net.host_exchange import Event, Receive
 from crewai_py.net.host_limits import BodyMeter, HostLimits
 from crewai_py.net.lines import ServerEvent
 from crewai_py.net.wire import joined
+
+T = TypeVar("T")
 
 _LINE_BREAK = re.compile(rb"\r\n|\r|\n")
 
@@ -68,16 +70,18 @@ class Request:
 
     def owner(self) -> str | None:
         """Whose token the caller has, or None if the app takes no tokens. Raises a 401."""
-        if self._owner_of is None:
-            return None
+        return None if self._owner_of is None else self.bearer(self._owner_of)
+
+    def bearer(self, identify: Callable[[str], T | None]) -> T:
+        """What `identify` makes of the caller's token. Raises a 401 if that is None."""
         scheme, _, token = self.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             message = "This server needs a token. Send the header 'Authorization: Bearer <token>'."
             raise HttpError(401, message, {"www-authenticate": "Bearer"})
-        if (owner := self._owner_of(token.strip())) is None:
+        if (found := identify(token.strip())) is None:
             challenge = {"www-authenticate": 'Bearer error="invalid_token"'}
             raise HttpError(401, "This server does not accept that token.", challenge)
-        return owner
+        return found
 
     async def body(self) -> bytes:
         """Raises a 408 or a 413. Nothing is read before this, so ask for the owner first."""

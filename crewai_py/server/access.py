@@ -12,9 +12,10 @@ import re
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from crewai_py._checks import as_list, expect
+from crewai_py._checks import as_list, expect, expect_text
 from crewai_py.errors import ConfigError
 from crewai_py.net.asgi import HttpError
 from crewai_py.net.asgi_access import Tokens
@@ -25,22 +26,94 @@ _SKEW_SECONDS = 30
 _MAX_CALLERS = 100_000
 
 
+Role = Literal["tenant", "reviewer"]
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str | None
+    """None in development mode."""
+    role: Role = "tenant"
+
+
 class Credentials:
+    """A token has one role: whoever can start a run cannot approve it with the same one."""
+
     def __init__(
-        self, tokens: Mapping[str, str] | Iterable[str] | None, jwt_secret: str | bytes | None
+        self,
+        tokens: Mapping[str, str] | Iterable[str] | None,
+        reviewers: Mapping[str, str] | None,
+        jwts: Jwts,
     ) -> None:
-        secret = jwt_secret.encode() if isinstance(jwt_secret, str) else jwt_secret
-        ok = secret is None or (isinstance(secret, bytes) and bool(secret.strip()))
-        expect(ok, "jwt_secret=", "a secret that is not empty", type(jwt_secret))
         owners = tokens if isinstance(tokens, Mapping) else _a_tenant_each(tokens)
-        self._tokens, self._secret = Tokens(owners) if owners else None, secret
+        self._tenants = Tokens(owners) if owners else None
+        self._reviewers = None if reviewers is None else Tokens(reviewers, "reviewers=")
+        self._jwts = jwts
+        self.has_tenants = bool(owners or jwts)
+        self.has_several_tenants = bool(jwts) or len(set(owners.values())) > 1
+        for token, name in (reviewers or {}).items():
+            if token in owners:
+                raise ConfigError(
+                    f"The token of the reviewer {name!r} is in tokens= too, so it could approve "
+                    "its own requests. Give the reviewer another."
+                )
+        if reviewers and not self.has_tenants:
+            raise ConfigError(
+                "reviewers= needs tokens= or jwt_secret= for the tenants. To decide by yourself "
+                "with insecure_dev=True, pass ask_caller=True."
+            )
+
+    def caller_of(self, token: str) -> Caller | None:
+        if self._tenants and (name := self._tenants.owner_of(token)):
+            return Caller(name)
+        if self._reviewers and (name := self._reviewers.owner_of(token)):
+            return Caller(name, "reviewer")
+        return self._jwts.caller_of(token)
+
+
+class Jwts:
+    """Accepts HS256 JWTs. One secret often signs for several services, so a token that names an
+    audience or an issuer must name ours."""
+
+    def __init__(
+        self,
+        secret: str | bytes | None,
+        audience: str | None,
+        issuer: str | None,
+        reviewer_scope: str | None,
+    ) -> None:
+        self._secret = secret.encode() if isinstance(secret, str) else secret
+        ok = secret is None or (isinstance(self._secret, bytes) and bool(secret.strip()))
+        expect(ok, "jwt_secret=", "a secret that is not empty", type(secret))
+        settings = {"audience": audience, "issuer": issuer, "reviewer_scope": reviewer_scope}
+        for name, value in settings.items():
+            expect_text(value, f"jwt_{name}=", required=value is not None)
+            if value and not secret:
+                raise ConfigError(f"jwt_{name}= needs a jwt_secret=.")
+        self._audience, self._issuer, self._reviewer_scope = audience, issuer, reviewer_scope
 
     def __bool__(self) -> bool:
-        return bool(self._tokens or self._secret)
+        return bool(self._secret)
 
-    def owner_of(self, token: str) -> str | None:
-        owner = self._tokens.owner_of(token) if self._tokens else None
-        return owner or (_subject_of(token, self._secret) if self._secret else None)
+    def caller_of(self, token: str) -> Caller | None:
+        if not (self._secret and (claims := _claims_of(token, self._secret))):
+            return None
+        audience, scope = claims.get("aud"), claims.get("scope")
+        audiences = audience if isinstance(audience, list) else [audience]
+        if not (self._audience in audiences if self._audience else audience is None):
+            raise _not_for_us("aud", "jwt_audience=")
+        if claims.get("iss") != self._issuer:
+            raise _not_for_us("iss", "jwt_issuer=")
+        scopes = scope.split() if isinstance(scope, str) else scope
+        reviews = (
+            self._reviewer_scope and isinstance(scopes, list) and self._reviewer_scope in scopes
+        )
+        return Caller(claims["sub"], "reviewer" if reviews else "tenant")
+
+
+def _not_for_us(claim: str, keyword: str) -> HttpError:
+    message = f"This token is for another service: its {claim} is not this server's {keyword}."
+    return HttpError(401, message, {"www-authenticate": 'Bearer error="invalid_token"'})
 
 
 def _a_tenant_each(tokens: Iterable[str] | None) -> dict[str, str]:
@@ -52,8 +125,8 @@ def _a_tenant_each(tokens: Iterable[str] | None) -> dict[str, str]:
     return {token: hashlib.sha256(token.encode()).hexdigest() for token in listed}
 
 
-def _subject_of(token: str, secret: bytes) -> str | None:
-    """The `sub` of a valid HS256 JWT. Nothing in it is read before its signature is checked."""
+def _claims_of(token: str, secret: bytes) -> dict[str, Any] | None:
+    """Of a JWT that is in date and has a `sub`. Nothing is read before the signature is checked."""
     if len(token) > _MAX_JWT_BYTES or not (parts := _JWT.fullmatch(token)):
         return None
     signature = hmac.digest(secret, f"{parts[1]}.{parts[2]}".encode(), "sha256")
@@ -64,7 +137,7 @@ def _subject_of(token: str, secret: bytes) -> str | None:
     if header.get("alg") != "HS256" or "crit" in header or not (_is_time(start) and _is_time(end)):
         return None
     usable = isinstance(owner, str) and 0 < len(owner) <= _MAX_OWNER and owner.isprintable()
-    return owner if usable and start <= now + _SKEW_SECONDS and now - _SKEW_SECONDS < end else None
+    return claims if usable and start <= now + _SKEW_SECONDS and now - _SKEW_SECONDS < end else None
 
 
 def _object_in(part: str) -> Any:

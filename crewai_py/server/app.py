@@ -20,12 +20,14 @@ from crewai_py.offers.base import setting_of
 from crewai_py.run.launch import OnEvent, as_listeners
 from crewai_py.run.limits import Limits
 from crewai_py.server import openapi
-from crewai_py.server.access import Allowance, Credentials
+from crewai_py.server.access import Allowance, Caller, Credentials, Jwts
+from crewai_py.server.approvals import tenants_kinds
 from crewai_py.server.catalog import Catalog
 from crewai_py.server.ledger import Ledger, Refused
+from crewai_py.server.models import Models
 from crewai_py.server.routes import PREFIX, ROUTES, Call, Route, health
 from crewai_py.server.schemas import parsed
-from crewai_py.server.webhooks import Webhooks
+from crewai_py.server.webhooks import Secrets, Webhooks
 from crewai_py.server.worker import Service, Worker
 
 _READS_PER_REQUEST = 100
@@ -49,16 +51,23 @@ def create_app(
     crews: Mapping[str, Any] | None = None,
     llm: Any = None,
     *,
+    reviewers: Mapping[str, str] | None = None,
+    ask_caller: bool = False,
     jwt_secret: str | bytes | None = None,
+    jwt_audience: str | None = None,
+    jwt_issuer: str | None = None,
+    jwt_reviewer_scope: str | None = None,
     insecure_dev: bool = False,
+    defined_crews: bool = False,
+    allowed_models: Iterable[Any] = (),
     limits: Limits | None = None,
     on_event: OnEvent | Iterable[OnEvent] | None = None,
-    webhook_secret: str | Mapping[str, str] | None = None,
+    webhook_secret: Secrets | None = None,
     webhook_guard: AddressGuard | None = None,
     requests_per_minute: int | None = 100,
     max_running: int = 100,
     max_running_per_owner: int = 10,
-    keep_seconds: float | None = 30 * 24 * 3600,
+    keep_seconds: float | None = None,
     shutdown_timeout: float = 5,
     allowed_hosts: Iterable[str] | None = None,
     allowed_origins: Iterable[str] = (),
@@ -68,14 +77,17 @@ def create_app(
 
     `tokens` is a list, with a tenant for each, or a dict from each token to its owner. `crews`
     has crews, agents, flows, or functions that make one, by name. `llm` is for agents that have
-    no model, and `limits` for each crew that a request defines.
+    no model. Approvals are for `reviewers`, a dict from each token to a name; with `ask_caller`,
+    for the tenant too. With `defined_crews`, a request may define a crew, which runs within
+    `limits` on `llm`, on one of `allowed_models`, or on a key of its own.
     """
     expect(
         isinstance(journal, Journal), "journal=", 'one such as SQLiteJournal("runs.db")', journal
     )
-    credentials = Credentials(tokens, jwt_secret)
+    jwts = Jwts(jwt_secret, jwt_audience, jwt_issuer, jwt_reviewer_scope)
+    credentials = Credentials(tokens, reviewers, jwts)
     expect(isinstance(insecure_dev, bool), "insecure_dev=", "True or False", insecure_dev)
-    if bool(credentials) == insecure_dev:
+    if credentials.has_tenants == insecure_dev:
         raise ConfigError(
             "create_app() needs tokens= or jwt_secret=, or anyone could run crews on it. To try it "
             "on loopback with neither, pass insecure_dev=True in their place."
@@ -86,10 +98,16 @@ def create_app(
     expect_count(max_running_per_owner, "max_running_per_owner=", least=1)
     expect_positive(keep_seconds, "keep_seconds=")
     expect_positive(shutdown_timeout or None, "shutdown_timeout=")
+    expect(isinstance(defined_crews, bool), "defined_crews=", "True or False", defined_crews)
+    models = Models(llm, allowed_models)
+    if models.allowed and not defined_crews:
+        raise ConfigError("allowed_models= is for the crews of defined_crews=True. Pass that too.")
+    setting = setting_of(None, credentials.has_tenants, ask_caller, journal=journal)
     service = Service(
         Ledger(journal),
-        Catalog(crews, llm, limits, setting_of(None, bool(credentials), False, journal=journal)),
-        Webhooks(webhook_secret, webhook_guard),
+        Catalog(crews, defined_crews, models, limits, setting),
+        tenants_kinds(ask_caller),
+        Webhooks(webhook_secret, webhook_guard, credentials.has_several_tenants),
         as_listeners(on_event, "create_app"),
         max_running,
         max_running_per_owner,
@@ -110,13 +128,13 @@ class _CrewApp(App):
     ) -> None:
         super().__init__(**options)
         self._service = service
-        self._owner_of = credentials.owner_of if credentials else None
+        self._caller_of = credentials.caller_of if credentials.has_tenants else None
         self._requests = Allowance(per_minute)
         self._reads = Allowance(per_minute and per_minute * _READS_PER_REQUEST)
         self._workers: dict[asyncio.AbstractEventLoop, Worker] = {}
 
     def _check_exposure(self, host: str, allow_anonymous: bool) -> None:
-        if not (self._owner_of or is_loopback(host)):
+        if not (self._caller_of or is_loopback(host)):
             raise ConfigError(f"insecure_dev=True serves on loopback alone, not on host={host!r}.")
 
     def _worker(self) -> Worker:
@@ -135,7 +153,7 @@ class _CrewApp(App):
         del self._workers[asyncio.get_running_loop()]
 
     async def _handle(self, request: Request) -> Reply | EventStream:
-        if not (self._owner_of or is_loopback(request.client)):
+        if not (self._caller_of or is_loopback(request.client)):
             raise HttpError(403, "This server is in development mode, for loopback alone.")
         if request.method in ("GET", "HEAD") and (public := _public(request)):
             return public
@@ -149,21 +167,23 @@ class _CrewApp(App):
 
     async def _call(self, request: Request) -> Reply | EventStream:
         try:
-            owner = request.owner()
+            caller = request.bearer(self._caller_of) if self._caller_of else Caller(None)
         except HttpError:
             if request.path != f"{PREFIX}/health":
                 self._requests.spend(f"address {request.client}")
             raise
         route, arguments = _route_for(request)
-        reads, caller = route.method == "GET", f"owner {owner}"
+        reads, account = route.method == "GET", f"{caller.role} {caller.name}"
         if route.handler is not health:
-            (self._reads if reads else self._requests).spend(caller)
+            (self._reads if reads else self._requests).spend(account)
+        if caller.role not in route.roles:
+            raise Refused(f"This route needs a {route.roles[0]}'s token.", status=403)
         body = parsed(await request.body(), route.takes) if route.takes else {}
         try:
-            return await route.handler(Call(request, owner, body, self._worker()), **arguments)
+            return await route.handler(Call(request, caller, body, self._worker()), **arguments)
         except Refused:
             if reads:  # Following a run of your own is cheap. Guessing is not.
-                self._requests.spend(caller)
+                self._requests.spend(account)
             raise
 
 

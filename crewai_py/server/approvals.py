@@ -1,6 +1,12 @@
-"""What a paused session waits for, and the decisions that let it go on."""
+"""What a session waits for, who may decide it, and the decisions that let it go on.
+
+A flow's question is the tenant's to answer. Every other request is a reviewer's, and the
+tenant's too only if the app says `ask_caller=True`.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Collection
 
 from crewai_py.errors import ConfigError
 from crewai_py.journal import reading, writing
@@ -10,25 +16,64 @@ from crewai_py.server import sessions
 from crewai_py.server.frames import timestamp
 from crewai_py.server.ledger import Json, Refused, add, entry
 
+Kinds = Collection[str]
+"""The kinds of request that someone may decide."""
+
+REVIEWERS_KINDS = ("approval", "review", "in_doubt")
+
+_FOR_A_REVIEWER = (
+    "This request is for a reviewer to decide, not for whoever started the run. The server "
+    "names its reviewers in reviewers=, or lets tenants decide with ask_caller=True."
+)
+_FOR_THE_TENANT = "This question is for whoever started the run."
+
+
+def tenants_kinds(ask_caller: bool) -> Kinds:
+    return ("question", *REVIEWERS_KINDS) if ask_caller else ("question",)
+
 
 def open_requests(store: Store, head: Head) -> list[Pending]:
+    if sessions.has_ended(head):
+        return []
     return [each for run in _runs_of(store, head) for each in reading.open_requests(store, run)]
 
 
-def decide(
-    store: Store, owner: str | None, session_id: str, id: str, decision: Decision
-) -> tuple[str, Json]:
+def history(store: Store, head: Head, kinds: Kinds) -> list[tuple[Pending, Decision | None]]:
+    """Every such request that the session has made. It reads the whole of its runs."""
+    found = []
+    for run in sessions.runs_of(store, head):
+        for each in reading.entries(store, run):
+            if each.type == "pending" and each.data["pending"]["kind"] in kinds:
+                request = reading.pending_at(store, run, each.number)
+                decided = store.request(run, request.id)[1]
+                found.append(
+                    (request, reading.decision_at(store, run, decided) if decided else None)
+                )
+    return found
+
+
+def decide(store: Store, head: Head, kinds: Kinds, id: str, decision: Decision) -> tuple[str, Json]:
     """Store the decision in the run that asked. Gives the session's record and its first entry."""
-    head = sessions.find(store, owner, session_id)
-    for run in _runs_of(store, head):
+    for run in sessions.runs_of(store, head):
         asked, decided = store.request(run, id)
-        if asked:
-            late = decided or reading.has_expired(reading.pending_at(store, run, asked))
-            try:
-                writing.decide(store, run, id, decision)
-            except ConfigError as error:
-                raise Refused(str(error), status=409 if late else 400) from None
-            return head.run_id, entry(store, head, 1)
+        if not asked:
+            continue
+        request = reading.pending_at(store, run, asked)
+        if request.kind not in kinds:
+            is_question = request.kind == "question"
+            raise Refused(_FOR_THE_TENANT if is_question else _FOR_A_REVIEWER, status=403)
+        if sessions.has_ended(head) and not decided:
+            break
+        try:
+            writing.decide(store, run, id, decision)
+        except ConfigError as error:
+            late = decided or reading.has_expired(request)
+            raise Refused(str(error), status=409 if late else 400) from None
+        return head.run_id, entry(store, head, 1)
+    if sessions.has_ended(head):
+        raise Refused(
+            f"The session is {sessions.status_of(head)}, and has no such request.", status=404
+        )
     raise Refused("The session has no such request.", status=404)
 
 

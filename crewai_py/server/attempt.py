@@ -93,9 +93,8 @@ class Attempt:
                 return await self._run(offer, inputs, listeners)
         except JournalError:
             raise
-        except RunCancelled as error:
-            ours = self._token.cancelled
-            return _FOR_ANOTHER_WORKER if ours else {"status": "cancelled", "error": str(error)}
+        except RunCancelled:
+            return _FOR_ANOTHER_WORKER if self._token.cancelled else {"status": "cancelled"}
         except Exception as error:
             if isinstance(error, RunPaused) and error.run_id == about["run_id"]:
                 return {"status": "paused", "pending": list(map(views.pending, error.pending))}

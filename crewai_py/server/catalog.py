@@ -12,7 +12,6 @@ from crewai_py._threads import in_thread
 from crewai_py.agent import Agent
 from crewai_py.crew import Crew
 from crewai_py.errors import ConfigError
-from crewai_py.llm.adapters import checked_llm
 from crewai_py.offers import offer_of
 from crewai_py.offers.base import Offer, Setting, WrongInputs
 from crewai_py.offers.crews import CrewOffer
@@ -20,17 +19,24 @@ from crewai_py.run.launch import Inputs
 from crewai_py.run.limits import Limits
 from crewai_py.server.defined import Keys, crew_of
 from crewai_py.server.ledger import Json, Refused
+from crewai_py.server.models import Models
 
 _NAME = re.compile(r"\w[\w .-]{0,127}")
 
 
 class Catalog:
     def __init__(
-        self, crews: Mapping[str, Any] | None, llm: Any, limits: Limits | None, setting: Setting
+        self,
+        crews: Mapping[str, Any] | None,
+        defined_crews: bool,
+        models: Models,
+        limits: Limits | None,
+        setting: Setting,
     ) -> None:
         expect(isinstance(crews, Mapping | None), "crews=", 'a dict such as {"name": crew}', crews)
         expect_instance(limits, Limits, "limits=")
-        self._llm, self._limits, self._setting = checked_llm(llm, "llm="), limits, setting
+        self._defined_crews, self._models = defined_crews, models
+        self._limits, self._setting = limits, setting
         self._things = dict(crews or {})
         for name in self._things:
             ok = isinstance(name, str) and bool(_NAME.fullmatch(name))
@@ -39,7 +45,7 @@ class Catalog:
         self._factories = {n for n, thing in self._things.items() if not offer_of(thing, setting)}
 
     def can_run(self, name: str) -> bool:
-        return not name or name in self._offers
+        return name in self._offers if name else self._defined_crews
 
     def listing(self) -> list[Json]:
         return [
@@ -56,9 +62,17 @@ class Catalog:
         except WrongInputs as wrong:
             raise Refused(f"The inputs are wrong: {'; '.join(wrong.problems[:10])}") from None
 
+    def expect_defined_crews(self) -> None:
+        if not self._defined_crews:
+            raise Refused(
+                "This server runs only its own crews, which GET /api/v1/crews lists. To run those "
+                "that requests define, it needs defined_crews=True.",
+                status=403,
+            )
+
     def defined(self, definition: Json, keys: Keys) -> Offer:
         try:
-            return CrewOffer(crew_of(definition, keys, self._llm, self._limits), self._setting)
+            return CrewOffer(crew_of(definition, keys, self._models, self._limits), self._setting)
         except ConfigError as error:
             raise Refused(str(error)) from None
 
@@ -86,7 +100,7 @@ class Catalog:
         )
 
     def _with_model(self, thing: Any) -> Any:
-        if isinstance(thing, Crew | Agent) and thing.llm is None and self._llm is not None:
+        if isinstance(thing, Crew | Agent) and thing.llm is None and self._models.llm is not None:
             thing = copy.copy(thing)
-            thing.llm = self._llm
+            thing.llm = self._models.llm
         return thing

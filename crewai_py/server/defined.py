@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 from crewai_py._template import escaped
 from crewai_py.agent import Agent
 from crewai_py.crew import Crew
-from crewai_py.errors import ConfigError
-from crewai_py.llm.adapters import as_llm
-from crewai_py.llm.base import BaseLLM
-from crewai_py.llm.defaults import default_llm
-from crewai_py.llm.provider import LLM
-from crewai_py.llm.routing import from_environment, split_model
 from crewai_py.run.limits import Limits
 from crewai_py.server.ledger import Json, Refused
+from crewai_py.server.models import Models
 from crewai_py.server.schemas import FLAT
 from crewai_py.task import Task
 from crewai_py.tools.base import loose_name
@@ -77,12 +71,12 @@ def _flat(given: Json) -> tuple[list[Json], list[Json]]:
     return [agent], [task]
 
 
-def crew_of(definition: Json, keys: Keys, llm: Any, limits: Limits | None) -> Crew:
+def crew_of(definition: Json, keys: Keys, models: Models, limits: Limits | None) -> Crew:
     """The caller's texts are escaped, since they are not templates."""
     agents = {
         each["role"]: Agent(
             *(escaped(each.get(name, "")) for name in ("role", "goal", "backstory")),
-            llm=_model_for(each.get("model"), keys.get(each["role"]), llm),
+            llm=models.choose(each.get("model"), keys.get(each["role"])),
             system_prompt=escaped(each.get("system_prompt", "")) or None,
             max_iter=int(each["max_iterations"]),
         )
@@ -112,33 +106,3 @@ def _task(given: Json, name: str, agent: Agent) -> Task:
     texts = escaped(given["description"]), escaped(given.get("expected_output", ""))
     tools = [_TOOLS[each] for each in dict.fromkeys(given.get("tools", ()))]
     return Task(*texts, agent, name=name, tools=tools)
-
-
-def _model_for(name: str | None, key: str | None, llm: Any) -> BaseLLM:
-    own = as_llm(llm, "llm=")
-    if name is None or (own and not key and name == own.model):
-        model = own or default_llm()
-    else:
-        model = _named(name, key)
-    if model is None:
-        raise _unconfigured("This server has no model of its own. Give a model and an api_key.")
-    try:
-        model.check()
-    except ConfigError as error:
-        raise (Refused(str(error)) if key else _unconfigured(str(error))) from None
-    return model
-
-
-def _named(name: str, key: str | None) -> BaseLLM:
-    """A caller reaches no server on this machine, and spends no key of ours but OpenAI's."""
-    preset, _ = split_model(name, has_url=False)
-    if not (preset.hosted and preset.url):
-        raise Refused(f"A request cannot choose a model of {preset.name}.")
-    key = key or (from_environment(preset.key_variables) if preset.name == "openai" else None)
-    if not key:
-        raise _unconfigured(f"The model {name!r} needs an api_key, and this server has none.")
-    return LLM(name, api_key=key)
-
-
-def _unconfigured(why: str) -> Refused:
-    return Refused("api_provider_unconfigured", status=503, message=why)

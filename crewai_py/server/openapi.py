@@ -22,7 +22,7 @@ _OPTIONS: dict[str, tuple[str, Json, str]] = {
 _EVERY_ROUTE = {
     400: "The request is not valid.",
     401: "The token is missing or not accepted.",
-    403: "The request's Host or Origin is not allowed.",
+    403: "This token may not do that, or the request's Host or Origin is not allowed.",
     429: "Too many requests or running crews. See `Retry-After`.",
     503: "The journal is away, the server is stopping, or `api_provider_unconfigured`.",
 }
@@ -39,15 +39,17 @@ def document(base_url: str) -> Json:
         "requestBody": _content("Webhook"),
         "responses": {"2XX": {"description": "Taken. After anything else, it is sent again."}},
     }
-    bearer = {"type": "http", "scheme": "bearer", "description": "A token, or an HS256 JWT."}
+    schemes = {
+        role: {"type": "http", "scheme": "bearer", "description": f"A {role}'s token or HS256 JWT."}
+        for role in ("tenant", "reviewer")
+    }
     return {
         "openapi": "3.1.0",
         "info": {"title": "crewai_py", "version": VERSION, "summary": "Crews as a service."},
         "servers": [{"url": base_url}],
-        "security": [{"bearer": []}],
         "paths": paths,
         "webhooks": {"session": {"post": webhook}},
-        "components": {"schemas": SCHEMAS, "securitySchemes": {"bearer": bearer}},
+        "components": {"schemas": SCHEMAS, "securitySchemes": schemes},
     }
 
 
@@ -63,6 +65,7 @@ def _operation(route: Route) -> Json:
     return {
         "operationId": route.handler.__name__,
         "summary": route.handler.__doc__ or "",
+        "security": [{role: []} for role in route.roles],
         "parameters": parameters,
         **({"requestBody": {"required": True, **_content(route.takes)}} if route.takes else {}),
         "responses": {str(status): _response(gives[status]) for status in sorted(gives)},

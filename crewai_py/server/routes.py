@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 
 from crewai_py._text import excerpt
 from crewai_py.journal.decisions import Decision
+from crewai_py.journal.store import Store
 from crewai_py.net.asgi import EventStream, Reply, Request
 from crewai_py.net.client import USER_AGENT
-from crewai_py.server import approvals, erasing, sessions, views
+from crewai_py.server import approvals, erasing, reviews, sessions, views
+from crewai_py.server.access import Caller, Role
 from crewai_py.server.defined import Keys, definition_of
 from crewai_py.server.frames import timestamp
 from crewai_py.server.ledger import Json, Ledger, Refused
@@ -30,16 +32,28 @@ _TRACE = ("traceparent", "tracestate")
 @dataclass(frozen=True)
 class Call:
     request: Request
-    owner: str | None
+    caller: Caller
     body: Json
     worker: Worker
+
+    @property
+    def owner(self) -> str | None:
+        return self.caller.name
+
+    @property
+    def tenants_kinds(self) -> approvals.Kinds:
+        return self.worker.service.tenants_kinds
 
     @property
     def ledger(self) -> Ledger:
         return self.worker.service.ledger
 
     async def session(self, session_id: str) -> Reply:
-        return Reply.json(await self.ledger.read(views.session, self.owner, session_id))
+        shown = await self.ledger.read(views.session, self.owner, session_id, self.tenants_kinds)
+        return Reply.json(shown)
+
+    def page_size(self) -> int:
+        return _number(self.request.query.get("limit") or "50", "limit", least=1, most=MAX_PAGE)
 
 
 Handler = Callable[..., Awaitable[Reply | EventStream]]
@@ -56,6 +70,7 @@ class Route:
     takes: str = ""
     options: tuple[str, ...] = ()
     """Its headers and query parameters."""
+    roles: tuple[Role, ...] = ("tenant",)
     pattern: re.Pattern[str] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -82,9 +97,17 @@ _KICKOFF = {
     422: "The key was used for another request.",
 }
 _KICKOFF_OPTIONS = ("Idempotency-Key", "traceparent")
+_DECIDED = {404: "There is no such request.", 409: "It was decided, or has expired."}
+_ANYONE, _REVIEWERS = ("tenant", "reviewer"), ("reviewer",)
 
 
-@_route("GET", "/health", {200: "Health"})
+@_route("GET", "/me", {200: "Caller"}, roles=_ANYONE)
+async def me(call: Call) -> Reply:
+    """Whose token this is, and whether it is a tenant's or a reviewer's."""
+    return Reply.json({"name": call.caller.name, "role": call.caller.role})
+
+
+@_route("GET", "/health", {200: "Health"}, roles=_ANYONE)
 async def health(call: Call) -> Reply:
     """Whether this worker is up."""
     return Reply.json({"status": "ok", "version": VERSION, "time": timestamp()})
@@ -98,7 +121,8 @@ async def list_crews(call: Call) -> Reply:
 
 @_route("POST", "/crews/kickoff", _KICKOFF, takes="Kickoff", options=_KICKOFF_OPTIONS)
 async def kickoff(call: Call) -> Reply:
-    """Start a crew that the request defines."""
+    """Start a crew that the request defines, if the server allows such crews."""
+    call.worker.service.catalog.expect_defined_crews()
     definition, keys = definition_of(call.body)
     call.worker.service.catalog.defined(definition, keys)
     return await _start(call, "", definition["tasks"][0]["description"], definition, keys)
@@ -148,8 +172,7 @@ async def list_sessions(call: Call) -> Reply:
     query = call.request.query
     if (status := query.get("status", "")) not in ("", *sessions.STATUSES):
         raise Refused(f"status must be one of {', '.join(sessions.STATUSES)}.")
-    limit = _number(query.get("limit") or "50", "limit", least=1, most=MAX_PAGE)
-    before = query.get("before", "")
+    before, limit = query.get("before", ""), call.page_size()
     return Reply.json(await call.ledger.read(views.page, call.owner, status, before, limit))
 
 
@@ -176,15 +199,67 @@ async def cancel_session(call: Call, id: str) -> Reply:
 @_route(
     "POST",
     "/sessions/{id}/approvals/{pending_id}",
-    {200: "Session", 404: "No such session or request.", 409: "It was decided, or has expired."},
+    {200: "Session", **_DECIDED},
     takes="Decision",
 )
 async def decide(call: Call, id: str, pending_id: str) -> Reply:
-    """Answer one of a session's `pending` requests. The run then goes on by itself."""
+    """Answer a `pending` request that has `can_decide`. The run then goes on by itself."""
     decision = Decision(**call.body, by=call.owner or "")
-    record, about = await call.ledger.write(approvals.decide, call.owner, id, pending_id, decision)
-    await call.worker.resume(record, about)
+
+    def write(store: Store) -> tuple[str, Json]:
+        head = sessions.find(store, call.owner, id)
+        return approvals.decide(store, head, call.tenants_kinds, pending_id, decision)
+
+    await call.worker.resume(*await call.ledger.write(write))
     return await call.session(id)
+
+
+@_route("GET", "/sessions/{id}/approvals", {200: "Decisions", **_NO_SESSION})
+async def list_decisions(call: Call, id: str) -> Reply:
+    """Who decided what, of the requests that were yours to decide."""
+
+    def read(store: Store) -> Json:
+        head = sessions.find(store, call.owner, id)
+        return views.decisions(approvals.history(store, head, call.tenants_kinds))
+
+    return Reply.json(await call.ledger.read(read))
+
+
+@_route("GET", "/reviews", {200: "Reviews"}, options=("limit", "before"), roles=_REVIEWERS)
+async def list_reviews(call: Call) -> Reply:
+    """The sessions that wait for a reviewer, newest first. Your own are left out."""
+    cursor, limit = call.request.query.get("before"), call.page_size()
+    before = _number(cursor, "before", least=1) if cursor else None
+    found: list[Json] = []
+    while page := await call.ledger.read(reviews.waiting, call.caller.name, before):
+        for position, review in page:
+            if review and len(found) == limit:
+                return Reply.json({"reviews": found, "next": str(position + 1)})
+            found += [review] if review else []
+        before = page[-1][0]
+    return Reply.json({"reviews": found, "next": None})
+
+
+@_route("GET", "/reviews/{id}", {200: "Review", 404: "There is no such review."}, roles=_REVIEWERS)
+async def get_review(call: Call, id: str) -> Reply:
+    """A session's inputs, what it waits for, and who has decided what."""
+    return Reply.json(await call.ledger.read(reviews.review, call.caller.name, id))
+
+
+@_route(
+    "POST",
+    "/reviews/{id}/approvals/{pending_id}",
+    {200: "Review", **_DECIDED},
+    takes="Decision",
+    roles=_REVIEWERS,
+)
+async def decide_review(call: Call, id: str, pending_id: str) -> Reply:
+    """Decide on an approval, a review or a call in doubt. The run then goes on by itself."""
+    reviewer = call.caller.name or ""
+    decision = Decision(**call.body, by=reviewer)
+    decided = await call.ledger.write(reviews.decide, reviewer, id, pending_id, decision)
+    await call.worker.resume(*decided)
+    return await get_review(call, id)
 
 
 @_route("GET", "/stream/{id}", {200: "Frame", 204: "", **_NO_SESSION}, options=("Last-Event-ID",))

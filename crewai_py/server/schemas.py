@@ -82,6 +82,23 @@ _PENDING = _object(
     task=_text(),
     agent=_text(),
     expires_at=_TIME,
+    can_decide={
+        "type": "boolean",
+        "description": "If false, it is a reviewer's, and its `arguments` and `text` are withheld.",
+    },
+)
+_VERDICT = {
+    "approve": {"type": "boolean"},
+    "feedback": _text(20000, "With a denial: what the model is told."),
+    "arguments": {"type": "object", "description": "Run the tool with these instead."},
+    "result": {"description": "A question's answer, an edited answer, or a call's result."},
+}
+_DECISIONS = _list(
+    _object(
+        "id kind decision",
+        **_PENDING["properties"],
+        decision=_object("approve", **_VERDICT, by=_text()),
+    )
 )
 _SUMMARY = _object(
     "session_id status started_at",
@@ -101,6 +118,15 @@ _OUTPUT = _object(
     warnings=_list(_text()),
 )
 _DETAILS = {"result": _text(), "output": _OUTPUT, "error": _text(), "pending": _list(_PENDING)}
+_REVIEW = _object(
+    "id owner session_id status pending",
+    id=_text(about="For the routes under /reviews."),
+    owner=_text(about="The tenant who asks."),
+    **_SUMMARY["properties"],
+    pending=_list(_PENDING),
+)
+_REVIEW_DETAILS = {"inputs": {"type": "object"}, "decisions": _DECISIONS, "error": _text()}
+_NEXT = {"type": ["string", "null"]}
 
 SCHEMAS: dict[str, Json] = {
     "Kickoff": _object(
@@ -113,15 +139,7 @@ SCHEMAS: dict[str, Json] = {
     )
     | {"description": "Either `agent_role` and `task_description`, or `agents` and `tasks`."},
     "NamedKickoff": _closed(_object(**_EVERY_KICKOFF, inputs={"type": "object"})),
-    "Decision": _closed(
-        _object(
-            "approve",
-            approve={"type": "boolean"},
-            feedback=_text(20000, "With a denial: what the model is told."),
-            arguments={"type": "object", "description": "Run the tool with these instead."},
-            result={"description": "A question's answer, an edited answer, or a call's result."},
-        )
-    ),
+    "Decision": _closed(_object("approve", **_VERDICT)),
     "Accepted": _object("message session_id", message=_text(), session_id=_text()),
     "Replay": _object(
         "message session_id status idempotent_replay",
@@ -131,8 +149,12 @@ SCHEMAS: dict[str, Json] = {
         idempotent_replay={"const": True},
     ),
     "Session": _SUMMARY | {"properties": _SUMMARY["properties"] | _DETAILS},
-    "Sessions": _object(
-        "sessions next", sessions=_list(_SUMMARY), next={"type": ["string", "null"]}
+    "Sessions": _object("sessions next", sessions=_list(_SUMMARY), next=_NEXT),
+    "Decisions": _object("decisions", decisions=_DECISIONS),
+    "Review": _REVIEW | {"properties": _REVIEW["properties"] | _REVIEW_DETAILS},
+    "Reviews": _object("reviews next", reviews=_list(_REVIEW), next=_NEXT),
+    "Caller": _object(
+        "name role", name={"type": ["string", "null"]}, role={"enum": ["tenant", "reviewer"]}
     ),
     "Crews": _object(
         "crews",
@@ -161,6 +183,7 @@ SCHEMAS: dict[str, Json] = {
         event={"enum": ["kickoff.completed", "kickoff.failed", "kickoff.paused"]},
         session_id=_text(),
         status={"enum": list(STATUSES)},
+        owner={"type": ["string", "null"]},
         result=_text(),
         error=_text(),
         timestamp={"type": "integer", "description": "Seconds since 1970, as in the header."},

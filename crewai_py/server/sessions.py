@@ -16,8 +16,10 @@ import json
 import time
 from dataclasses import dataclass
 
-from crewai_py.journal import writing
+from crewai_py.errors import JournalError
+from crewai_py.journal import reading, writing
 from crewai_py.journal.store import Head, Store
+from crewai_py.offers.effects import cancel_notice
 from crewai_py.run.record import digest
 from crewai_py.server import webhooks
 from crewai_py.server.frames import frame
@@ -71,6 +73,15 @@ def find(store: Store, owner: str | None, session_id: str) -> Head:
 
 def alias(owner: str | None, session_id: str) -> str:
     return f"session-{digest([owner, session_id], 40)}"
+
+
+def runs_of(store: Store, head: Head) -> list[Head]:
+    """Its run, and those with ids of their own that it has ever waited for."""
+    ids = [entry(store, head, 1)["run_id"]]
+    for each in reading.entries(store, head)[FIRST_FRAME:]:
+        pending = each.data["frame"].get("payload", {}).get("pending", ())
+        ids += [request["run_id"] for request in pending]
+    return [run for id in dict.fromkeys(ids) if (run := store.head(id))]
 
 
 # A worker's steps
@@ -153,8 +164,17 @@ def cancel(store: Store, owner: str | None, session_id: str) -> str:
             message = "The session has ended, so there is nothing to cancel."
             raise Refused(message, status=409, session_id=session_id)
         writing.cancel(store, run or _stillborn(store, about))
-        _end(store, head, "cancelled", error="The run was cancelled.")
+        _end(store, head, "cancelled")
     return head.run_id
+
+
+def _cancel_notice(store: Store, head: Head) -> str:
+    """No tool starts in a cancelled run, so this names all that may have acted."""
+    try:
+        runs = runs_of(store, head)
+        return cancel_notice(each for run in runs for each in reading.entries(store, run))
+    except JournalError:  # A damaged run must still be cancellable.
+        return "The run was cancelled. Its tools may have done their work."
 
 
 def _stillborn(store: Store, about: Json) -> Head:
@@ -171,6 +191,7 @@ def _end(store: Store, head: Head, status: str, error: str = "", **payload: obje
     about = entry(store, head, 1)
     event = f"kickoff.{'failed' if status == 'cancelled' else status}"
     payload = {"status": status, **payload}
+    error = _cancel_notice(store, head) if status == "cancelled" else error
     head.status, head.epoch, head.outcome = f"session {status}", 0, head.length + 1
     last = frame(f"crew.{event}", source=about["crew"], payload=payload, error=error)
     add(store, head, stored(last))

@@ -13,6 +13,7 @@ from crewai_py.journal.store import Store
 from crewai_py.net import ServerEvent
 from crewai_py.server import views
 from crewai_py.server.access import InUse
+from crewai_py.server.approvals import Kinds
 from crewai_py.server.ledger import AT_ONCE, Json, Ledger, Refused
 
 _POLL_SECONDS = 0.2
@@ -26,8 +27,8 @@ News = tuple[list[Json], bool]
 class Streams:
     """One poll serves all open streams, and those at the same place share what it read."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, tenants_kinds: Kinds) -> None:
+        self._ledger, self._kinds = ledger, tenants_kinds
         self._waiting: dict[Place, set[asyncio.Future[News]]] = {}
         self._open = InUse()
         self._stirred: set[str] = set()
@@ -86,7 +87,7 @@ class Streams:
     async def _look(self, places: list[Place]) -> None:
         with contextlib.suppress(JournalError):  # The sweep logs it. Streams wait for its return.
             for start in range(0, len(places), AT_ONCE):
-                found = await self._ledger.read(_news, places[start : start + AT_ONCE])
+                found = await self._ledger.read(_news, self._kinds, places[start : start + AT_ONCE])
                 for place, news in found.items():
                     self._tell(place, news)
 
@@ -96,11 +97,11 @@ class Streams:
                 each.set_result(news)
 
 
-def _news(store: Store, places: list[Place]) -> dict[Place, News]:
+def _news(store: Store, kinds: Kinds, places: list[Place]) -> dict[Place, News]:
     found = {}
     for place in places:
         try:
-            news = views.frames(store, *place)
+            news = views.frames(store, kinds, *place)
         except JournalError:  # One damaged session must not hold up the streams of others.
             news = [], True
         if any(news):

@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 
-from crewai_py.journal.decisions import Pending
+from crewai_py.journal.decisions import Decision, Pending
 from crewai_py.journal.store import Head, Store
 from crewai_py.offers.base import Answer
 from crewai_py.run.outputs import CrewOutput, RunOutput
 from crewai_py.schema import InvalidValue, to_json
 from crewai_py.server import approvals, sessions
+from crewai_py.server.approvals import Kinds
 from crewai_py.server.frames import timestamp
 from crewai_py.server.ledger import Json, Refused, entry
 
 _FRAMES_AT_ONCE = 200
+_OUTLINE = ("id", "kind", "tool", "task", "agent", "expires_at")
 
 
 def summary(store: Store, head: Head) -> Json:
@@ -24,17 +26,30 @@ def summary(store: Store, head: Head) -> Json:
     return shown | ({"finished_at": timestamp(head.updated_at)} if sessions.has_ended(head) else {})
 
 
-def session(store: Store, owner: str | None, session_id: str) -> Json:
+def session(store: Store, owner: str | None, session_id: str, kinds: Kinds) -> Json:
     head = sessions.find(store, owner, session_id)
-    shown = summary(store, head)
+    shown = summary(store, head) | progress(store, head, kinds)
     if not sessions.has_ended(head):
-        waiting = approvals.open_requests(store, head)
-        # A session is paused only while there is something to decide.
-        status = shown["status"] if waiting else "running"
-        return shown | {"status": status, "pending": [pending(each) for each in waiting]}
+        return shown
     last = entry(store, head, head.outcome)["frame"]
     error = {"error": last["error"]} if "error" in last else {}
-    return {**shown, **last["payload"], **error, "pending": []}
+    return {**shown, **last["payload"], **error}
+
+
+def progress(store: Store, head: Head, kinds: Kinds) -> Json:
+    waiting = [_for(kinds, pending(each)) for each in approvals.open_requests(store, head)]
+    # A session is paused only while there is something to decide.
+    goes_on = head.status == sessions.PAUSED and not waiting
+    return {"status": "running" if goes_on else sessions.status_of(head), "pending": waiting}
+
+
+def decisions(history: list[tuple[Pending, Decision | None]]) -> Json:
+    made = [
+        pending(request) | {"decision": _without_blanks(decision)}
+        for request, decision in history
+        if decision
+    ]
+    return {"decisions": made}
 
 
 def page(store: Store, owner: str | None, status: str, cursor: str, limit: int) -> Json:
@@ -53,19 +68,32 @@ def _is_latest(store: Store, head: Head) -> bool:
     return head.kind == "session" and not store.head(f"{alias}-{int(number) + 1}")
 
 
-def frames(store: Store, id: str, after: int) -> tuple[list[Json], bool]:
+def frames(store: Store, kinds: Kinds, id: str, after: int) -> tuple[list[Json], bool]:
     """Those that follow the entry `after`, and whether there will be no more."""
     if (head := store.head(id)) is None:
         return [], True
     last = min(head.length, after + _FRAMES_AT_ONCE)
     found = [entry(store, head, number)["frame"] for number in range(after + 1, last + 1)]
+    for payload in (each.get("payload", {}) for each in found):
+        if "pending" in payload:
+            payload["pending"] = [_for(kinds, each) for each in payload["pending"]]
     return found, last == head.length and sessions.has_ended(head)
 
 
 def pending(request: Pending) -> Json:
-    shown = {name: held for name, held in vars(request).items() if held not in (None, "")}
     expiry = {"expires_at": timestamp(request.expires_at)} if request.expires_at else {}
-    return shown | expiry
+    return _without_blanks(request) | expiry
+
+
+def _for(kinds: Kinds, request: Json) -> Json:
+    """A draft or a call that nobody has approved is shown only to those who may decide on it."""
+    if request["kind"] in kinds:
+        return request | {"can_decide": True}
+    return {name: request[name] for name in _OUTLINE if name in request} | {"can_decide": False}
+
+
+def _without_blanks(record: Pending | Decision) -> Json:
+    return {name: held for name, held in vars(record).items() if held not in (None, "")}
 
 
 def result(answer: Answer) -> Json:

@@ -9,13 +9,16 @@ import hashlib
 import hmac
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from crewai_py._checks import expect, expect_instance
+from crewai_py.errors import ConfigError
 from crewai_py.journal.store import Head, Store
 from crewai_py.net import AddressGuard, NetError, request
 from crewai_py.net.host_exchange import log
 from crewai_py.server.ledger import Json, Ledger, Refused, add, create, entry, held, hold
+
+Secrets = str | Mapping[str, str] | Callable[[str], str | None]
 
 DUE = "webhook due"
 
@@ -59,11 +62,20 @@ def _attempted(store: Store, id: str, epoch: int, failure: str) -> None:
 
 
 class Webhooks:
-    def __init__(self, secret: str | Mapping[str, str] | None, guard: AddressGuard | None) -> None:
+    def __init__(self, secret: Secrets | None, guard: AddressGuard | None, is_shared: bool) -> None:
+        """`is_shared`: the app has more than one tenant."""
         secrets = secret.values() if isinstance(secret, Mapping) else [secret]
-        ok = secret is None or all(isinstance(each, str) and each.strip() for each in secrets)
-        wanted = "a secret that is not empty, or a dict from each owner to one"
-        expect(ok, "webhook_secret=", wanted, type(secret))
+        are_text = all(isinstance(each, str) and each.strip() for each in secrets)
+        wanted = "a secret that is not empty, or a dict or a function from each owner to one"
+        expect(
+            secret is None or callable(secret) or are_text, "webhook_secret=", wanted, type(secret)
+        )
+        if isinstance(secret, str) and is_shared:
+            raise ConfigError(
+                "With one webhook_secret= for several tenants, one could have a result of its own "
+                "signed and sent to another. Give a dict, or a function, from each owner to its "
+                "secret."
+            )
         expect_instance(guard, AddressGuard, "webhook_guard=")
         self._secret, self._guard = secret, guard or AddressGuard()
 
@@ -87,7 +99,7 @@ class Webhooks:
         if not (secret := self._secret_of(message["owner"])):
             return "This worker has no webhook_secret for its owner."
         now = int(time.time())
-        body = json.dumps(message["body"] | {"timestamp": now}).encode()
+        body = json.dumps(message["body"] | {"owner": message["owner"], "timestamp": now}).encode()
         signature = hmac.new(secret.encode(), body, hashlib.sha256).hexdigest()
         headers = {
             "content-type": "application/json",
@@ -104,4 +116,6 @@ class Webhooks:
             return str(error)
 
     def _secret_of(self, owner: str | None) -> str | None:
-        return self._secret.get(owner or "") if isinstance(self._secret, Mapping) else self._secret
+        if isinstance(self._secret, Mapping):
+            return self._secret.get(owner or "")
+        return self._secret(owner or "") if callable(self._secret) else self._secret

@@ -38,6 +38,7 @@ class Service:
 
     ledger: Ledger
     catalog: Catalog
+    tenants_kinds: approvals.Kinds
     webhooks: webhooks.Webhooks
     listeners: Sequence[OnEvent]
     max_running: int
@@ -49,7 +50,7 @@ class Service:
 class Worker:
     def __init__(self, service: Service) -> None:
         self.service, self._ledger = service, service.ledger
-        self.streams = Streams(service.ledger)
+        self.streams = Streams(service.ledger, service.tenants_kinds)
         self._closing = False
         self._running = InUse()
         self._attempts: dict[str, Attempt] = {}

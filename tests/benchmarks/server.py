@@ -34,7 +34,12 @@ class Instant(BaseLLM):
 
 def serve(place, port):
     app = create_app(
-        journal_at(place), ["t"], {"refund": refunds([])}, Instant(), requests_per_minute=None
+        journal_at(place),
+        ["t"],
+        {"refund": refunds([])},
+        Instant(),
+        defined_crews=True,
+        requests_per_minute=None,
     )
     app.serve(port=int(port))
 

@@ -3,7 +3,15 @@ import contextlib
 import pytest
 
 from crewai_py.server import create_app
-from tests.server.support import TOKENS, Client, echo, journal_at, new_place, under_uvicorn
+from tests.server.support import (
+    REVIEWERS,
+    TOKENS,
+    Client,
+    echo,
+    journal_at,
+    new_place,
+    under_uvicorn,
+)
 
 
 def pytest_generate_tests(metafunc):
@@ -27,6 +35,7 @@ def serving(setup, journal):
     @contextlib.contextmanager
     def worker(**options):
         usual = {"tokens": TOKENS, "llm": echo(), "shutdown_timeout": 0, "journal": journal}
+        usual |= {"reviewers": REVIEWERS, "defined_crews": True}
         app = create_app(**usual | options)
         with under_uvicorn(app) if setup == "uvicorn" else app.serving() as url:
             yield Client(url)

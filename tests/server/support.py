@@ -20,6 +20,7 @@ from tests.support import databases
 from tests.support.peers import _installed
 
 TOKENS = {"token-of-ann": "ann", "token-of-bob": "bob"}
+REVIEWERS = {"token-of-rex": "rex", "token-of-sue": "sue"}
 FLAT = {"agent_role": "Clerk", "task_description": "Count the lamps."}
 PATIENCE = 90
 
@@ -43,6 +44,14 @@ class Client:
     @property
     def bob(self):
         return Client(self.url, "token-of-bob")
+
+    @property
+    def rex(self):
+        return Client(self.url, "token-of-rex")
+
+    @property
+    def sue(self):
+        return Client(self.url, "token-of-sue")
 
     @property
     def address(self):
@@ -92,8 +101,18 @@ class Client:
             return list(frames_in(response))
 
     def decide(self, id, **decision):
-        (pending,) = self.until(id, "paused")["pending"]
-        return self.post(f"sessions/{id}/approvals/{pending['id']}", decision)
+        """By the tenant if it may, and otherwise by a reviewer."""
+        session = self.until(id, "paused")
+        (pending,) = session["pending"]
+        if pending["can_decide"]:
+            return self.post(f"sessions/{id}/approvals/{pending['id']}", decision)
+        return self.rex.post(self.rex.place_of(session), decision)
+
+    def place_of(self, session):
+        """Where this reviewer decides on the first request of a tenant's session."""
+        reviews = self.get("reviews").json["reviews"]
+        (review,) = (each for each in reviews if each["run_id"] == session["run_id"])
+        return f"reviews/{review['id']}/approvals/{review['pending'][0]['id']}"
 
 
 def frames_in(response):

@@ -12,6 +12,7 @@ from tests.server.support import FLAT, Client, Held, jwt, refunds, until
 ROUTES = [
     ("GET", "sessions/s", None),
     ("GET", "stream/s", None),
+    ("GET", "sessions/s/approvals", None),
     ("DELETE", "sessions/s", None),
     ("POST", "sessions/s/cancel", None),
     ("POST", "sessions/s/approvals/{}", {"approve": True}),
@@ -20,7 +21,9 @@ ROUTES = [
 
 def test_every_route_needs_a_token(serve):
     url = serve().url
-    others = [("GET", path, None) for path in ("health", "crews", "sessions", "nothing")]
+    others = [
+        ("GET", path, None) for path in ("health", "me", "crews", "sessions", "reviews", "nothing")
+    ]
     for token in (None, "token-of-an", "token-of-ann2"):
         for method, path, body in [*ROUTES, *others, ("POST", "crews/kickoff", FLAT)]:
             answer = Client(url, token).call(method, path, body)
@@ -41,7 +44,7 @@ def test_each_listed_token_is_a_tenant_named_by_its_hash(tokens, serve, journal)
 def test_a_jwt_needs_its_signature_its_subject_and_its_time(serve):
     url, now = serve(jwt_secret="a-jwt-secret").url, time.time()
     good = {"sub": "ann", "exp": now + 600}
-    accepted = [good, good | {"exp": now - 2}, good | {"nbf": now + 25}, good | {"aud": "any"}]
+    accepted = [good, good | {"exp": now - 2}, good | {"nbf": now + 25}]
     wrong = [{"exp": now - 31}, {"nbf": now + 300}, {"exp": None}, {"exp": "soon"}, {"exp": True}]
     wrong += [{"exp": float("inf")}, {"sub": ""}, {"sub": 7}, {"sub": "a\0"}, {"pad": "x" * 8192}]
     refused = [jwt(good | each) for each in wrong] + [jwt([]), jwt(good, "other"), "a.b.c", ".."]
@@ -51,6 +54,30 @@ def test_a_jwt_needs_its_signature_its_subject_and_its_time(serve):
     for tokens, status in [(map(jwt, accepted), 200), (refused, 401)]:
         assert {Client(url, each).get(f"sessions/{id}").status for each in tokens} == {status}
     assert Client(url, jwt(good | {"sub": "eve"})).get(f"sessions/{id}").status == 404
+
+
+@pytest.mark.parametrize(
+    ("settings", "accepted", "refused"),
+    [
+        ({}, [{}], [{"aud": "reset"}, {"aud": []}, {"aud": [None]}, {"aud": ""}, {"iss": "shop"}]),
+        (
+            {"jwt_audience": "crews"},
+            [{"aud": "crews"}, {"aud": ["mail", "crews"]}],
+            [{}, {"aud": "crews-2"}, {"aud": ["mail"]}, {"aud": {"crews": 1}}],
+        ),
+        ({"jwt_issuer": "shop"}, [{"iss": "shop"}], [{}, {"iss": "blog"}, {"iss": ["shop"]}]),
+    ],
+)
+def test_a_jwt_for_another_service_does_not_sign_in(settings, accepted, refused, serve):
+    url = serve(jwt_secret="a-jwt-secret", **settings).url
+
+    def answer(claims):
+        return Client(url, jwt({"sub": "ann", "exp": time.time() + 600} | claims)).get("me")
+
+    for each in map(answer, accepted):
+        assert each.json == {"name": "ann", "role": "tenant"}
+    for each in map(answer, refused):
+        assert (each.status, "another service" in each.json["error"]) == (401, True)
 
 
 def test_to_another_tenant_a_session_is_like_one_that_never_was(serve):
@@ -74,7 +101,7 @@ def test_to_another_tenant_a_session_is_like_one_that_never_was(serve):
 
 
 def test_development_mode_is_for_loopback_alone(serve, journal):
-    client = Client(serve(tokens=None, insecure_dev=True).url, token=None)
+    client = Client(serve(tokens=None, reviewers=None, insecure_dev=True).url, token=None)
     assert client.until(client.kickoff())["status"] == "completed"
     assert client.get("sessions", host="app.example.com").status == 403
     assert client.post("crews/kickoff", FLAT, origin="https://app.example.com").status == 403

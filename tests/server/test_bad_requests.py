@@ -80,7 +80,7 @@ def test_an_oversize_or_broken_request_is_refused_unread(serve):
 
 @pytest.mark.slow
 def test_a_body_that_stalls_gets_408(setup, journal):
-    app = create_app(journal, TOKENS, llm=echo())
+    app = create_app(journal, TOKENS, llm=echo(), defined_crews=True)
     app._limits = HostLimits(client_timeout=0.2)  # Under uvicorn it has no keyword.
     with under_uvicorn(app) if setup == "uvicorn" else app.serving(client_timeout=0.2) as url:
         assert status_after(Client(url), HEAD + b"Content-Length: 100\r\n\r\n{") == 408
@@ -90,7 +90,7 @@ def test_a_body_that_stalls_gets_408(setup, journal):
 
 @pytest.mark.slow
 def test_no_odd_value_in_any_field_gives_a_500_or_a_run_that_hangs(serve):
-    client = serve(requests_per_minute=None, webhook_secret="x", crews={"book": Booking})
+    client = serve(requests_per_minute=None, webhook_secret={"ann": "x"}, crews={"book": Booking})
     agent = {"role": "A", "goal": "g", "backstory": "b", "system_prompt": "s", "max_iterations": 1}
     task = {"description": "d", "expected_output": "e", "agent_role": "A", "tools": ["JSONTool"]}
     shared = {"session_id": "", "crew_process": "consensual", "max_iterations": 2}

@@ -21,7 +21,7 @@ def test_the_sample_is_served_resumed_and_delivered(serve, journal, monkeypatch)
     now, ago, looked_up = time.time, time.time() - WRITTEN_AT - 60, []
     monkeypatch.setattr(time, "time", lambda: now() - ago)
     guard = AddressGuard(resolver=lambda name: looked_up.append(name) or [])
-    client = serve(crews={"refund": refunds([])}, webhook_secret="x", webhook_guard=guard)
+    client = serve(crews={"refund": refunds([])}, webhook_secret={"ann": "x"}, webhook_guard=guard)
     assert client.until("done")["result"] == "Let go."
     assert client.frames("done")[-1]["type"] == "crew.kickoff.completed"
     replay = client.post("crews/kickoff", FLAT, idempotency_key="k")

@@ -6,8 +6,9 @@ from datetime import datetime
 import pytest
 
 from crewai_py import Limits, ModelError
+from crewai_py.server import create_app
 from crewai_py.testing import MockLLM, ToolCall
-from tests.server.support import FLAT
+from tests.server.support import FLAT, TOKENS, Client
 from tests.support.model_server import error, model_server
 
 AGENTS = [{"role": "Scout"}, {"role": "Writer"}]
@@ -93,8 +94,8 @@ INVALID = [
     (FLAT | {"agent_role": 7}, "agent_role"),
     *((FLAT | {"session_id": id}, "fit in a path") for id in ("a/b", "..", "a\n", "\ud800")),
     (FLAT | {"agent_model": "m" * 129}, "agent_model"),
-    (FLAT | {"agent_model": "ollama/qwen3"}, "cannot choose"),
-    (FLAT | {"agent_model": "nobody/m"}, "unknown provider"),
+    (with_agent(model="ollama/qwen3", api_key=KEY), "cannot choose"),
+    (with_agent(model="nobody/m", api_key=KEY), "unknown provider"),
     (FLAT | {"max_iterations": 1001}, "max_iterations"),
     (FLAT | {"max_iterations": -1}, "max_iterations"),
     (FLAT | {"max_iterations": True}, "max_iterations"),
@@ -127,14 +128,28 @@ def test_what_is_invalid_gets_400_with_the_cause_and_starts_nothing(serve, journ
     client.kickoff({name: "é" * length for name, length in LONGEST.items()})
 
 
-def test_a_model_with_no_key_gets_503_and_the_servers_other_keys_are_not_spent(serve, monkeypatch):
+def test_a_request_defines_no_crew_unless_the_app_allows_it(journal):
+    llm = MockLLM()
+    with create_app(journal, TOKENS, llm=llm).serving() as url:
+        for body in (FLAT, ARRAYS, with_agent(model="gpt-x", api_key=KEY)):
+            answer = Client(url).post("crews/kickoff", body)
+            assert (answer.status, "defined_crews=True" in answer.json["error"]) == (403, True)
+    assert (llm.requests, journal.runs()) == ([], [])
+
+
+def test_the_servers_keys_are_spent_only_on_the_models_that_it_lists(serve, monkeypatch):
     monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
-    client = serve()
-    for model in ("gpt-x", "anthropic/claude-x"):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    cheap = MockLLM(["Cheap."])
+    cheap.model = "cheap"
+    client = serve(allowed_models=[cheap, "gpt-y"])
+    assert client.until(client.kickoff(FLAT | {"agent_model": "cheap"}))["result"] == "Cheap."
+    for model in ("gpt-x", "openai/gpt-y2", "anthropic/claude-x", "ollama/qwen3"):
         answer = client.post("crews/kickoff", FLAT | {"agent_model": model})
         assert (answer.status, answer.json["error"]) == (503, "api_provider_unconfigured")
     assert client.until(client.kickoff(FLAT | {"agent_model": "mock"}))["status"] == "completed"
     monkeypatch.delenv("ANTHROPIC_API_KEY")
+    monkeypatch.delenv("OPENAI_API_KEY")
     assert serve(llm=None).post("crews/kickoff", FLAT).status == 503
 
 
@@ -144,7 +159,7 @@ def test_a_callers_key_reaches_the_model_and_nothing_else(serve, monkeypatch, ca
     with model_server(["Found.", error(401, f"Wrong key {KEY}"), "Ours."]) as model:
         monkeypatch.setenv("OPENAI_BASE_URL", f"{model.url}/v1")
         monkeypatch.setenv("OPENAI_API_KEY", "sk-the-servers-own")
-        client, body = serve(), with_agent(model="gpt-x", api_key=KEY)
+        client, body = serve(allowed_models=["gpt-y"]), with_agent(model="gpt-x", api_key=KEY)
         ids = []
         for each in (body, body, with_agent(model="gpt-y")):
             ids.append(client.kickoff(each, idempotency_key=str(len(ids))))

@@ -15,8 +15,10 @@ def test_every_route_answers_as_the_document_says(serve):
 
     def call(method, template, *arguments, body=None, **headers):
         path = template.replace("{name}", "{}").replace("{id}", "{}").replace("{pending_id}", "{}")
-        answer = client.call(method.upper(), path.format(*arguments), body, **headers)
-        promised = document["paths"][f"/api/v1/{template}"][method]["responses"][str(answer.status)]
+        operation = document["paths"][f"/api/v1/{template}"][method]
+        who = client if {"tenant": []} in operation["security"] else client.rex
+        answer = who.call(method.upper(), path.format(*arguments), body, **headers)
+        promised = operation["responses"][str(answer.status)]
         if json := promised.get("content", {}).get("application/json"):
             assert (
                 validate(answer.json, json["schema"] | {"components": document["components"]}) == []
@@ -30,13 +32,24 @@ def test_every_route_answers_as_the_document_says(serve):
     pending = client.until("s")["pending"][0]["id"]
     call("get", "sessions/{id}", "s")
     call("post", "sessions/{id}/approvals/{pending_id}", "s", pending, body={"approve": True})
+    id = call("get", "reviews").json["reviews"][0]["id"]
+    call("post", "reviews/{id}/approvals/{pending_id}", id, pending, body={"approve": True})
+    assert call("get", "reviews/{id}", id).json["decisions"]
     for frame in client.frames("s"):
         assert validate(frame, document["components"]["schemas"]["Frame"]) == []
     for _ in range(2):
         client.until(
             call("post", "crews/kickoff", body=FLAT, idempotency_key="k").json["session_id"]
         )
-    for path in ("health", "crews", "sessions", "sessions/{id}", "stream/{id}"):
+    for path in (
+        "me",
+        "health",
+        "crews",
+        "sessions",
+        "sessions/{id}",
+        "sessions/{id}/approvals",
+        "stream/{id}",
+    ):
         call("get", path, "s")
     call("post", "sessions/{id}/cancel", "s")
     assert [call("delete", "sessions/{id}", "s").status for _ in range(2)] == [204, 404]

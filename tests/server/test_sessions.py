@@ -102,7 +102,7 @@ def test_a_cancel_on_another_worker_stops_the_run_and_its_stream(serve, journal)
 
 def test_a_decision_on_another_worker_resumes_the_run_once(serve):
     paid = []
-    one, two = (serve(crews={"refund": refunds(paid)}) for _ in range(2))
+    one, two = (serve(crews={"refund": refunds(paid)}, ask_caller=True) for _ in range(2))
     id = one.kickoff(ORDER, "refund")
     (pending,) = two.until(id, "paused")["pending"]
     assert (pending["tool"], pending["arguments"]) == ("refund", {"order": "A7", "amount": 250})
@@ -254,14 +254,19 @@ def test_sessions_are_listed_in_pages_and_can_be_erased(serve, journal):
     client.kickoff(idempotency_key="k0")
 
 
-def test_old_sessions_expire_with_their_runs_unless_they_are_open(serving, journal, monkeypatch):
+def test_old_sessions_expire_on_request_with_their_runs_unless_they_are_open(
+    serving, journal, monkeypatch
+):
     now = time.time
     with serving(crews={"refund": refunds([])}) as client:
         old, paused = client.kickoff(), client.kickoff(ORDER, "refund")
         client.until(old), client.until(paused)
         monkeypatch.setattr(time, "time", lambda: now() + 31 * 24 * 3600)
         client.until(new := client.kickoff())
-    with serving() as client:
+    with serving(shutdown_timeout=60) as client:
+        client.until(old)
+    assert len(journal.runs()) == 3
+    with serving(keep_seconds=30 * 24 * 3600) as client:
         until(lambda: client.get(f"sessions/{old}").status == 404)
         assert [each["session_id"] for each in client.get("sessions").json["sessions"]] == [
             new,

@@ -30,6 +30,7 @@ def test_a_webhook_is_signed_and_sent_again_after_a_restart_until_it_is_taken(se
         )
         assert request.headers["x-gocrew-event"] == request.json["event"] == "kickoff.completed"
         assert int(request.headers["x-gocrew-timestamp"]) == request.json["timestamp"]
+        assert request.json["owner"] == "ann"
         assert abs(request.json["timestamp"] - time.time()) < 300
         assert (request.json["session_id"], request.json["result"]) == (id, session["result"])
     assert len({request.json["delivery_id"] for request in receiver.requests}) == 1
@@ -66,7 +67,7 @@ def test_the_guard_is_asked_again_at_delivery(serving, serve, caplog):
     with server.serve([]) as receiver:
         with serving(**HOOKS | {"webhook_secret": {"ann": "x"}}, llm=Held()) as client:
             id = client.kickoff(FLAT | {"webhook_url": receiver.url})
-        assert serve(webhook_secret="x").until(id)["status"] == "completed"
+        assert serve(webhook_secret=lambda owner: f"{owner}-x").until(id)["status"] == "completed"
         until(lambda: "loopback address" in caplog.text)
     assert receiver.connections == 0
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from crewai_py import Agent, Crew, Task, tool
 from crewai_py.server import create_app
 from crewai_py.testing import MockLLM, ToolCall
-from tests.server.support import TOKENS, journal_at, refunds, uvicorn_folder
+from tests.server.support import REVIEWERS, TOKENS, journal_at, refunds, uvicorn_folder
 
 host, where, port, folder = sys.argv[1:]
 
@@ -34,6 +34,8 @@ crews = {"pay": Crew([Agent("Payer", tools=[pay])], [Task("Pay.")]), "refund": r
 app = create_app(
     journal=journal_at(where, lease_seconds=3),
     tokens=TOKENS,
+    reviewers=REVIEWERS,
+    defined_crews=True,
     crews=crews,
     llm=llm,
     shutdown_timeout=0.1,

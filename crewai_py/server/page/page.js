@@ -4,13 +4,23 @@ const $ = (id) => document.getElementById(id);
 const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
 const pretty = (value) => JSON.stringify(value, null, 2);
 const isOpen = (session) => ["running", "paused"].includes(session.status);
-const pathOf = (id) => `sessions/${encodeURIComponent(id)}`;
+const isReviewer = () => me.role === "reviewer";
+const collection = () => (isReviewer() ? "reviews" : "sessions");
+const idOf = (session) => session.id ?? session.session_id;
+const pathOf = (id) => `${collection()}/${encodeURIComponent(id)}`;
+
+// A request that takes another's place cannot be decided for this long, so that a click that was
+// meant for one never lands on the next.
+const HOLD_MS = 1000;
 
 let token = sessionStorage.getItem("token") ?? "";
+let me = {};
 let crews = [];
 let pages = 1;
 let listed = "";
 let watching = new AbortController();
+let hadRequests = false;
+let holding;
 
 function make(tag, className, ...children) {
   const element = document.createElement(tag);
@@ -19,8 +29,9 @@ function make(tag, className, ...children) {
   return element;
 }
 
-function badge(status) {
-  return make("span", `badge ${status}`, status === "paused" ? "waiting for you" : status);
+function badge({ status, pending = [] }) {
+  const waiting = pending.some((request) => request.can_decide) ? "waiting for you" : "waiting";
+  return make("span", `badge ${status}`, status === "paused" ? waiting : status);
 }
 
 function when(time) {
@@ -38,9 +49,9 @@ async function call(path, { body, headers, ...options } = {}) {
     headers: { ...headers, ...(token && { authorization: `Bearer ${token}` }) },
   });
   if (reply.ok) return reply;
-  const { error = `The server answered ${reply.status}.` } = await reply.json().catch(() => ({}));
+  const { error = `The server answered ${reply.status}.`, session_id } = await reply.json().catch(() => ({}));
   if (reply.status === 401) signOut(token && error);
-  throw Object.assign(new Error(error), { status: reply.status });
+  throw Object.assign(new Error(error), { status: reply.status, session_id });
 }
 
 // A long number keeps its digits, or a person would approve one order and pay for another.
@@ -109,12 +120,16 @@ function field(label, schema = {}) {
 // Signing in
 
 async function enter() {
-  ({ crews } = await api("crews"));
+  me = await api("me");
+  crews = isReviewer() ? [] : (await api("crews")).crews;
   sessionStorage.setItem("token", token);
   $("token").value = "";
   $("sign-in").hidden = true;
   $("app").hidden = false;
   $("sign-out").hidden = !token;
+  $("me").textContent = isReviewer() ? `${me.name}, reviewer` : "";
+  $("filter").hidden = $("progress").hidden = isReviewer();
+  $("no-runs").textContent = isReviewer() ? "Nothing waits for you." : "No runs here.";
   $("new").hidden = !crews.length;
   $("crew").replaceChildren(...crews.map(({ name }) => new Option(name, name)));
   route();
@@ -122,9 +137,9 @@ async function enter() {
 
 function signOut(reason) {
   token = listed = "";
-  sessionStorage.removeItem("token");
+  sessionStorage.clear();
   watching.abort();
-  for (const id of ["runs", "title", "facts", "pending", "outcome", "steps"]) $(id).replaceChildren();
+  for (const id of ["me", "runs", "title", "facts", ...RUN_PARTS]) $(id).replaceChildren();
   $("app").hidden = $("sign-out").hidden = true;
   $("sign-in").hidden = false;
   $("refused").textContent = reason;
@@ -138,8 +153,8 @@ async function showRuns() {
   const [before, sessions] = [asked(), []];
   let next = "";
   for (let page = 0; page < pages && next !== null; page++) {
-    const found = await api(`sessions?status=${$("filter").value}&before=${next}`);
-    sessions.push(...found.sessions);
+    const found = await api(`${collection()}?status=${$("filter").value}&before=${next}`);
+    sessions.push(...found[collection()]);
     next = found.next;
   }
   if (before !== asked()) return;
@@ -147,7 +162,10 @@ async function showRuns() {
   $("more").hidden = !next;
   $("no-runs").hidden = sessions.length > 0;
   const unused = !sessions.length && !$("filter").value;
-  $("hint").textContent = unused ? "Your runs appear here as they start." : "Choose a run to see its progress.";
+  const hints = isReviewer()
+    ? ["Requests appear here as runs make them.", "Choose a request to decide on it."]
+    : ["Your runs appear here as they start.", "Choose a run to see its progress."];
+  $("hint").textContent = hints[unused ? 0 : 1];
   const state = JSON.stringify([sessions, location.hash]);
   if (state !== listed) $("runs").replaceChildren(...sessions.map(runLink)); // Or focus is lost.
   listed = state;
@@ -158,12 +176,12 @@ function runLink(session) {
     "a",
     "",
     make("strong", "", session.title || session.session_id),
-    badge(session.status),
-    make("span", "quiet", session.crew || "Defined by its request"),
+    badge(session),
+    make("span", "quiet", [session.owner, session.crew || "Defined by its request"].filter(Boolean).join(" · ")),
     make("span", "quiet", when(session.started_at)),
   );
-  link.href = `#run=${encodeURIComponent(session.session_id)}`;
-  if (session.session_id === chosen()) link.setAttribute("aria-current", "true");
+  link.href = `#run=${encodeURIComponent(idOf(session))}`;
+  if (idOf(session) === chosen()) link.setAttribute("aria-current", "true");
   return make("li", "", link);
 }
 
@@ -199,41 +217,102 @@ function showInputs() {
   $("inputs").replaceChildren(...fields.map(([, { element }]) => element));
   onSubmit($("start"), async () => {
     const body = { inputs: Object.fromEntries(fields.map(([name, { read }]) => [name, read()])) };
-    const { session_id } = await api(`crews/${encodeURIComponent(crew.name)}/kickoff`, { body });
-    location.hash = `run=${encodeURIComponent(session_id)}`;
+    location.hash = `run=${encodeURIComponent(await start(crew.name, body))}`;
   });
+}
+
+// The key is kept, even over a reload, until the server has said which run it started.
+async function start(crew, body) {
+  const key = sessionStorage.getItem("start") ?? crypto.getRandomValues(new Uint32Array(4)).join("-");
+  sessionStorage.setItem("start", key);
+  const headers = { "idempotency-key": key };
+  const answer = await api(`crews/${encodeURIComponent(crew)}/kickoff`, { body, headers }).catch((error) => {
+    if (error.session_id) return error;
+    throw error.status ? error : new Error("No answer came. Press Start again: it will not start twice.");
+  });
+  sessionStorage.removeItem("start");
+  if (answer.status !== 422) return answer.session_id;
+  refresh();
+  throw new Error("Your last Start did arrive, with other inputs, and is in the list. Press Start to run this as well.");
 }
 
 // One run
 
+const RUN_PARTS = ["late", "request", "pending", "outcome", "decisions", "steps"];
+
 async function watch(id, signal) {
-  const load = async () => showRun(await api(pathOf(id), { signal }));
   const steps = new Map();
-  for (const part of ["pending", "outcome", "steps"]) $(part).replaceChildren();
-  await load();
+  for (const part of RUN_PARTS) $(part).replaceChildren();
+  hadRequests = false;
+  let session = await load(id);
   scrollTo(0, 0);
+  if (isReviewer()) {
+    // The stream is the tenant's.
+    while (isOpen(session) && (await sleep(1500), !signal.aborted)) {
+      session = (!document.hidden && (await load(id).catch(complain))) || session;
+    }
+    return;
+  }
   for await (const frame of frames(id, signal)) {
     showStep(steps, frame);
     if (!frame.type.startsWith("crew.") || frame.type.endsWith("started")) continue;
-    await load().catch(complain);
+    await load(id).catch(complain);
     refresh();
   }
 }
 
+let loads = 0;
+let shownLoad = 0;
+
+async function load(id) {
+  const [number, { signal }] = [++loads, watching];
+  const session = await api(pathOf(id), { signal });
+  session.decisions ??= (await api(`${pathOf(id)}/approvals`, { signal })).decisions;
+  if (number > shownLoad && id === chosen()) {
+    shownLoad = number;
+    showRun(session);
+  }
+  return session;
+}
+
 function showRun(session) {
-  if (session.session_id !== chosen()) return;
   const tokens = session.output?.usage.total_tokens;
-  const facts = [session.crew, session.session_id, `started ${when(session.started_at)}`];
+  const facts = [session.owner && `Asked by ${session.owner}`, session.crew, session.session_id];
+  facts.push(`started ${when(session.started_at)}`, tokens && `${tokens} tokens`);
   showPane("run");
   $("title").textContent = session.title || session.session_id;
-  $("status").replaceChildren(badge(session.status));
-  $("facts").textContent = [...facts, tokens && `${tokens} tokens`].filter(Boolean).join(" · ");
-  $("cancel").hidden = !isOpen(session);
-  $("outcome").replaceChildren(...(isOpen(session) ? [] : [outcome(session)]));
-  // Cards that are still wanted stay, with whatever has been typed into them.
+  $("status").replaceChildren(badge(session));
+  $("facts").textContent = facts.filter(Boolean).join(" · ");
+  $("cancel").hidden = isReviewer() || !isOpen(session);
+  if (Object.keys(session.inputs ?? {}).length && !$("request").firstChild) {
+    $("request").append(make("section", "card", make("h3", "", "What was asked"), argumentsOf(session.inputs)));
+  }
+  $("outcome").replaceChildren(...(session.error || session.output ? [outcome(session)] : []));
+  if ($("decisions").children.length !== session.decisions.length) {
+    $("decisions").replaceChildren(...session.decisions.map(decisionCard));
+  }
+  showRequests(session);
+}
+
+// Cards that are still wanted stay, with whatever has been typed into them.
+function showRequests(session) {
   const wanted = new Map(session.pending.map((request) => [request.id, request]));
-  for (const card of [...$("pending").children]) wanted.delete(card.dataset.id) || card.remove();
-  $("pending").append(...[...wanted.values()].map((request) => decision(session, request)));
+  const gone = [...$("pending").children].filter((card) => !wanted.delete(card.dataset.id));
+  gone.forEach((card) => card.remove());
+  for (const request of wanted.values()) {
+    const card = request.can_decide ? decisionForm(session, request) : waitingCard(request);
+    card.dataset.id = request.id;
+    $("pending").append(card);
+  }
+  if (hadRequests && (gone.length || wanted.size)) holdButtons();
+  hadRequests ||= session.pending.length > 0;
+}
+
+function holdButtons() {
+  const disable = (off) => $("pending").querySelectorAll("button").forEach((button) => (button.disabled = off));
+  disable(true);
+  clearTimeout(holding);
+  holding = setTimeout(() => disable(false), HOLD_MS);
 }
 
 function outcome({ status, error, result, output }) {
@@ -264,15 +343,15 @@ const ASKING = {
 const UNSEEN = /(?![\n\t\u200c\u200d])[\p{Cc}\p{Cf}]/gu;
 const spelled = (text) => text.replace(UNSEEN, (each) => `\\u{${each.codePointAt(0).toString(16)}}`);
 
-function argumentsOf(request) {
-  const rows = Object.entries(request.arguments).flatMap(([name, value]) => [
+function argumentsOf(values) {
+  const rows = Object.entries(values).flatMap(([name, value]) => [
     make("dt", "quiet", spelled(name)),
     make("dd", "text", spelled(value && typeof value === "string" ? value : pretty(value))),
   ]);
   return make("dl", "", ...rows);
 }
 
-function decision(session, request) {
+function decisionForm(session, request) {
   const [title, yes, no] = ASKING[request.kind](request);
   const answer = yes === "Answer" && field("Your answer", request.schema);
   const feedback = request.kind !== "question" && field("If not, tell the agent why", { type: "string" });
@@ -281,7 +360,7 @@ function decision(session, request) {
     "form",
     "card paused",
     make("h3", "", title),
-    request.arguments && argumentsOf(request),
+    request.arguments && argumentsOf(request.arguments),
     make("p", "text", request.text),
     make("p", "quiet", request.problem),
     make("p", "quiet", request.expires_at && `Denied at ${new Date(request.expires_at).toLocaleString()}, if not answered.`),
@@ -290,14 +369,41 @@ function decision(session, request) {
     make("p", "problem"),
     make("div", "row", approve, make("button", "deny", no)),
   );
-  card.dataset.id = request.id;
   onSubmit(card, async (button) => {
     const body = { approve: button === approve, feedback: feedback ? feedback.read() : undefined };
     if (answer && body.approve) body.result = answer.read();
-    await api(`${pathOf(session.session_id)}/approvals/${request.id}`, { body });
-    showRun(await api(pathOf(session.session_id)));
+    $("late").textContent = "";
+    await api(`${pathOf(idOf(session))}/approvals/${request.id}`, { body }).catch((error) => {
+      if (![404, 409].includes(error.status)) throw error;
+      if (idOf(session) !== chosen()) return;
+      $("late").textContent = `Your “${button.textContent}” came too late, and did nothing. ${error.message}`;
+    });
+    await load(idOf(session));
+    refresh();
   });
   return card;
+}
+
+const subjectOf = ({ kind, tool, task }) =>
+  ({ review: `The answer to ${task || "this step"}`, question: "A question" })[kind] ?? `The call to ${tool}`;
+
+function waitingCard(request) {
+  const wait = request.kind === "in_doubt" ? "was cut off and may have done its work. It waits" : "waits";
+  return make("section", "card paused", make("p", "", `${subjectOf(request)} ${wait} for a reviewer.`));
+}
+
+function decisionCard({ decision, ...request }) {
+  const edited = decision.arguments || (decision.result !== undefined && request.kind !== "question");
+  const verb = !decision.approve ? "denied" : request.kind === "question" ? "answered" : "approved";
+  const verdict = `${verb}${edited ? " with changes" : ""}${decision.by ? ` by ${decision.by}` : ""}`;
+  const tone = decision.approve ? "completed" : "failed";
+  return make(
+    "section",
+    "card",
+    make("p", "", `${subjectOf(request)} was `, make("span", `verdict ${tone}`, verdict)),
+    request.arguments && argumentsOf(decision.arguments ?? request.arguments),
+    make("p", "text quiet", decision.feedback),
+  );
 }
 
 const STATES = { started: "running", finished: "completed", error: "failed" };
@@ -352,8 +458,13 @@ $("crew").onchange = showInputs;
 $("filter").onchange = () => ((pages = 1), refresh());
 $("more").onclick = () => (pages++, refresh());
 $("cancel").onclick = () => {
-  if (!confirm("Cancel this run for good?")) return;
-  api(`${pathOf(chosen())}/cancel`, { method: "POST" }).then(showRun, complain);
+  if (!confirm("Cancel this run for good? A tool that has started is not stopped, and nothing is undone.")) return;
+  const id = chosen();
+  api(`${pathOf(id)}/cancel`, { method: "POST" }).then(() => load(id)).catch(complain);
+};
+// The second click of a double click was aimed at whatever was there before.
+$("pending").onclick = (event) => {
+  if (event.detail > 1 && event.target.closest("button")) event.preventDefault();
 };
 onhashchange = () => $("app").hidden || route();
 setInterval(() => document.hidden || refresh(), 3000);
