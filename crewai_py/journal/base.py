@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import asyncio
+import contextlib
 import functools
 import itertools
 import os
@@ -16,8 +17,8 @@ from crewai_py._checks import expect, expect_choice, expect_count, expect_text
 from crewai_py._files import write_private
 from crewai_py._keywords import strict_keywords
 from crewai_py._threads import in_thread
-from crewai_py.errors import ConfigError, JournalError
-from crewai_py.journal import lines, reading, writing
+from crewai_py.errors import ConfigError, JournalError, RunNotFound
+from crewai_py.journal import lines, reading, server_records, writing
 from crewai_py.journal.chain import Body
 from crewai_py.journal.claims import Claim
 from crewai_py.journal.decisions import Decision, Pending
@@ -185,8 +186,24 @@ class Journal(abc.ABC):
         return self._on(run_id, owner, "read", write)
 
     def _delete(self, run_id: str, *, owner: str | None = None) -> Future[None]:
-        """Erase a run; with a batch or a conversation, also its rows or turns."""
+        """Erase a run, with its rows, its turns, or what a server has kept about it."""
         return self._on(run_id, owner, "erase", writing.delete)
+
+    async def _erase_owner(self, owner: str) -> None:
+        """Sessions go first: one whose run has yet to start would otherwise start it."""
+
+        async def do(mode: Literal["read", "erase"], work: Callable[..., T], *args: object) -> T:
+            job = Job(lambda store: work(store, owner, *args), mode)
+            return await asyncio.wrap_future(self._submit(job))
+
+        keys = await do("read", server_records.unnamed_keys)
+        while await do("read", server_records.sessions_of):
+            await do("erase", writing.delete_sessions, keys)
+            keys = []
+        while runs := await self.runs_async(owner=owner):
+            for run in runs:
+                with contextlib.suppress(RunNotFound):  # It went with its batch or conversation.
+                    await self.delete_async(run.run_id, owner=owner)
 
     def _cancel(self, run_id: str, *, owner: str | None = None) -> Future[None]:
         """End a run for good, with its rows or turns. Its worker stops at its next write."""

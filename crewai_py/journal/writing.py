@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from crewai_py.errors import ConfigError, JournalError, RunBusy
-from crewai_py.journal import chain, reading
+from crewai_py.journal import chain, reading, server_records
 from crewai_py.journal.chain import Body
 from crewai_py.journal.decisions import EXPIRY, Decision
 from crewai_py.journal.records import STATUSES
@@ -141,9 +141,23 @@ def refuse_if_held(store: Store, head: Head) -> None:
 
 
 def delete(store: Store, head: Head) -> None:
-    doomed = [head, *_members(store, head)]
+    if session := server_records.session_of(store, head):
+        remove(store, server_records.with_dependants(store, session))
+    else:
+        remove(store, [head, *_members(store, head)])
+
+
+def delete_sessions(store: Store, owner: str, keys: Sequence[str]) -> None:
+    """Erase a page of the owner's sessions with all that is theirs, and these keys."""
+    sessions = server_records.sessions_of(store, owner)
+    doomed = [each for head in sessions for each in server_records.with_dependants(store, head)]
+    remove(store, [*doomed, *filter(None, map(store.head, keys))])
+
+
+def remove(store: Store, doomed: Sequence[Head]) -> None:
     for each in doomed:
-        refuse_if_held(store, each)
+        if each.kind != "webhook":  # One that is being sent is then not tried again.
+            refuse_if_held(store, each)
     store.remove(doomed)
 
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 from crewai_py._checks import as_list, expect, expect_count, expect_instance, expect_positive
 from crewai_py._keywords import strict_keywords
 from crewai_py._threads import in_thread
-from crewai_py.errors import ConfigError, CrewError, RunNotFound, crashed
+from crewai_py.errors import ConfigError, CrewError, crashed
 from crewai_py.journal.base import Journal
 from crewai_py.memory import ranking, scopes
 from crewai_py.memory.entry import MemoryEntry, expect_name, storable
@@ -226,18 +226,14 @@ class Memory:
         """Wipe one end user from the files, and say how many entries there were.
 
         That is `owner`'s entries in any scope, the scopes that are `owner`'s alone, all of
-        `scope`, and `owner`'s runs in `journal`. If it fails, call it again.
+        `scope`, and `owner`'s runs and server sessions in `journal`. If it fails, call it again.
         """
         expect_name(scope, "scope=")
         expect_name(owner, "owner=", required=scope is None or journal is not None)
         expect_instance(journal, Journal, "journal=")
         # The runs go first: one that was resumed meanwhile would save its memories again.
-        while journal and (runs := await journal.runs_async(owner=owner)):
-            for run in runs:
-                try:
-                    await journal.delete_async(run.run_id, owner=owner)
-                except RunNotFound:  # It went with its batch or conversation.
-                    continue
+        if journal and owner:
+            await journal._erase_owner(owner)
         return await call(self._erase, owner, scope)
 
     @strict_keywords

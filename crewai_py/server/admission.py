@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import time
 
+from crewai_py.journal.server_records import entry, shelf
 from crewai_py.journal.store import Head, Store
 from crewai_py.run.record import digest
 from crewai_py.server.frames import frame
-from crewai_py.server.ledger import Json, Refused, add, create, entry, hold
+from crewai_py.server.ledger import Json, Refused, add, create, hold
 from crewai_py.server.sessions import (
     RUNNING,
     Order,
     alias,
     has_ended,
-    shelf,
     status_of,
     stored,
     uses_of,
@@ -36,7 +36,10 @@ def admit(
         raise Refused(busy, status=429)
     head = create(store, id, "session", RUNNING, shelf(owner), alias(owner, about["session_id"]))
     hold(store, head, epoch)
-    bodies = [{"type": "session", **about}, {"type": "request", "request": request}]
+    bodies = [
+        {"type": "session", **about, "key": key and key_id},
+        {"type": "request", "request": request},
+    ]
     add(store, head, *bodies, stored(frame("crew.kickoff.started", source=about["crew"])))
     if key:
         use = {"type": "key", "session": id, "run_id": about["run_id"], "request": fingerprint}

@@ -11,10 +11,11 @@ from collections.abc import Collection
 from crewai_py.errors import ConfigError
 from crewai_py.journal import reading, writing
 from crewai_py.journal.decisions import Decision, Pending
+from crewai_py.journal.server_records import entry
 from crewai_py.journal.store import Head, Store
 from crewai_py.server import sessions
 from crewai_py.server.frames import timestamp
-from crewai_py.server.ledger import Json, Refused, add, entry
+from crewai_py.server.ledger import Json, Refused, add
 
 Kinds = Collection[str]
 """The kinds of request that someone may decide."""

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeVar
 
 from crewai_py.errors import CrewError, RunBusy
-from crewai_py.journal import chain, writing
+from crewai_py.journal import writing
 from crewai_py.journal.base import Journal
 from crewai_py.journal.store import Head, Job, Store, new_epoch
 
@@ -79,10 +79,6 @@ def create(
 def add(store: Store, head: Head, *bodies: Json) -> None:
     """Also saves the changes to `head`."""
     writing.append(store, head, [writing.draft(body) for body in bodies])
-
-
-def entry(store: Store, head: Head, number: int) -> Json:
-    return chain.decode(head.run_id, number, store.text(head, number))
 
 
 def hold(store: Store, head: Head, epoch: int) -> None:

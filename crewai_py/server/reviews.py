@@ -9,10 +9,11 @@ import contextlib
 
 from crewai_py.errors import JournalError
 from crewai_py.journal.decisions import Decision
+from crewai_py.journal.server_records import entry
 from crewai_py.journal.store import Head, Store
 from crewai_py.server import approvals, sessions, views
 from crewai_py.server.approvals import REVIEWERS_KINDS
-from crewai_py.server.ledger import AT_ONCE, Json, Refused, entry
+from crewai_py.server.ledger import AT_ONCE, Json, Refused
 
 
 def waiting(store: Store, reviewer: str, before: int | None) -> list[tuple[int, Json | None]]:

@@ -18,12 +18,13 @@ from dataclasses import dataclass
 
 from crewai_py.errors import JournalError
 from crewai_py.journal import reading, writing
+from crewai_py.journal.server_records import entry
 from crewai_py.journal.store import Head, Store
 from crewai_py.offers.effects import cancel_notice
 from crewai_py.run.record import digest
 from crewai_py.server import webhooks
 from crewai_py.server.frames import frame
-from crewai_py.server.ledger import Json, Refused, add, entry, held, hold
+from crewai_py.server.ledger import Json, Refused, add, held, hold
 
 STATUSES = ("running", "paused", "completed", "failed", "cancelled")
 RUNNING, PAUSED = "session running", "session paused"
@@ -44,11 +45,6 @@ class Order:
     """Of its record."""
     about: Json
     request: Json
-
-
-def shelf(owner: str | None) -> str:
-    """The owner of a tenant's sessions, apart from its runs so that each has its own index."""
-    return f"sessions-{digest(owner, 40)}"
 
 
 def status_of(head: Head) -> str:

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 
 from crewai_py.journal.decisions import Decision, Pending
+from crewai_py.journal.server_records import entry, shelf
 from crewai_py.journal.store import Head, Store
 from crewai_py.offers.base import Answer
 from crewai_py.run.outputs import CrewOutput, RunOutput
@@ -13,7 +14,7 @@ from crewai_py.schema import InvalidValue, to_json
 from crewai_py.server import approvals, sessions
 from crewai_py.server.approvals import Kinds
 from crewai_py.server.frames import timestamp
-from crewai_py.server.ledger import Json, Refused, entry
+from crewai_py.server.ledger import Json, Refused
 
 _FRAMES_AT_ONCE = 200
 _OUTLINE = ("id", "kind", "tool", "task", "agent", "expires_at")
@@ -54,7 +55,7 @@ def decisions(history: list[tuple[Pending, Decision | None]]) -> Json:
 
 def page(store: Store, owner: str | None, status: str, cursor: str, limit: int) -> Json:
     """The cursor is the page's first record: a position would tell how busy other tenants are."""
-    equal = {"owner": sessions.shelf(owner)} | ({"status": f"session {status}"} if status else {})
+    equal = {"owner": shelf(owner)} | ({"status": f"session {status}"} if status else {})
     first = store.head(cursor) if cursor else None
     if cursor and not (first and first.owner == equal["owner"]):
         raise Refused("before is no page's next, or its session was erased. Start without it.")
@@ -64,8 +65,9 @@ def page(store: Store, owner: str | None, status: str, cursor: str, limit: int) 
 
 
 def _is_latest(store: Store, head: Head) -> bool:
-    alias, _, number = head.run_id.rpartition("-")
-    return head.kind == "session" and not store.head(f"{alias}-{int(number) + 1}")
+    """Of the uses of its id."""
+    newest = store.heads({"batch": head.batch or ""}, None, 1)
+    return [each.run_id for each in newest] == [head.run_id]
 
 
 def frames(store: Store, kinds: Kinds, id: str, after: int) -> tuple[list[Json], bool]:

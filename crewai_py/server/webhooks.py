@@ -13,10 +13,11 @@ from collections.abc import Callable, Mapping
 
 from crewai_py._checks import expect, expect_instance
 from crewai_py.errors import ConfigError
+from crewai_py.journal.server_records import entry, webhooks_alias
 from crewai_py.journal.store import Head, Store
 from crewai_py.net import AddressGuard, NetError, request
 from crewai_py.net.host_exchange import log
-from crewai_py.server.ledger import Json, Ledger, Refused, add, create, entry, held, hold
+from crewai_py.server.ledger import Json, Ledger, Refused, add, create, held, hold
 
 Secrets = str | Mapping[str, str] | Callable[[str], str | None]
 
@@ -31,12 +32,8 @@ def post(store: Store, about: Json, told: Json, frame: int) -> None:
     delivery = f"{about['run_id']}-{frame}"
     to = {"url": about["webhook_url"], "owner": about["owner"]}
     message = {"type": "webhook", **to, "body": told | {"delivery_id": delivery}}
-    alias = f"webhooks-{about['run_id']}"
+    alias = webhooks_alias(about["run_id"])
     add(store, create(store, f"webhook-{delivery}", "webhook", DUE, alias=alias), message)
-
-
-def of_run(store: Store, run_id: str) -> list[Head]:
-    return store.heads({"batch": f"webhooks-{run_id}"}, None, None)
 
 
 def is_due(store: Store, head: Head) -> bool:

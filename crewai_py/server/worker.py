@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from crewai_py.errors import JournalError, RunBusy
+from crewai_py.journal.server_records import entry
 from crewai_py.journal.store import Head, Store
 from crewai_py.net.host_exchange import log
 from crewai_py.run.launch import OnEvent
@@ -20,7 +21,7 @@ from crewai_py.server.access import InUse
 from crewai_py.server.attempt import Attempt
 from crewai_py.server.catalog import Catalog
 from crewai_py.server.defined import Keys
-from crewai_py.server.ledger import AT_ONCE, Json, Ledger, Refused, entry, older_than
+from crewai_py.server.ledger import AT_ONCE, Json, Ledger, Refused, older_than
 from crewai_py.server.sessions import Order
 from crewai_py.server.streams import Streams, wait
 

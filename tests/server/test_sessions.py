@@ -181,12 +181,12 @@ def test_a_run_that_cannot_go_on_fails_and_is_not_run_again(serve, tmp_path):
     assert passes == ["busy", "elsewhere"]
 
 
-def test_a_session_whose_run_was_deleted_fails_and_does_not_start_over(serve, journal):
+def test_a_session_whose_run_was_deleted_is_gone_and_does_not_start_over(serve, journal):
     crew = refunds([])
     client = serve(crews={"refund": crew})
     id = client.kickoff(ORDER, "refund")
     journal.delete(client.until(id, "paused")["run_id"])
-    assert "was deleted" in client.until(id).get("error", "")
+    assert client.get(f"sessions/{id}").status == 404
     assert (journal.runs(), len(crew.agents[0].llm.requests)) == ([], 1)
 
 

@@ -452,7 +452,7 @@ onSubmit($("sign-in"), async () => {
   token = $("token").value.trim();
   await enter();
 });
-$("sign-out").onclick = () => signOut("");
+$("sign-out").onclick = () => (signOut(""), (location.hash = ""));
 $("new").onclick = () => (location.hash = "new");
 $("crew").onchange = showInputs;
 $("filter").onchange = () => ((pages = 1), refresh());
