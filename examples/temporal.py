@@ -6,7 +6,7 @@ It needs `pip install temporalio "psycopg[binary]"`, a Temporal server at TEMPOR
     python3 -m examples.temporal worker          # As many as you like.
     python3 -m examples.temporal start A7 250
     python3 -m examples.temporal show A7         # The answer, or what it waits for.
-    python3 -m examples.temporal approve A7      # Or: deny A7. Or, for a call in doubt: paid A7.
+    python3 -m examples.temporal approve A7      # Or: deny A7. For a call in doubt: paid, retry.
 
 Set MODEL to use a real model, and BANK_URL to have refunds posted there.
 """
@@ -56,7 +56,10 @@ LEASE = float(os.environ.get("LEASE", "30"))  # Seconds until a silent worker lo
 # RunBusy, JournalError and ModelError pass with time, so they are retried. These do not.
 FINAL = ["ConfigError", "GuardrailError", "LimitExceeded", "OutputError"]
 FINAL += ["RunCancelled", "RunDiverged", "RunNotFound", "StopRun"]
-VERDICTS = {"approve": {"approve": True}, "deny": {"approve": False}, "paid": {"result": "Paid."}}
+VERDICTS = {"approve": {"approve": True}, "deny": {"approve": False}}
+VERDICTS |= {"paid": {"result": "Paid."}, "retry": {"approve": True}}
+# So that an approval which is given twice cannot repeat a payment that is in doubt.
+ANSWERS = {"approval": ("approve", "deny"), "in_doubt": ("paid", "retry", "deny")}
 
 
 @tool(requires_approval=lambda amount: amount > 100)
@@ -195,7 +198,8 @@ async def show(client: Client, order: str) -> str:
 
 async def decide(client: Client, order: str, verdict: str) -> str:
     handle = client.get_workflow_handle(f"refund-{order}")
-    for request in (requests := await handle.query(Refund.pending)):
+    requests = [r for r in await handle.query(Refund.pending) if verdict in ANSWERS[r["kind"]]]
+    for request in requests:
         decision = {"pending_id": request["id"], "by": getpass.getuser(), **VERDICTS[verdict]}
         await handle.signal(Refund.decide, decision)
     return f"Decided: {len(requests)}."

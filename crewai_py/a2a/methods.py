@@ -138,6 +138,9 @@ class Methods:
             raise RPCError("The task has ended.", code=wire.UNSUPPORTED)
 
     async def _page(self, owner: str | None, params: Json) -> Json:
+        if owner is None and not params.get("contextId"):  # It would list other callers' tasks.
+            message = "This agent has no tokens to tell callers apart. Give your contextId."
+            raise RPCError(message, code=INVALID_PARAMS)
         tasks, size = self._tasks, int(params.get("pageSize") or 50)
         page: list[RunInfo] = []
         total, reached = 0, not params.get("pageToken")

@@ -32,6 +32,7 @@ from crewai_py.journal.records import Entry, RunInfo
 from crewai_py.net.host_exchange import log
 from crewai_py.net.jsonrpc import INTERNAL_ERROR, RPCError
 from crewai_py.offers.base import Answer, Offer
+from crewai_py.offers.effects import cancel_notice
 from crewai_py.offers.requests import Request, noting_requests
 from crewai_py.run.events import Event
 from crewai_py.run.launch import Inputs, RunOptions, as_listeners, loaded_inputs
@@ -198,17 +199,24 @@ class Tasks:
             return wire.WORKING
         return _STATES.get(run.status, wire.WORKING)
 
-    def status_of(self, run: RunInfo) -> Json:
+    def status_of(self, run: RunInfo, text: str = "") -> Json:
         time = datetime.fromtimestamp(run.updated_at, UTC).isoformat(timespec="milliseconds")
         status: Json = {"state": self.state_of(run), "timestamp": time.replace("+00:00", "Z")}
-        if text := self._news_of(run):
+        if text := text or self._news_of(run):
             id = digest([run.run_id, run.updated_at, text], length=32)
             message = {"messageId": id, "role": "ROLE_AGENT", "parts": [{"text": text}]}
             status["message"] = message | ids_of(run)
         return status
 
     async def described(self, run: RunInfo, *, with_result: bool = True) -> Json:
-        task = {"id": run.run_id, "contextId": context_of(run), "status": self.status_of(run)}
+        notice = ""
+        if with_result and run.status == "cancelled":
+            notice = cancel_notice(await self.journal.entries_async(run.run_id))
+        task = {
+            "id": run.run_id,
+            "contextId": context_of(run),
+            "status": self.status_of(run, notice),
+        }
         if with_result and run.status == "completed":
             return task | {"artifacts": [await self.artifact_of(run)]}
         return task

@@ -15,7 +15,7 @@ from crewai_py._keywords import strict_keywords
 from crewai_py._logging import log_error
 from crewai_py._trace_context import continue_trace
 from crewai_py.errors import ConfigError
-from crewai_py.net.asgi_access import Sites, Tokens, is_loopback
+from crewai_py.net.asgi_access import Sites, Tokens, is_loopback, is_remote
 from crewai_py.net.asgi_errors import HttpError
 from crewai_py.net.asgi_messages import EventStream, Reply, Request
 from crewai_py.net.asgi_sending import CallerLeft, Sender, beside
@@ -30,6 +30,9 @@ __all__ = ["MAX_BODY_BYTES", "App", "EventStream", "HttpError", "Reply", "Reques
 
 class App(ABC):
     """An ASGI app. A subclass writes `_handle`, and calls `request.owner()` on private routes."""
+
+    allow_anonymous = False
+    """Whether, with no tokens, it takes callers from other machines. `serve` can set it too."""
 
     def __init__(
         self,
@@ -108,18 +111,31 @@ class App(ABC):
         for_servers = getattr(ssl_context, "protocol", None) not in (None, ssl.PROTOCOL_TLS_CLIENT)
         wanted = "a server's context, from ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)"
         expect(ssl_context is None or for_servers, "ssl_context=", wanted, ssl_context)
-        self._check_exposure(host, allow_anonymous)
+        self.allow_anonymous = self.allow_anonymous or allow_anonymous
+        self._check_exposure(host)
         self._limits = dataclasses.replace(
             self._limits, max_connections=max_connections, client_timeout=client_timeout
         )
         return hosting(self, host, port, ssl_context=ssl_context, limits=self._limits)
 
-    def _check_exposure(self, host: str, allow_anonymous: bool) -> None:
-        if not (is_loopback(host) or self._owner_of or allow_anonymous):
+    def _check_exposure(self, host: str) -> None:
+        if not (is_loopback(host) or self._owner_of or self.allow_anonymous):
             raise ConfigError(
                 f"On host={host!r}, anyone on the network could call this app. Give it tokens=, "
                 "or pass allow_anonymous=True if something in front of it checks callers."
             )
+
+    def _owner(self, request: Request) -> str | None:
+        if self._owner_of:
+            return request.bearer(self._owner_of)
+        # Under another server, the app cannot know to which address it is bound.
+        if is_remote(request.client) and not self.allow_anonymous:
+            raise HttpError(
+                403,
+                "This server has no tokens=, so it takes no callers from other machines. If "
+                "something in front of it checks them, set app.allow_anonymous = True.",
+            )
+        return None
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -127,7 +143,7 @@ class App(ABC):
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
         else:
-            request = Request(scope, receive, self._limits, self._owner_of)
+            request = Request(scope, receive, self._limits, self._owner)
             with contextlib.suppress(CallerLeft), continue_trace(request.headers):
                 await self._exchange(request, send)
 

@@ -22,6 +22,12 @@ def is_loopback(host: str) -> bool:
     return identity == "localhost" if isinstance(identity, str) else identity.is_loopback
 
 
+def is_remote(client: str) -> bool:
+    """A Unix socket and a test client have no address, and are on this machine."""
+    identity = identify(client)
+    return not (isinstance(identity, str) or identity.is_loopback)
+
+
 class Sites:
     """A page that a browser has open can reach a server on loopback: from its own origin, or by
     pointing its own name at 127.0.0.1. Checking Origin stops the first, and Host the second."""

@@ -27,7 +27,7 @@ class Request:
         scope: Event,
         receive: Receive,
         limits: HostLimits,
-        owner_of: Callable[[str], str | None] | None,
+        owner_of: Callable[[Request], str | None],
     ) -> None:
         self.method: str = scope["method"]
         self.headers = joined(
@@ -69,8 +69,8 @@ class Request:
         return self.headers.get("content-type", "").partition(";")[0].strip().lower()
 
     def owner(self) -> str | None:
-        """Whose token the caller has, or None if the app takes no tokens. Raises a 401."""
-        return None if self._owner_of is None else self.bearer(self._owner_of)
+        """Whose token the caller has, or None if the app takes no tokens. Raises a 401 or a 403."""
+        return self._owner_of(self)
 
     def bearer(self, identify: Callable[[str], T | None]) -> T:
         """What `identify` makes of the caller's token. Raises a 401 if that is None."""

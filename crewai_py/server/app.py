@@ -133,7 +133,7 @@ class _CrewApp(App):
         self._reads = Allowance(per_minute and per_minute * _READS_PER_REQUEST)
         self._workers: dict[asyncio.AbstractEventLoop, Worker] = {}
 
-    def _check_exposure(self, host: str, allow_anonymous: bool) -> None:
+    def _check_exposure(self, host: str) -> None:
         if not (self._caller_of or is_loopback(host)):
             raise ConfigError(f"insecure_dev=True serves on loopback alone, not on host={host!r}.")
 

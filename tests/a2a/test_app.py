@@ -52,7 +52,8 @@ def test_text_or_data_fills_a_crews_inputs(part, url):
         ("SendMessage", saying({"url": "file:///etc/passwd"}), -32005),
         ("SendStreamingMessage", saying("a", taskId="none"), -32001),
         ("GetTask", {"id": "\ud800"}, -32001),
-        ("ListTasks", {"pageToken": "none"}, -32602),
+        ("ListTasks", {"pageToken": "none", "contextId": "c"}, -32602),
+        ("ListTasks", {"includeArtifacts": True}, -32602),
         ("CreateTaskPushNotificationConfig", {}, -32003),
         ("GetExtendedAgentCard", {}, -32007),
         ("message/send", saying("a"), -32009),
@@ -148,7 +149,8 @@ def test_a_question_in_a_nested_run_of_its_own_is_the_tasks_question(shared, jou
         task = rpc(url, "SendMessage", saying("Go."))["task"]
         assert (state(task), said(task)) == ("INPUT_REQUIRED", "How many?")
         assert state(rpc(url, "GetTask", {"id": task["id"]})) == "INPUT_REQUIRED"
-        assert list(map(state, rpc(url, "ListTasks", {})["tasks"])) == ["INPUT_REQUIRED"]
+        listed = rpc(url, "ListTasks", {"contextId": task["contextId"]})["tasks"]
+        assert list(map(state, listed)) == ["INPUT_REQUIRED"]
         reply = saying("5", taskId=task["id"])
         for _ in "12":  # Delivered again, it does not answer the next question.
             assert said(rpc(url, "SendMessage", reply)["task"]) == "Anything else?"
@@ -336,6 +338,21 @@ def test_a_reply_to_a_busy_agent_waits_for_room():
         (later := threading.Timer(0.1, rpc, (url, "CancelTask", {"id": hog}))).start()
         assert answer(rpc(url, "SendMessage", reply)) == {"text": "Taste."}
         later.join()
+
+
+def test_a_cancel_says_that_a_tool_may_have_done_its_work():
+    started = threading.Event()
+
+    async def charge() -> str:
+        """Charge the card."""
+        started.set()
+        await asyncio.Event().wait()
+
+    clerk = Agent("Clerk", llm=acting(ToolCall("charge", {})), tools=[charge])
+    with A2AApp(clerk).serving() as url:
+        id = rpc(url, "SendMessage", saying("Go.") | SOON)["task"]["id"]
+        assert started.wait(60)
+        assert "charge had started, and may have" in said(rpc(url, "CancelTask", {"id": id}))
 
 
 def test_a_message_whose_task_was_cancelled_can_be_sent_again(url):

@@ -282,10 +282,13 @@ def test_a_node_whose_tags_need_approval_waits_for_it(plane, caplog):
 
 
 @pytest.mark.slow
-def test_a_result_is_reported_through_an_outage_and_its_refusal_is_too(plane, node, client):
+def test_a_result_is_reported_through_an_outage_and_its_refusal_is_too(
+    plane, node, client, monkeypatch
+):
+    monkeypatch.setattr("crewai_py.integrations.agentfield.executions._LONGEST_PAUSE", 0.01)
     node.reasoner(add)
     with node.serving():
-        plane.faults["/status"] = [Response(500), CLOSE, CLOSE]
+        plane.faults["/status"] = [Response(500), CLOSE, CLOSE] * 5
         assert client.call("shop.add", a=1) == 2
         plane.faults["/status"] = [Response(413, {"error": "too large"})]
         with pytest.raises(AgentFieldError, match=r"result was refused.*too large"):

@@ -64,6 +64,26 @@ def test_a_token_gives_its_owner_and_a_route_may_stay_public():
             assert (refusal.status, refusal.headers["www-authenticate"][:6]) == (401, "Bearer")
 
 
+@pytest.mark.parametrize("allowed", [False, True])
+def test_under_another_server_an_app_with_no_tokens_takes_no_caller_from_elsewhere(allowed):
+    async def status_for(address):
+        sent = []
+
+        async def send(event):
+            sent.append(event)
+
+        scope = {"type": "http", "method": "GET", "path": "/", "client": (address, 1)}
+        app = Sample()
+        app.allow_anonymous = allowed
+        await app(scope | {"headers": [(b"host", b"localhost")]}, asyncio.Event().wait, send)
+        return sent[0]["status"]
+
+    for address in ("127.0.0.1", "::1", "::ffff:127.0.0.1", "", "testclient"):
+        assert asyncio.run(status_for(address)) == 200
+    for address in ("192.0.2.1", "2001:db8::1"):
+        assert asyncio.run(status_for(address)) == (200 if allowed else 403)
+
+
 def test_only_loopback_and_what_is_listed_may_call():
     app = Sample(allowed_hosts=["API.example", "*.b.example"], allowed_origins="https://a.example/")
     with app.serving() as url:

@@ -119,6 +119,7 @@ def test_approvals_are_signals_and_a_bad_one_is_ignored(site):
         [{"pending_id": "unknown"}, {"yes": 1}, {"pending_id": "x", "owner": "x"}, "yes", misfit],
     )
     assert site.run("tests.temporal.person", "signal", "refund-large", *bad).returncode == 0
+    assert site.example("paid", "large") == "Decided: 0."
     for order, verdict, answer in [("large", "approve", "Refunded"), ("huge", "deny", "Not")]:
         until(lambda: site.example(verdict, order) == "Decided: 1.")  # noqa: B023
         site.wait_for(order, answer)

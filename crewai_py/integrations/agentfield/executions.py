@@ -21,7 +21,8 @@ from crewai_py.run.cancel import CancelToken
 from crewai_py.run.launch import Inputs, RunOptions
 
 _LAST_WORD_SECONDS = 5
-_REPORT_TRIES = 7  # With the pauses between them, an outage of a quarter of a minute.
+_REPORT_SECONDS = 24 * 3600
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10
 
 
 class Execution(NamedTuple):
@@ -113,9 +114,7 @@ class Executions:
         execution_id, name = context.execution_id, context.target.partition(".")[2]
         body = ending | {"execution_id": execution_id, "reasoner": name, "completed_at": now()}
         try:
-            await self._plane.send(
-                "executions", execution_id, "status", body=body, tries=_REPORT_TRIES
-            )
+            await self._deliver(execution_id, body)
         except CrewError as error:
             status = error.status if isinstance(error, AgentFieldError) else None
             if status != 409:  # It has ended the execution itself, as it does on a rejection.
@@ -123,6 +122,19 @@ class Executions:
             if status in (400, 413) and "result" in ending:  # Or its caller would wait in vain.
                 refused = f"It ran, but its result was refused. {error}"
                 await self.report(context, {"status": "failed", "error": refused})
+
+    async def _deliver(self, execution_id: str, body: Json) -> None:
+        """The work is done, so an outage is waited out. Only `drain` cuts the wait short."""
+        deadline, pause = time.monotonic() + _REPORT_SECONDS, _FIRST_PAUSE
+        while True:
+            try:
+                await self._plane.send("executions", execution_id, "status", body=body, tries=1)
+                return
+            except AgentFieldError as error:
+                if not error._passing or time.monotonic() > deadline:
+                    raise
+                await asyncio.sleep(max(pause, error._pause or 0))
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
 
 async def _is_running(offer: Offer, context: ExecutionContext) -> bool:
