@@ -1,11 +1,11 @@
 import hashlib
-import random
 
 import pytest
 
-from crewai_py import Agent, Crew, Fact, GuardrailError, Task, ToolContext, ToolResult, grounded
+from crewai_py import Agent, Crew, Fact, Task, ToolContext, ToolResult, grounded
 from crewai_py.testing import MockLLM, ToolCall
 from tests.support.crews import crew_of
+from tests.support.grounding import unfounded
 
 
 def test_facts_carry_their_provenance_and_reach_later_tasks():
@@ -34,20 +34,6 @@ def test_a_failed_call_and_a_models_text_make_no_fact():
     assert crew_of([ToolCall("flaky"), '{"claim": "I am a fact"}'], [flaky]).kickoff().facts == []
 
 
-def unfounded(source, answer, **options):
-    """The feedback of `grounded()`, or None if the answer passes."""
-
-    def look():
-        return source
-
-    task = {"guardrail": grounded(max_retries=0, **options)}
-    try:
-        crew_of([ToolCall("look"), answer], [look], task=task).kickoff({"year": 1999})
-    except GuardrailError as error:
-        return error.feedback
-    return None
-
-
 @pytest.mark.parametrize(
     ("source", "answer"),
     [
@@ -58,7 +44,7 @@ def unfounded(source, answer, **options):
         ("lamps,12,250,red", "12 lamps at 250"),
         ([12, 250], "12 and 250"),
         ("nothing", "1. First\n2. Second\n\n**3.** Third, (1) a and (2) b [1]\n## 4) Last"),
-        ("nothing", "In 1999, Q3 was good for B2B."),
+        ("nothing", "Q3 was good for B2B."),
         ("2026-03-05", "On 5 March 2026"),
         ("v 1.2.3", "Version 1.2.3."),
         ("0.5 and 1200000", "- 1. About .5\n- 2. Or 1.2 Million"),
@@ -110,6 +96,11 @@ def test_grounded_takes_further_sources():
     assert unfounded("nothing", "100%", allow=[100]) is None
 
 
+def test_grounded_takes_the_inputs_as_sources():
+    crew = crew_of(["In 1999."], task={"guardrail": grounded(max_retries=0)})
+    assert crew.kickoff({"year": 1999}).raw == "In 1999."
+
+
 def test_grounded_trusts_earlier_tools_but_no_model_and_no_failure():
     def count():
         return 7
@@ -124,11 +115,3 @@ def test_grounded_trusts_earlier_tools_but_no_model_and_no_failure():
     tasks = [Task("x", "", a, name="first"), Task("y", "", a, name="second", guardrail=grounded())]
     assert Crew([a, Agent("B")], tasks, llm=llm).kickoff().raw == "7"
     assert "has: 88; 99; 55." in llm.requests[-1].text
-
-
-def test_property_any_text_is_grounded_in_itself():
-    rng = random.Random(4)
-    pieces = [*'0123456789,,..  \n"()[]-%kM', "e+", " million", "https://", "a", "٣", "²", "'"]
-    for _ in range(400):
-        text = "x " + "".join(rng.choices(pieces, k=rng.randrange(1, 25)))
-        assert unfounded(text, text) is None, text

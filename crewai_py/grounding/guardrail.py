@@ -1,16 +1,20 @@
-"""A guardrail that needs no model: an answer's numbers, URLs and quotations must have a source."""
+"""Finds the claims of an answer, and looks each up in the sources."""
 
 from __future__ import annotations
 
+import decimal
+import functools
 import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote
 
 from crewai_py._keywords import strict_keywords
+from crewai_py.grounding.dates import take_dates
+from crewai_py.grounding.figures import Figure, KnownFigures, Labels, Value
+from crewai_py.grounding.numbers import plain_marks, read_labels, read_numbers
 from crewai_py.guardrails import Guardrail
 from crewai_py.run.context import RunContext
 from crewai_py.run.outputs import TaskOutput
@@ -25,13 +29,7 @@ _QUOTATION = re.compile(
     r'(?<![\w"])"([^"\n]+)"|“([^“”\n]+)”|„([^„“\n]+)“|«([^«»\n]+)»|「([^「」\n]+)」'
 )
 _CODE = re.compile(r"```.*?```|`[^`\n]+`", re.DOTALL)
-_SCALES = {"thousand": 3, "k": 3, "million": 6, "m": 6, "billion": 9, "bn": 9, "b": 9}
-_CURRENCIES = ("USD", "EUR", "GBP", "CHF", "Rs")
-_NUMBER = re.compile(
-    r"(?P<digits>(?<![^\s($])\.\d+(?![.,]?\d)"
-    r"|\d+(?:[.,]\d+|['’\u00a0\u202f\u2009]\d{3}(?!\d))*(?:[eE][+-]\d\d?\b)?)"
-    r"(?:(?P<scale>\s?(?:[Tt]housand|[Mm]illion|[Bb]illion|bn)|[kKMB])\b)?"
-)
+_EXACT = decimal.Context(prec=200)  # The default would round a long account number.
 _NUMBERING = re.compile(
     r"(?:^[ \t>#*_-]*(?:Step )?(?P<first>\d{1,3})(?:\.\d{1,2})*[.):]|(?<!\S)\(?(?P<inline>\d\d?)\))"
     r"(?=[*_]*[ \t]+\S)",
@@ -42,7 +40,7 @@ _CITATION = re.compile(r"(?<=\S) ?\[\^?\d\d?\]")
 
 @strict_keywords
 def grounded(*, allow: Iterable[object] = (), max_retries: int | None = None) -> Guardrail:
-    """Rejects an answer with a number, URL or quotation that no fact, tool result or input has.
+    """Rejects an answer with a figure, URL or quotation that no fact, tool result or input has.
 
     `allow` holds further values and texts that count as a source.
     """
@@ -53,7 +51,8 @@ def grounded(*, allow: Iterable[object] = (), max_retries: int | None = None) ->
             [*allowed, *context.evidence, output.description, output.expected_output]
         )
         claims = (claim for text in _texts(output.raw, keys=False) for claim in sources.lack(text))
-        unfounded = list(dict.fromkeys(claims))
+        with decimal.localcontext(_EXACT):
+            unfounded = list(dict.fromkeys(claims))
         if not unfounded:
             return True, None
         more = f", and {len(unfounded) - _MAX_NAMED} more" if unfounded[_MAX_NAMED:] else ""
@@ -67,9 +66,9 @@ def grounded(*, allow: Iterable[object] = (), max_retries: int | None = None) ->
 
 class _Sources:
     def __init__(self, sources: Iterable[object]) -> None:
-        texts = [text for source in sources for text in _texts(source, keys=True)]
+        self._texts = [list(_texts(source, keys=True)) for source in sources]
+        texts = [text for source in self._texts for text in source]
         self._urls = {_plain_url(url) for text in texts for url in _urls_in(text)}
-        self._numbers = {number for text in texts for number in _numbers_in(text)}
         self._words = "\n".join(f" {_plain_words(text)} " for text in texts)
 
     def lack(self, text: str) -> Iterator[str]:
@@ -82,14 +81,28 @@ class _Sources:
             if _is_quotation(quotation) and not self._has_quotation(quotation):
                 yield f'"{quotation[:200]}"'
         prose = _without_numbering(_URL.sub(" ", text))
-        for found in _NUMBER.finditer(prose):
-            in_a_name = re.match(
-                r"[A-Za-z]\d\d?(?![\d.,]*\d)", prose[found.start() - 1 : found.end()]
-            ) and not prose.endswith(_CURRENCIES, 0, found.start())
-            readings = _readings(found["digits"])
-            readings += _scaled(readings, found["scale"])
-            if not in_a_name and not any(self._numbers.issuperset(each) for each in readings):
-                yield found[0][:50]
+        for figure in _figures_in(prose, read_labels(prose)):
+            if figure.readings and not self._figures.support(figure):
+                yield self._name(figure)[:50]
+
+    @functools.cached_property
+    def _figures(self) -> KnownFigures:
+        values: list[tuple[Value, Labels]] = []
+        for texts in self._texts:
+            labels = read_labels("\n".join(texts))
+            figures = [
+                figure for text in dict.fromkeys(texts) for figure in _figures_in(text, labels)
+            ]
+            values += [(value, labels) for figure in figures for value in figure.supports]
+        return KnownFigures(values)
+
+    def _name(self, figure: Figure) -> str:
+        """If a source has the digits, the model must be told that the rest is what is wrong."""
+        if not any(map(self._figures.support, _figures_in(figure.text, Labels()))):
+            return figure.text
+        if figure.phrase != figure.text:
+            return figure.phrase or figure.text
+        return f"{figure.text} with that sign or scale"
 
     def _has_quotation(self, quotation: str) -> bool:
         pieces = map(_plain_words, re.split(r"\.\.\.|…", quotation))
@@ -106,7 +119,7 @@ def _texts(value: Any, keys: bool, depth: int = 0) -> Iterator[str]:
         except (ValueError, RecursionError):
             pass
     if isinstance(value, dict) and depth < 100:
-        value = [*value, *value.values()] if keys else list(value.values())
+        value = list(_with_keys(value) if keys else value.values())
     if isinstance(value, list | tuple) and depth < 100:
         for item in value:
             yield from _texts(item, keys, depth + 1)
@@ -114,43 +127,24 @@ def _texts(value: Any, keys: bool, depth: int = 0) -> Iterator[str]:
         yield str(value)
 
 
+def _with_keys(record: dict[Any, Any]) -> Iterator[Any]:
+    """A key stays beside its number or word, since "loss" or "currency" says how to read it."""
+    if record.keys() >= {"year", "month", "day"}:
+        yield "{year}-{month}-{day}".format_map(record)
+    for key, item in record.items():
+        is_word = isinstance(item, str | int | float) and re.fullmatch(r"[\w.+-]+", str(item))
+        yield from [f"{key}: {item}"] if is_word else [key, item]
+
+
+def _figures_in(text: str, labels: Labels) -> list[Figure]:
+    dates, rest = take_dates(plain_marks(text))
+    return [*dates, *read_numbers(rest, labels)]
+
+
 def _urls_in(text: str) -> Iterator[str]:
     """In HTML a URL is escaped, and in a CSV row it runs into the next cell."""
     for url in _URL.findall(text):
         yield from (url, url.replace("&amp;", "&"), url.partition(",")[0], url.partition(";")[0])
-
-
-def _numbers_in(text: str) -> Iterator[Decimal | str]:
-    for found in _NUMBER.finditer(text):
-        digits = found["digits"]
-        readings = _readings(digits)
-        around = text[max(found.start() - 1, 0) : found.end() + 2]
-        if around.startswith(",") or re.search(r"\d,[^\s\d]$", around):  # The cells of a CSV row.
-            readings += [each for cell in digits.split(",") for each in _readings(cell)]
-        for reading in _scaled(readings, found["scale"]) or readings:
-            yield from reading
-
-
-def _readings(digits: str) -> list[tuple[Decimal | str, ...]]:
-    """What `digits` can mean. "3,5" is one number or two; "1.2.3" is none, and stays text."""
-    digits = re.sub(r"[^\d.,eE+-]", "", digits)
-    if re.fullmatch(r"\d{1,3}(,\d{2,3})*,\d{3}(\.\d+)?|(\d*\.)?\d+([eE].*)?", digits):
-        return [(Decimal(digits.replace(",", "")),)]
-    readings: list[tuple[Decimal | str, ...]] = []
-    if re.fullmatch(r"\d{1,3}(\.\d{3})+(,\d+)?|\d+,\d+", digits):
-        readings.append((Decimal(digits.replace(".", "").replace(",", ".")),))
-    if "," in digits and not (readings and "." in digits):
-        readings.append(tuple(_readings(part)[0][0] for part in digits.split(",")))
-    return readings or [(digits,)]
-
-
-def _scaled(
-    readings: list[tuple[Decimal | str, ...]], scale: str | None
-) -> list[tuple[Decimal | str, ...]]:
-    number = readings[0][0]
-    if scale and isinstance(number, Decimal):
-        return [(number * 10 ** _SCALES[scale.strip().lower()],)]
-    return []
 
 
 def _without_numbering(text: str) -> str:

@@ -1,0 +1,235 @@
+"""The words and symbols around figures, as data. Keys are in lower case."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def _by_word(table: Mapping[T, str]) -> dict[str, T]:
+    """Turns {meaning: "its words"} round. In a word, "_" stands for a space."""
+    return {
+        word.replace("_", " "): meaning
+        for meaning, words in table.items()
+        for word in words.split()
+    }
+
+
+SCALES = _by_word(
+    {
+        2: "hundred",
+        3: "thousand thousands tausend tsd mille mil mila duizend тыс 千",
+        4: "万 萬 만",
+        5: "lakh lakhs lac",
+        6: "million millions millionen mio mn mln millón millones milhão milhões milione milioni "
+        "miljoen млн 百万",
+        7: "crore crores 千万",
+        8: "亿 億 억",
+        9: "billion billions bn bln milliarde milliarden mrd milliard milliards md miliardo "
+        "miliardi miljard mld bilhão bilhões mil_millones млрд",
+        12: "trillion trillions tn trn billionen 兆 万亿",
+    }
+)
+"""The power of ten that a word stands for."""
+SCALE_LETTERS = {"k": 3, "K": 3, "m": 6, "M": 6, "MM": 6, "mm": 6, "b": 9, "B": 9, "T": 12}
+
+_DOLLARS = "USD CAD AUD NZD SGD HKD TWD MXN ARS CLP COP"
+CURRENCIES = frozenset(
+    f"{_DOLLARS} EUR GBP CHF JPY CNY INR PKR LKR KRW BRL RUB UAH TRY ILS SEK NOK DKK ISK PLN CZK "
+    "HUF RON BGN ZAR NGN KES EGP AED SAR QAR KWD THB VND IDR MYR PHP BDT BTC ETH".split()
+)
+_MONEY = {code: code.lower() for code in CURRENCIES} | {
+    _DOLLARS: "$ dollar dollars dólares",
+    "USD": "usd us$ us_dollar us_dollars 美元",
+    "CAD": "cad c$ ca$ canadian_dollars",
+    "AUD": "aud a$ au$ australian_dollars",
+    "BRL": "brl r$ reais",
+    "EUR": "eur € euro euros 欧元",
+    "GBP": "gbp £",
+    "GBP lb": "pound pounds",
+    "CHF": "chf francs franken",
+    "JPY CNY": "¥ ￥",
+    "JPY": "jpy yen 円",
+    "CNY": "cny rmb yuan 元",
+    "INR": "inr ₹",
+    "INR PKR LKR": "rs rupee rupees",
+    "KRW": "krw ₩ 원",
+    "RUB": "rub ₽ руб",
+    "TRY": "try ₺",
+    "PLN": "pln zł",
+    "SEK NOK DKK ISK": "kr kronor kroner",
+}
+_MEASURES = {
+    "%": "% ％ ٪ percent per_cent pct prozent pour_cent por_ciento por_cento procent "
+    "percentage_point percentage_points",
+    "‰": "‰ per_mille promille",
+    "bp": "bp bps basis_point basis_points",
+    "cent": "¢ cent cents pence",
+    "mg": "mg milligrams",
+    "g": "g gram grams",
+    "kg": "kg kilo kilos kilogram kilograms",
+    "lb": "lb lbs",
+    "mm": "mm millimetres millimeters",
+    "cm": "cm centimetres centimeters",
+    "metre": "metre metres meter meters",
+    "metre minute": "m",
+    "km": "km kilometre kilometres kilometer kilometers",
+    "mile": "mile miles",
+    "ml": "ml millilitres milliliters",
+    "litre": "litre litres liter liters",
+    "kB": "kb kib kilobytes",
+    "MB": "mb mib megabytes",
+    "GB": "gb gib gigabytes",
+    "TB": "tb tib terabytes",
+    "°C": "°c degrees_celsius",
+    "°F": "°f degrees_fahrenheit",
+    "ms": "ms milliseconds",
+    "second": "seconds",
+    "minute": "minute minutes",
+    "hour": "hour hours",
+    "day": "day days",
+    "week": "week weeks",
+    "month": "month months",
+    "year": "year years",
+}
+UNITS = {word: frozenset(units.split()) for word, units in _by_word(_MONEY | _MEASURES).items()}
+"""The units that a word or a symbol can mean."""
+SUBUNITS = {
+    "‰": (-1, frozenset("%")),
+    "bp": (-2, frozenset("%")),
+    "cent": (-2, CURRENCIES),
+}
+"""A unit as a power of ten of others."""
+
+SIGN_WORDS = _by_word(
+    {
+        "minus": "minus negative moins menos",
+        "down": "down fell fall falls fallen drop drops dropped decline declined decrease "
+        "decreased shrank shrunk contracted slipped dipped reduced reduction lost loss losses "
+        "deficit shortfall overdrawn overdraft owe owes owed debt debit debited refund refunded "
+        "withdrawal withdrew discount lower less fewer below verlust rückgang perte baisse pérdida",
+        "up": "up rose rise rises risen grew grown growth increase increased gain gained climbed "
+        "jumped profit surplus gewinn hausse",
+    }
+)
+LINKING_WORDS = frozenset(
+    ["by", "of", "was", "were", "is", "are", "a", "an", ":", "=", "von", "um", "de"]
+)
+"""They may stand between a sign's word and its number: "a loss of 40"."""
+HEDGES = _by_word(
+    {
+        "about": "about around roughly approximately approx circa ca some close_to ~ ≈ etwa rund "
+        "ungefähr environ aproximadamente unos 约 約",
+        "over": "over above more_than at_least über plus_de más_de",
+        "under": "under below less_than fewer_than nearly almost knapp près_de presque casi",
+    }
+)
+
+NUMBER_WORDS = {
+    word: value
+    for value, word in enumerate(
+        [
+            "zero",
+            "one",
+            "two",
+            "three",
+            "four",
+            "five",
+            "six",
+            "seven",
+            "eight",
+            "nine",
+            "ten",
+            "eleven",
+            "twelve",
+            "thirteen",
+            "fourteen",
+            "fifteen",
+            "sixteen",
+            "seventeen",
+            "eighteen",
+            "nineteen",
+        ]
+    )
+} | {
+    word: 10 * tens
+    for tens, word in enumerate(
+        ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"], 2
+    )
+}
+
+DECIMAL_COMMA_WORDS = frozenset(
+    [
+        "der",
+        "das",
+        "und",
+        "ist",
+        "sind",
+        "ein",
+        "eine",
+        "mit",
+        "von",
+        "kostet",
+        "kosten",
+        "preis",
+        "summe",
+        "betrag",
+        "gesamt",
+        "umsatz",
+        "anzahl",
+        "einwohner",
+        "gewicht",
+        "le",
+        "les",
+        "est",
+        "sont",
+        "une",
+        "des",
+        "du",
+        "prix",
+        "montant",
+        "poids",
+        "el",
+        "los",
+        "las",
+        "una",
+        "del",
+        "hay",
+        "cuesta",
+        "precio",
+        "importe",
+        "che",
+        "di",
+        "sono",
+        "prezzo",
+        "totale",
+        "uma",
+        "custa",
+        "valor",
+        "het",
+        "een",
+        "zijn",
+        "prijs",
+        "totaal",
+    ]
+)
+"""Common words of the languages that write 1.250,5, which are not English words too."""
+
+MONTHS = _by_word(
+    {
+        1: "january jan januar jänner janvier janv enero ene gennaio janeiro januari января",
+        2: "february feb februar février févr febrero febbraio fevereiro februari февраля",
+        3: "march mar märz mär mars marzo março maart марта",
+        4: "april apr avril avr abril abr aprile апреля",
+        5: "may mai mayo maggio maio mei мая",
+        6: "june jun juni juin junio giugno junho июня",
+        7: "july jul juli juillet juil julio luglio julho июля",
+        8: "august aug août agosto augustus августа",
+        9: "september sep sept septembre septiembre settembre setembro сентября",
+        10: "october oct oktober okt octobre octubre ottobre outubro октября",
+        11: "november nov novembre noviembre novembro ноября",
+        12: "december dec dezember dez décembre déc diciembre dic dicembre dezembro декабря",
+    }
+)
