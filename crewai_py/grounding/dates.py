@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from decimal import Decimal
 
 from crewai_py.grounding.figures import Date, Figure, Quantity, Time
-from crewai_py.grounding.vocabulary import MONTHS
+from crewai_py.grounding.vocabulary import COUNTED_THINGS, MONTHS
 
 _START = r"(?<![\d$€£])(?<!\d[.,:/])"
 _END = r"(?![.,:/]?\d| ?%)"
@@ -22,7 +22,11 @@ _NAME = (
     r"(?!(?-i:may|march|mar)\b(?!\W{1,2}(?:\d\d?\w{0,2},? )?\d{4}))"
     rf"(?P<month>{'|'.join(MONTHS)})(?![^\W\d])"
 )
-_THEN_YEAR = rf"(?:\.?(?:,? | de |[-/])?(?P<year>{_YEAR}|(?<=[-/])\d\d){_END})?"
+# A time that has been blanked out may come first: "Mar  3 10:15:00 UTC 2025".
+_THEN_YEAR = (
+    r"(?:\.?(?:,? ['’]?| de |[-/]| \x00 (?:[A-Z]{3,4} )?)?"
+    rf"(?P<year>{_YEAR}|(?<=[-/'’])\d\d){_END})?"
+)
 _HOUR = r"(?:2[0-4]|[01]?\d)"
 _HALF = r"[ap](?:m|\. ?m\.?)(?![a-z])"
 _ZONE = r"(?:Z| ?(?:UTC|GMT)[+-]\d\d?(?::?\d\d)?|(?<=:\d\d:\d\d) ?[+-]\d\d:?\d\d(?![:\d]))?"
@@ -99,7 +103,7 @@ def _month_then_day(found: re.Match[str]) -> Figure:
     figure = _date(found)
     if found["year"] or found["ordinal"]:
         return figure
-    if re.match(r" (?:people|[a-z]{3,}s)\b", found.string[found.end() : found.end() + 20]):
+    if COUNTED_THINGS.match(found.string, found.end()):
         return _or_numbers(figure)
     return figure._replace(supports=_or_numbers(figure).supports)
 
@@ -111,8 +115,15 @@ def _either_order(found: re.Match[str]) -> Figure | None:
     dates = [[Date(year, month, day)] for month, day in orders if month <= 12]
     if not dates:
         return None
-    figure = _dates(found[0], dates)
-    return figure if year else _or_numbers(figure)
+    return _dates(found[0], dates)
+
+
+def _date_or_fraction(found: re.Match[str]) -> Figure | None:
+    if not (figure := _either_order(found)):
+        return None
+    fraction = round(Decimal(found["first"]) / Decimal(found["second"]), 2)
+    figure.readings.append((Quantity(fraction),))
+    return _or_numbers(figure)
 
 
 def _day_alone(found: re.Match[str]) -> Figure:
@@ -163,6 +174,11 @@ def _bare_hours(found: re.Match[str]) -> Figure:
     return Figure(found[0], [], [Time(hour, 0) for hour in hours + afternoon])
 
 
+def _duration(found: re.Match[str]) -> Figure:
+    parts = found.groupdict().items()
+    return Figure(found[0], [], [_number(digits, unit) for unit, digits in parts if digits])
+
+
 def _noon_or_midnight(found: re.Match[str]) -> Figure:
     return Figure(found[0], [], [Time(0 if found["midnight"] else 12, 0)])
 
@@ -184,6 +200,9 @@ _ROWS: list[tuple[str, _Reader]] = [
     # 04.03.2024, 3/4/24, 04.03.24
     (rf"{_START}{_BOTH}(?P=mark)(?P<year>{_YEAR})(?!\d)", _either_order),
     (rf"{_START}(?=\d\d?/|\d\d\.\d\d){_BOTH}(?P=mark)(?P<year>\d\d){_END}", _either_order),
+    # Sources for "2 hours 15 minutes": PT2H15M, took 02:15:00
+    (r"\bP(?:\d{1,9}D)?T(?:(?P<hour>\d{1,9})H)?(?:(?P<minute>\d{1,9})M)?", _duration),
+    (rf"(?:duration|elapsed|took|length|runtime)\W{{1,4}}{_H}:{_MINUTE}(?::{_SECOND})?", _duration),
     # 2-4 pm, 2:30 p.m., 14.30 Uhr, 14:30:15Z, 14h30
     (
         rf"{_START}(?P<hour>{_TWELVE})(?:[:.]{_MINUTE})?"
@@ -204,7 +223,7 @@ _ROWS: list[tuple[str, _Reader]] = [
         _date,
     ),
     (
-        rf"{_NAME}\.? (?:the )?{_D}(?P<ordinal>{_ORDINAL})?"
+        rf"{_NAME}\.?  ?(?:the )?{_D}(?P<ordinal>{_ORDINAL})?"
         rf"(?:(?:[-–]| ?– ?| to | and )(?P<last_day>{_DAY}){_ORDINAL}?(?! [a-z]{{4}}))?"
         rf"\b{_END}{_THEN_YEAR}",
         _month_then_day,
@@ -217,7 +236,7 @@ _ROWS: list[tuple[str, _Reader]] = [
     ),
     (rf"{_START}{_Y}-(?=\d\d){_M}(?!-){_END}", _date_or_numbers),
     (rf"{_START}{_M}/{_Y}{_END}", _date_or_numbers),
-    (rf"{_START}(?<!-)(?P<first>{_DAY})/(?P<second>{_DAY})(?P<year>){_END}", _either_order),
+    (rf"{_START}(?<!-)(?P<first>{_DAY})/(?P<second>{_DAY})(?P<year>){_END}", _date_or_fraction),
     (rf"{_START}{_D}{_ORDINAL}\b", _day_alone),
     # These are only ever sources: March, open 9 to 5, noon
     (_NAME, _month_alone),

@@ -10,16 +10,18 @@ from typing import Literal, NamedTuple
 
 from crewai_py.grounding.vocabulary import CURRENCIES
 
-Sign = Literal["minus", "down", "none", "up"]
-"""In order: "-3", "fell by 3", "3", and "+3" or "rose by 3"."""
+Sign = Literal["minus", "down", "none", "up", "paid"]
+"""In order: "-3", "fell by 3", "3", "+3" or "rose by 3", and "paid 3", which a ledger may have
+with either sign."""
 Hedge = Literal["none", "about", "over", "under"]
 
 # For the sign of a claim, the signs that its source may have.
 _SUPPORTED_BY: dict[Sign, tuple[Sign, ...]] = {
     "minus": ("minus", "down"),
-    "down": ("minus", "down", "none"),
-    "none": ("down", "none", "up"),
-    "up": ("none", "up"),
+    "down": ("minus", "down", "none", "paid"),
+    "none": ("down", "none", "up", "paid"),
+    "up": ("none", "up", "paid"),
+    "paid": ("minus", "down", "none", "up", "paid"),
 }
 _MAX_ROUNDING_ERROR = Decimal("0.125")  # So 3.4 may become 3, but 1.4 may not become 1.
 _JUST_UNDER = Decimal("0.999999")  # 1,250 is as near to 1,200 as to 1,300, so it is about neither.
@@ -66,7 +68,7 @@ class Labels(NamedTuple):
     """What a text's headings and keys say of the numbers in it that have no unit."""
 
     percent: bool = False
-    exponents: frozenset[int] = frozenset()
+    powers: frozenset[int] = frozenset()
     currencies: frozenset[str] = frozenset()
 
 

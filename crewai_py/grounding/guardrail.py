@@ -12,9 +12,10 @@ from typing import Any
 from urllib.parse import unquote
 
 from crewai_py._keywords import strict_keywords
+from crewai_py.grounding.affixes import read_labels
 from crewai_py.grounding.dates import take_dates
 from crewai_py.grounding.figures import Figure, KnownFigures, Labels, Value
-from crewai_py.grounding.numbers import plain_marks, read_labels, read_numbers
+from crewai_py.grounding.numbers import plain_marks, read_numbers
 from crewai_py.guardrails import Guardrail
 from crewai_py.run.context import RunContext
 from crewai_py.run.outputs import TaskOutput

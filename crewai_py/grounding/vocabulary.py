@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -15,6 +16,16 @@ def _by_word(table: Mapping[T, str]) -> dict[str, T]:
         for meaning, words in table.items()
         for word in words.split()
     }
+
+
+def _words(text: str) -> list[str]:
+    return text.split()
+
+
+def any_of(choices: Iterable[str]) -> str:
+    """A pattern for the longest that fits, but not as the start of a longer word."""
+    ordered = sorted(choices, key=len, reverse=True)
+    return rf"(?:{'|'.join(map(re.escape, ordered))})(?!(?<=[a-zа-я])[a-zà-ÿа-я])"
 
 
 SCALES = _by_word(
@@ -66,7 +77,7 @@ _MEASURES = {
     "percentage_point percentage_points",
     "‰": "‰ per_mille promille",
     "bp": "bp bps basis_point basis_points",
-    "cent": "¢ cent cents pence",
+    "cent": "¢ cent cents p pence",
     "mg": "mg milligrams",
     "g": "g gram grams",
     "kg": "kg kilo kilos kilogram kilograms",
@@ -106,17 +117,18 @@ SUBUNITS = {
 SIGN_WORDS = _by_word(
     {
         "minus": "minus negative moins menos",
-        "down": "down fell fall falls fallen drop drops dropped decline declined decrease "
-        "decreased shrank shrunk contracted slipped dipped reduced reduction lost loss losses "
-        "deficit shortfall overdrawn overdraft owe owes owed debt debit debited refund refunded "
-        "withdrawal withdrew discount lower less fewer below verlust rückgang perte baisse pérdida",
+        "down": "down fell fall falls falling fallen drop drops dropped dropping decline declines "
+        "declined declining decrease decreases decreased shrank shrunk contracted contraction "
+        "slipped slid dip dipped sank plunged tumbled shed cut reduced reduction lost loss losses "
+        "deficit shortfall short overdrawn overdraft owe owes owed debt debit debited withdrawal "
+        "withdrew discount off lower less fewer below behind south west verlust rückgang perte "
+        "baisse pérdida caída",
         "up": "up rose rise rises risen grew grown growth increase increased gain gained climbed "
         "jumped profit surplus gewinn hausse",
+        "paid": "paid payment spent charge charged refund refunded transferred",
     }
 )
-LINKING_WORDS = frozenset(
-    ["by", "of", "was", "were", "is", "are", "a", "an", ":", "=", "von", "um", "de"]
-)
+LINKING_WORDS = frozenset(_words("by of was were is are a an : = von um de"))
 """They may stand between a sign's word and its number: "a loss of 40"."""
 HEDGES = _by_word(
     {
@@ -130,90 +142,28 @@ HEDGES = _by_word(
 NUMBER_WORDS = {
     word: value
     for value, word in enumerate(
-        [
-            "zero",
-            "one",
-            "two",
-            "three",
-            "four",
-            "five",
-            "six",
-            "seven",
-            "eight",
-            "nine",
-            "ten",
-            "eleven",
-            "twelve",
-            "thirteen",
-            "fourteen",
-            "fifteen",
-            "sixteen",
-            "seventeen",
-            "eighteen",
-            "nineteen",
-        ]
+        _words(
+            "zero one two three four five six seven eight nine ten eleven twelve thirteen "
+            "fourteen fifteen sixteen seventeen eighteen nineteen"
+        )
     )
 } | {
     word: 10 * tens
-    for tens, word in enumerate(
-        ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"], 2
-    )
+    for tens, word in enumerate(_words("twenty thirty forty fifty sixty seventy eighty ninety"), 2)
 }
 
+COUNTED_THINGS = re.compile(r" (?:people|[a-z]{3,}s)\b")
+"""A plural after a number, as in "5m users"."""
+LIST_WORDS = frozenset(_words("ids values numbers list codes ports scores sizes readings"))
+"""After one of these, "101,102,103" may be three numbers."""
+
 DECIMAL_COMMA_WORDS = frozenset(
-    [
-        "der",
-        "das",
-        "und",
-        "ist",
-        "sind",
-        "ein",
-        "eine",
-        "mit",
-        "von",
-        "kostet",
-        "kosten",
-        "preis",
-        "summe",
-        "betrag",
-        "gesamt",
-        "umsatz",
-        "anzahl",
-        "einwohner",
-        "gewicht",
-        "le",
-        "les",
-        "est",
-        "sont",
-        "une",
-        "des",
-        "du",
-        "prix",
-        "montant",
-        "poids",
-        "el",
-        "los",
-        "las",
-        "una",
-        "del",
-        "hay",
-        "cuesta",
-        "precio",
-        "importe",
-        "che",
-        "di",
-        "sono",
-        "prezzo",
-        "totale",
-        "uma",
-        "custa",
-        "valor",
-        "het",
-        "een",
-        "zijn",
-        "prijs",
-        "totaal",
-    ]
+    _words(
+        "der das und ist sind ein eine von kostet kosten preis summe betrag gesamt umsatz "
+        "anzahl einwohner gewicht le les est sont une des du prix montant poids el una del "
+        "hay cuesta precio importe che di sono prezzo totale uma custa valor het een zijn "
+        "prijs totaal"
+    )
 )
 """Common words of the languages that write 1.250,5, which are not English words too."""
 

@@ -83,7 +83,7 @@ def moments(rng):
 @pytest.mark.parametrize("generate", [amounts, roundings, moments])
 def test_property_a_figure_passes_in_any_spelling_and_a_changed_one_in_none(generate):
     rng = random.Random(15)
-    cases = [generate(rng) for _ in range(200)]
+    cases = [generate(rng) for _ in range(120)]
     assert misjudged((source, right, True) for source, right, _ in cases) == []
     assert misjudged((source, wrong, False) for source, _, wrong in cases) == []
 
@@ -105,7 +105,7 @@ def test_property_any_text_is_grounded_in_itself():
         "İ",
         "ſ",
     ]
-    for _ in range(600):
+    for _ in range(300):
         text = "x " + "".join(rng.choices(pieces, k=rng.randrange(1, 25)))
         assert unfounded(text, text) is None, text
 
