@@ -24,6 +24,7 @@ _SUPPORTED_BY: dict[Sign, tuple[Sign, ...]] = {
     "paid": ("minus", "down", "none", "up", "paid"),
 }
 _MAX_ROUNDING_ERROR = Decimal("0.125")  # So 3.4 may become 3, but 1.4 may not become 1.
+_MAX_GUESSING_ERROR = Decimal("0.02")  # For one digit and zeros: "about 400" is how guesses look.
 _JUST_UNDER = Decimal("0.999999")  # 1,250 is as near to 1,200 as to 1,300, so it is about neither.
 
 
@@ -140,6 +141,8 @@ def _rounded_from(claim: Quantity) -> tuple[Decimal, Decimal]:
     # After a hedge, last zeros are not digits: "about 1,200" is rounded to hundreds.
     hedged_place = _last_place(size.normalize()) if place >= 1 else place
     if claim.hedge == "about":
+        if size < 10 * hedged_place:
+            most = size * _MAX_GUESSING_ERROR
         error = max(place / 2, min(hedged_place / 2 * _JUST_UNDER, most))
         return size - error, size + error
     error = max(place / 2, min(hedged_place * _JUST_UNDER, most))
