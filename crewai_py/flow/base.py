@@ -60,8 +60,7 @@ class Flow(Generic[State]):
 
     @functools.cached_property
     def _holder(self) -> Holder:
-        given = self.initial_state
-        return Holder(declared_type(type(self), Flow) if given is None else given)
+        return Holder(declared_type(type(self), Flow), self.initial_state)
 
     def kickoff(self, inputs: Inputs | None = None, **options: Unpack[RunOptions]) -> Any:
         """Put `inputs` into the state, run the steps, and return the last one's result."""

@@ -1,4 +1,4 @@
-"""A step works on its own copy of the state. This finds its changes, and merges a wave's.
+"""A step works on its own copy of the state. This makes the copy, and finds what changed.
 
 Only containers are copied: dicts, lists, sets, deques, tuples, dataclasses and pydantic models. Any
 other object, such as a connection, is shared.
@@ -13,11 +13,11 @@ import copy
 import itertools
 import operator
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from crewai_py.errors import ConfigError
-from crewai_py.flow.parts import assign, is_record, part, parts_of, put, remove
+from crewai_py.flow.parts import is_record, parts_of, put
 
 Path = tuple[Any, ...]
 
@@ -45,7 +45,7 @@ class Draft:
         self.value = self.copy_of(base)
 
     def changes(self, *, alone: bool) -> list[Change]:
-        """Beside other steps, a text that grew is a write like any other, and may clash."""
+        """Beside other steps, a text that grew is a write like any other, and may conflict."""
         self._alone = alone
         if type(self.value) is not type(self._base):
             raise ConfigError(f"A step must leave self.state a {type(self._base).__name__}.")
@@ -163,67 +163,6 @@ def _is_untouched(old: Any, new: Any) -> bool:
 def _keeps_order(old: dict[Any, Any], new: dict[Any, Any]) -> bool:
     kept = [name for name in old if name in new]
     return kept == list(itertools.islice(new, len(kept)))
-
-
-class Clash(NamedTuple):
-    path: Path
-    loser: str
-    winner: str
-
-
-def merge(state: Any, by_step: Sequence[tuple[str, Sequence[Change]]]) -> list[Clash]:
-    """Apply the changes in order. Where one step replaces what another changed, the later wins."""
-    replaced: dict[Path, str] = {}
-    touched: dict[Path, str] = {}
-    standing: list[list[Change]] = []
-    clashes: list[Clash] = []
-    for step, changes in reversed(by_step):
-        standing.append([])
-        for change in changes:
-            above = next((path for path in _prefixes(change.path) if path in replaced), None)
-            if above is not None:
-                clashes.append(Clash(above, step, replaced[above]))
-            elif change.action in ("set", "delete") and change.path in touched:
-                clashes.append(Clash(change.path, step, touched[change.path]))
-            else:
-                standing[-1].append(change)
-        for change in standing[-1]:
-            touched |= dict.fromkeys(_prefixes(change.path), step)
-            if change.action in ("set", "delete"):
-                replaced[change.path] = step
-    own: dict[Path, Any] = {(): state}
-    for changes in reversed(standing):
-        for change in changes:
-            _apply(change, own)
-    return list(dict.fromkeys(clashes))
-
-
-def _prefixes(path: Path) -> Iterator[Path]:
-    return (path[:length] for length in range(1, len(path) + 1))
-
-
-def _apply(change: Change, own: dict[Path, Any]) -> None:
-    action, path, value = change
-    if action == "set":
-        assign(_owned(path[:-1], own), path[-1], value)
-    elif action == "extend":
-        parent = _owned(path[:-1], own)
-        assign(parent, path[-1], part(parent, path[-1]) + value)
-    elif action == "delete":
-        remove(_owned(path[:-1], own), path[-1])
-    elif action == "append":
-        _owned(path, own).extend(value)
-    else:
-        _owned(path, own).update(value)
-
-
-def _owned(path: Path, own: dict[Path, Any]) -> Any:
-    """Copied before its first change, since another field or a step's result may hold it too."""
-    if path not in own:
-        parent = _owned(path[:-1], own)
-        own[path] = copy.copy(part(parent, path[-1]))
-        put(parent, path[-1], own[path])
-    return own[path]
 
 
 def path_text(path: Path, root: str = "state") -> str:

@@ -12,10 +12,10 @@ from typing import Any
 from crewai_py._keywords import suggestion
 from crewai_py.engine.tool_values import as_text
 from crewai_py.errors import ConfigError, LimitExceeded, RunDiverged, RunPaused
-from crewai_py.flow.changes import merge, path_text
 from crewai_py.flow.graph import Declared, Graph
 from crewai_py.flow.holder import Holder
 from crewai_py.flow.links import links_in, relinked
+from crewai_py.flow.merging import merge, overwrite
 from crewai_py.flow.outputs import FlowOutput, StepTrace
 from crewai_py.flow.parts import parts_of, put
 from crewai_py.flow.settings import Settings
@@ -198,9 +198,13 @@ class FlowRun:
 
     def _merge(self, parent: Step, done: Sequence[tuple[Ready, Done]]) -> list[Any]:
         """Returns the steps' results, as their listeners get them."""
-        state = self._holder.state
+        state, conflicts = self._holder.state, []
+        by_step = [(ready.step.name, each.changes) for ready, each in done]
         try:
-            clashes = merge(state, [(r.step.name, d.changes) for r, d in done])
+            if all(each.overwrites or each.error for _, each in done):
+                conflicts = overwrite(state, by_step)
+            else:
+                merge(state, self._holder.declared, by_step)
             results = [relinked(state, each.result, each.links) for _, each in done]
         except (LookupError, AttributeError, TypeError) as error:
             if not parent.scope.record:
@@ -208,11 +212,8 @@ class FlowRun:
             message = f"The recorded changes do not fit the state: {error!r}."
             message += f" {parent.scope.record.advice}"
             raise parent.end_run(RunDiverged(message, field="state")) from error
-        for path, loser, winner in clashes:
-            parent.warn(
-                f"The steps {loser!r} and {winner!r} both wrote {path_text(path)}. "
-                f"The later one, {winner!r}, wins."
-            )
+        for conflict in conflicts:
+            parent.warn(f"{conflict}. The later one has won, since this run was recorded so.")
         return results
 
     def _result(self, step: Step) -> FlowOutput:

@@ -23,8 +23,10 @@ class _Cell:
 
 
 class Holder:
-    def __init__(self, template: Any) -> None:
-        self._template = template
+    def __init__(self, declared: Any, initial: Any) -> None:
+        self.declared = initial if isinstance(initial, type) else declared
+        """The state's class. For a dict it may be a `TypedDict`, which no instance remembers."""
+        self._template = declared if initial is None else initial
         self._main: _Cell | Draft = _Cell()
         self._left: tuple[Any, dict[Any, Any]] | None = None
         """The state that the last run left, and its parts at that time."""

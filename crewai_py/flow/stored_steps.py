@@ -24,6 +24,8 @@ class Done:
     changes: Sequence[Change] = ()
     links: Sequence[Link] = ()
     error: Exception | None = None
+    overwrites: bool = False
+    """It was stored when the later step won a conflict, and its run may have built on that."""
 
 
 class Unstorable(ConfigError):
@@ -57,7 +59,8 @@ class StoredSteps:
         ]
         result = self._pack(done.result, "its result")
         links = [[self._pack(list(path), "a key") for path in link] for link in done.links]
-        return {"result": result, "labels": list(done.labels), "changes": changes, "links": links}
+        stored = {"result": result, "labels": list(done.labels), "changes": changes, "links": links}
+        return stored | {"overwrites": done.overwrites}
 
     def _load(self, stored: dict[str, Any]) -> Done:
         if "error" in stored:
@@ -65,7 +68,8 @@ class StoredSteps:
         unpack = self._packer.unpack
         changes = [Change(a, tuple(unpack(p)), unpack(value)) for a, p, value in stored["changes"]]
         links = [(tuple(place), tuple(source)) for place, source in unpack(stored["links"])]
-        return Done(unpack(stored["result"]), stored["labels"], changes, links)
+        result, overwrites = unpack(stored["result"]), stored.get("overwrites", True)
+        return Done(result, stored["labels"], changes, links, overwrites=overwrites)
 
     def _pack(self, value: Any, root: str, path: tuple[Any, ...] = ()) -> Any:
         try:

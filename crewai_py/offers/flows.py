@@ -68,7 +68,7 @@ class FlowOffer(Offer):
     def _copy_of(self, flow: Flow[Any]) -> Flow[Any]:
         """An instance is one run at a time, and callers do not take turns."""
         twin = copy.copy(flow)
-        twin._holder = Holder(self._template)
+        twin._holder = Holder(flow._holder.declared, self._template)
         return twin
 
     def _read(self, arguments: Json) -> Inputs:

@@ -236,3 +236,18 @@ def test_the_state_can_be_read_and_replaced_by_its_private_name():
     flow = Reset()
     flow.kickoff({"count": 1})
     assert flow.state.count == 6 and flow._state is flow.state
+
+
+def test_the_writes_of_parallel_steps_both_count():
+    class Bill(Flow):
+        @start()
+        def rent(self):
+            self.state["balance"] -= 30
+
+        @start()
+        async def food(self):
+            self.state["balance"] -= 20
+
+    bill = Bill()
+    bill.kickoff({"balance": 100})
+    assert bill.state["balance"] == 50

@@ -106,17 +106,6 @@ def test_appends_and_new_keys_are_all_kept_in_declared_order_whatever_the_timing
     assert output.warnings == []
 
 
-def test_two_writes_to_one_field_warn_even_with_equal_values(options):
-    def bump(state):
-        state.count += 1
-
-    output = side_by_side(Order(), bump, bump, **options)
-    assert output.state.count == 1
-    assert output.warnings == [
-        "The steps 's0' and 's1' both wrote state.count. The later one, 's1', wins."
-    ]
-
-
 def appends(state):
     state.lines.append(Line("c"))
 
@@ -137,20 +126,19 @@ def renames_first(state):
     state.lines[0].product = "z"
 
 
-@pytest.mark.parametrize(
-    ("edits", "lines", "clash"),
-    [
-        ([doubles_first, renames_first, appends], [("z", 2), ("b", 1), ("c", 1)], None),
-        ([appends, clears], [], "state.lines."),
-        ([clears, appends], [("a", 1), ("b", 1), ("c", 1)], "state.lines."),
-        ([doubles_first, reverses], [("b", 1), ("a", 1)], "state.lines."),
-        ([reverses, doubles_first], [("a", 2), ("b", 1)], "state.lines."),
-    ],
-)
-def test_edits_merge_unless_one_replaces_what_the_other_changed(edits, lines, clash, options):
+def test_edits_to_different_places_merge(options):
+    edits = [doubles_first, renames_first, appends]
     output = side_by_side(Order(lines=[Line("a"), Line("b")]), *edits, **options)
-    assert output.state.lines == [Line(*line) for line in lines]
-    assert [clash in warning for warning in output.warnings] == [True] * bool(clash)
+    assert output.state.lines == [Line("z", 2), Line("b"), Line("c")]
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [(appends, clears), (clears, appends), (doubles_first, reverses), (reverses, doubles_first)],
+)
+def test_a_step_may_not_replace_what_one_beside_it_changed(edits, options):
+    with pytest.raises(ConfigError, match=r"'s0' and 's1' both changed state\.lines,"):
+        side_by_side(Order(lines=[Line("a"), Line("b")]), *edits, **options)
 
 
 def test_steps_may_fill_different_places_of_one_list(options):
