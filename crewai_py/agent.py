@@ -76,7 +76,9 @@ class Agent(Declaration):
     knowledge: KnowledgeSetting = ()
     """Documents that it answers from, besides the crew's: `Knowledge` objects, paths or URLs."""
     max_iter: int = 25
-    """Turns for one answer. After them the model is asked once more, with tools off."""
+    """Turns for one answer. After them the model is asked for its best answer, with tools off."""
+    on_max_iter: str = "fail"
+    """With "accept", that answer completes the task, with a warning."""
     max_execution_time: float | None = None
     """Seconds for each task or delegated request."""
     max_rpm: int | RateLimit | None = None
@@ -114,6 +116,7 @@ class Agent(Declaration):
         for name in ("max_iter", "max_tool_output", "max_reasoning_attempts"):
             expect_count(getattr(self, name), f"Agent({name}=)", least=1)
         expect_choice(self.tool_mode, ("auto", "native", "react", "json"), "Agent(tool_mode=)")
+        expect_choice(self.on_max_iter, ("fail", "accept"), "Agent(on_max_iter=)")
         expect_positive(self.max_execution_time, "Agent(max_execution_time=)")
         expect_instance(self.loop, AgenticLoop, "Agent(loop=)")
         expect_instance(self.prompts, Prompts, "Agent(prompts=)")
@@ -139,7 +142,7 @@ class Agent(Declaration):
         return await message_run(self, messages, options).run()
 
     def kickoff_stream(
-        self, messages: Prompt, *, hold: bool = False, **options: Unpack[MessageOptions]
+        self, messages: Prompt, *, hold: bool | None = None, **options: Unpack[MessageOptions]
     ) -> RunStream[CrewOutput]:
         """As `Crew.kickoff_stream`."""
         from crewai_py.process.message import message_run

@@ -90,7 +90,7 @@ class Conversation:
         return await self._prepare(message, options)(None)
 
     def send_stream(
-        self, message: str, *, hold: bool = False, **options: Unpack[MessageOptions]
+        self, message: str, *, hold: bool | None = None, **options: Unpack[MessageOptions]
     ) -> RunStream[CrewOutput]:
         return RunStream(self._prepare(message, options), hold)
 

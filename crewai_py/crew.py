@@ -45,9 +45,17 @@ class Crew(CrewDeclaration):
         return await self._prepare(inputs, options).run()
 
     def kickoff_stream(
-        self, inputs: Inputs | None = None, *, hold: bool = False, **options: Unpack[RunOptions]
+        self,
+        inputs: Inputs | None = None,
+        *,
+        hold: bool | None = None,
+        **options: Unpack[RunOptions],
     ) -> RunStream[CrewOutput]:
-        """The run's events and tokens. With `hold`, an answer comes only once it has passed."""
+        """The run's events and tokens.
+
+        The answer of a task that has checks comes only once it has passed them. `hold=True` holds
+        every answer until it is whole, and `hold=False` shows drafts as they are written.
+        """
         return RunStream(self._prepare(inputs, options).run, hold)
 
     def kickoff_for_each(

@@ -87,11 +87,15 @@ class GuardrailError(CrewError):
 
 
 class LimitExceeded(CrewError):
-    """A limit was reached. `limit` is the keyword that set it, such as "tokens" or "max_iter"."""
+    """A limit was reached. `limit` is the keyword that set it, such as "tokens" or "max_iter".
 
-    def __init__(self, message: str, *, limit: str = "") -> None:
+    At "max_iter", `raw` is the best answer that the agent could give.
+    """
+
+    def __init__(self, message: str, *, limit: str = "", raw: str = "") -> None:
         super().__init__(message)
         self.limit = limit
+        self.raw = raw
 
 
 class RunPaused(CrewError):
@@ -147,7 +151,6 @@ _PUBLIC = (
     StopRun,
     LimitExceeded,
     GuardrailError,
-    OutputError,
     RunBusy,
     RunCancelled,
     RunNotFound,
@@ -182,6 +185,11 @@ def public_message(error: BaseException, *, trusted: bool = False) -> str:
     """
     if not isinstance(error, CrewError) or error._quotes_crash:
         return ""
+    # What is wrong with an answer often quotes it, and that answer was never published.
+    if isinstance(error, GuardrailError) and error.feedback:
+        return str(error).partition(f": {error.feedback}")[0] + "."
+    if isinstance(error, OutputError):
+        return str(error).partition(":\n")[0].removesuffix(".") + "."
     if isinstance(error, _PUBLIC):
         return str(error)
     return message_of(error) if trusted else ""

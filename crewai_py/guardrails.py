@@ -20,7 +20,7 @@ class Guardrail:
     The rule is a sentence, which a model judges, or a plain or async function of the `TaskOutput`
     and, if it likes, a `RunContext`. The function returns:
 
-    - `True` or `None`: the answer passes;
+    - `True`: the answer passes;
     - `(True, value)`: it passes, and `value` replaces it;
     - `(False, "feedback")` or `False`: the agent is told, and tries again.
     """

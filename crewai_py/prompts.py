@@ -112,6 +112,10 @@ class Prompts:
     )
     bad_call: str = "Your tool call was malformed. Make it again, with valid JSON arguments."
     cut_off: str = "Your reply was cut off before its end. Reply again, more briefly."
+    go_on: str = (
+        "Your reply was cut off. Write the rest of it, and nothing else. Begin by repeating its "
+        "last words exactly:\n{last_words}"
+    )
     answer_now: str = "You cannot use tools any more. Give your best final answer now."
     repair: str = "Your answer cannot be used:\n{problems}\nReply with the corrected JSON only."
     rejected: str = "Your answer was rejected: {feedback}\nGive a corrected, complete answer."

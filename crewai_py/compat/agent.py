@@ -41,6 +41,7 @@ class Agent(core.Agent, Extensible):
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
         passed = for_core(self, core.Agent, merged(self, keywords, planning="reasoning"))
+        passed.setdefault("on_max_iter", "accept")  # Projects count on a best answer at max_iter.
         own = dict(vars(self))
         with familiar_errors():
             super().__init__(*args, config=passed)

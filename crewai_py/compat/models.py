@@ -14,7 +14,7 @@ from crewai_py.compat.extensible import Extensible, added_fields, take_defaults
 from crewai_py.compat.keywords import warn_if_idle
 from crewai_py.compat.langchain import LangChainModel, name_of_model
 from crewai_py.compat.messages import from_dicts
-from crewai_py.errors import ConfigError, CrewError, ModelError
+from crewai_py.errors import ConfigError, CrewError, ModelError, OutputError
 from crewai_py.llm.adapters import as_llm
 from crewai_py.llm.base import Prompt, as_messages
 from crewai_py.llm.direct import call_directly
@@ -152,7 +152,12 @@ class LLM(BaseLLM):
         given = from_dicts(messages) if isinstance(messages, list) else as_messages(messages)
         request = core.Request(given, output_schema=response_model and Shape(response_model).schema)
         model = _Served(self._client(), self, 0)
-        text = await call_directly(model.model, model.complete, request)
+        try:
+            text = await call_directly(model.model, model.complete, request)
+        except OutputError as cut_off:  # Projects use a low max_tokens to get a short text.
+            if response_model:
+                raise
+            return cut_off.raw
         return response_model.model_validate_json(text) if response_model else text
 
     def _client(self) -> core.LLM:

@@ -103,6 +103,8 @@ class Job:
     """Each with its own judge, if it names one."""
     images: Sequence[Image]
     output_file: Path | None
+    may_stand_in: bool = False
+    """Only later will it be known whether the crew's guardrails must check its answer."""
 
     def tools_of(self, worker: Worker) -> Sequence[Tool]:
         return worker.tools if self.tools is None else self.tools

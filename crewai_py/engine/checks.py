@@ -33,6 +33,8 @@ class Verdict:
     feedback: str = ""
     replacement: Any = None
     """Text or JSON data that stands for the answer from here on."""
+    advisory: bool = False
+    """With no retry left, the answer stands, with a warning."""
 
 
 KEEP_VERDICT = Keep[Verdict](fields_of, lambda stored: Verdict(**stored))
@@ -45,10 +47,11 @@ class Check:
     retries: int
     by: Worker | None = None
     """The agent that judges, if it is not the one that answered."""
-    advisory: bool = False
-    """With no retry left, the answer stands, with a warning."""
     allows_tools: bool = True
     """In the retry."""
+    keep: Keep[Verdict] = KEEP_VERDICT
+    fix: str = ""
+    """What the error advises when no retry is left."""
 
 
 @dataclass(eq=False, repr=False)
@@ -126,10 +129,12 @@ async def _call_rule(function: Callable[..., Any], output: TaskOutput, step: Ste
         rejection.raw = output.raw
         raise rejection from crash
     passed, value = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-    if not isinstance(passed, bool) and not (passed is None and result is None):
+    if not isinstance(passed, bool):
+        got = "None" if passed is None else f"a {type(passed).__name__}"
         raise GuardrailError(
-            f"The guardrail {step.name} returned a {type(passed).__name__} as its verdict. "
-            'Return True, (True, new_answer) or (False, "what is wrong").',
+            f"The guardrail {step.name} returned {got} as its verdict. Return True, "
+            '(True, new_answer) or (False, "what is wrong") on every path, and put a test such as '
+            "re.search() in bool().",
             raw=output.raw,
         )
     if passed is False:

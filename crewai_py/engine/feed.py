@@ -73,4 +73,5 @@ def feed_for(step: Step, worker: Worker, *, aside: bool) -> Feed | None:
     hooked = any(hooks.after_model for hooks in worker.hooks)
     # A nested crew's answer is not the answer of a task that the reader knows.
     nested = any(each.kind in ("tool", "check", "publish") for each in step.lineage())
-    return Feed(step, sink, live=not (sink.hold or hooked), aside=aside or nested)
+    hold = step.scope.checked if sink.hold is None else sink.hold
+    return Feed(step, sink, live=not (hold or hooked), aside=aside or nested)

@@ -1,9 +1,12 @@
-"""The agent loop: ask the model, run the tools that it calls, and go on until it answers."""
+"""The agent loop: ask the model, run the tools that it calls, and go on until it answers.
+
+An answer leaves the loop only if the agent was done. One that the token limit cut off is continued,
+and one that was forced out of an agent still at work is an error that carries it.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, assert_never
 
@@ -11,8 +14,10 @@ from crewai_py.engine.cast import Worker
 from crewai_py.engine.codecs import Codec, NativeCodec, ReactCodec, as_json
 from crewai_py.engine.feed import Feed
 from crewai_py.engine.model_call import call_model
-from crewai_py.engine.reading.decisions import Answer, AskAgain, UseTools
+from crewai_py.engine.reading.continuation import continued, last_words
+from crewai_py.engine.reading.decisions import Answer, AskAgain, Decision, Unfinished, UseTools
 from crewai_py.engine.reading.structured import read_structured
+from crewai_py.engine.reading.text_calls import whole_json
 from crewai_py.engine.remote import hand_over
 from crewai_py.engine.tool_memory import ToolMemory
 from crewai_py.engine.toolbox import Toolbox, listed
@@ -27,8 +32,10 @@ from crewai_py.run.step import Step
 from crewai_py.schema import InvalidValue, Shape
 
 MAX_MISSES = 3  # Replies in a row with nothing to act on.
+MAX_CONTINUATIONS = 3
 MAX_SHRINKS = 8
 _STUCK_REPEATS = 3
+_BROKEN_CALLS = frozenset({"bad_call", "cut_off"})  # The misses that may be attempts at a call.
 _IMAGE_FAULTS = ("bad_request", "server", "overflow")  # How models that cannot see refuse.
 
 Schema = Mapping[str, Any]
@@ -89,14 +96,18 @@ class AgentLoop:
             answer = await self.answer(shape.schema, tools=tools)
             await self._step.save()  # The type's validators are the user's code.
             try:
+                # 12 may be the start of 125, but a closing bracket shows that nothing is missing.
+                if answer.cut_off and whole_json(answer.text) is None:
+                    raise InvalidValue("it was cut off: be briefer")
                 data = read(answer.text, shape)
                 return as_json(data), shape.load(data)
             except InvalidValue as invalid:
-                problems = invalid.problems + ["it was cut off: be briefer"] * answer.cut_off
+                problems = invalid.problems
             if left == 0 and not self._step.is_forgiven():
                 own = self._purpose == "task"
                 who = self._who if own else f"Asked to {self._purpose}, {self._worker.llm.model}"
                 fix = "Raise max_repairs=, or simplify the type." if own else "Try a larger model."
+                fix = "Raise the model's max_tokens." if answer.cut_off else fix
                 raise OutputError(
                     f"{who} gave no valid JSON in {repairs + 1} attempts:\n"
                     f"{listed(problems)}\nThe last reply is in this error's `raw`. {fix}",
@@ -119,7 +130,7 @@ class AgentLoop:
         return outcome
 
     async def _take_turns(self, schema: Schema | None, tools: bool) -> Answer | CrewError:
-        misses = 0
+        misses: list[str] = []
         for _ in range(self._worker.agent.max_iter):
             turn = await self._turn(schema, tools)
             decision = turn.decision
@@ -127,44 +138,85 @@ class AgentLoop:
                 decision = AskAgain("answer_now", decision.said)
             match decision:
                 case Answer():
-                    return self._answered(decision, turn)
+                    return self._answered(decision, turn.provider_data)
+                case Unfinished("max_tokens", said):
+                    return await self._continue(said)
+                case Unfinished():
+                    pass  # It ended an earlier attempt, and max_iter has been raised since.
                 case UseTools():
-                    misses = 0
+                    misses = []
                     if result := await self._use_tools(decision, turn):
                         return result
                 case AskAgain(reason, said):
                     self._transcript.add(Message("assistant", said))
                     self.tell(render(getattr(self._prompts, reason)))
                     tools = tools and reason != "answer_now"
-                    if (misses := misses + 1) == MAX_MISSES:
+                    misses.append(reason)
+                    if len(misses) == MAX_MISSES:
                         break
                 case _:
                     assert_never(decision)
-        return await self._insist(schema, confused=misses > 0)
+        return await self._insist(schema, tools and bool(self._toolbox.everything()), misses)
 
-    async def _insist(self, schema: Schema | None, confused: bool) -> Answer | CrewError:
-        """Out of turns: ask once more, with tools off."""
-        if self._toolbox.everything():
-            self.tell(render(self._prompts.answer_now))
-        turn = await self._turn(schema, tools=False)
-        if isinstance(turn.decision, Answer):
-            if not confused:
-                self._step.warn(f"{self._who} reached max_iter, and was made to answer.")
-            return self._answered(turn.decision, turn)
-        if confused:
+    async def _insist(
+        self, schema: Schema | None, had_tools: bool, misses: list[str]
+    ) -> Answer | CrewError:
+        """Ask once more, with tools off. `misses` says why the latest replies were unusable."""
+        is_confused = len(misses) == MAX_MISSES
+        was_at_work = had_tools and (not is_confused or not _BROKEN_CALLS.isdisjoint(misses))
+        is_refused = was_at_work and self._worker.agent.on_max_iter == "fail"
+        with self._transcript.digression():  # If a resume goes on from here, it has tools again.
+            if self._toolbox.everything():
+                self.tell(render(self._prompts.answer_now))
+            turn = await self._turn(schema, tools=False, best_effort=is_refused)
+        decision = turn.decision
+        if isinstance(decision, Answer):
+            outcome: Answer | CrewError = self._answered(decision, turn.provider_data)
+        elif isinstance(decision, Unfinished) and decision.reason == "max_tokens":
+            outcome = await self._continue(decision.said)
+        else:
+            outcome = self._no_answer(decision.said, is_confused)
+        if was_at_work and isinstance(outcome, Answer):
+            why = "kept making unusable tool calls" if is_confused else "reached max_iter"
+            self._step.warn(f"{self._who} {why}, and was made to answer.")
+        return outcome
+
+    def _no_answer(self, said: str, is_confused: bool) -> CrewError:
+        if is_confused:
             return OutputError(
                 f"{self._who} kept giving replies with no answer and no usable tool call. "
                 "If they were cut off, raise the model's max_tokens; or try another tool_mode.",
-                raw=turn.decision.said,
+                raw=said,
             )
         return LimitExceeded(
-            f"{self._who} had no answer after max_iter={self._worker.agent.max_iter} turns. "
-            "Raise max_iter, or split the task.",
+            f"{self._who} had not finished after max_iter={self._worker.agent.max_iter} turns. "
+            "Raise max_iter, or split the task. Its best answer is in this error's `raw`, and "
+            'Agent(on_max_iter="accept") settles for that.',
             limit="max_iter",
+            raw=said,
         )
 
-    def _answered(self, answer: Answer, turn: Turn) -> Answer:
-        self._transcript.add(Message("assistant", answer.text, provider_data=turn.provider_data))
+    async def _continue(self, begun: str) -> Answer | CrewError:
+        """Ask for the rest of an answer. The history keeps the whole, and none of the parts."""
+        for _ in range(MAX_CONTINUATIONS):
+            with self._transcript.digression():
+                self._transcript.add(Message("assistant", begun))
+                self.tell(render(self._prompts.go_on, last_words=last_words(begun)))
+                turn = await self._turn(None, tools=False, streamed=False)
+            match turn.decision:
+                case Answer(text) if whole := continued(begun, text):
+                    return self._answered(Answer(whole))
+                case Unfinished(_, text):
+                    begun = continued(begun, text) or begun
+        return OutputError(
+            f"{self._who} was cut off by the token limit, and did not finish its answer when asked "
+            f"{MAX_CONTINUATIONS} more times. Raise the model's max_tokens, or ask for less. "
+            "What it wrote is in this error's `raw`.",
+            raw=begun,
+        )
+
+    def _answered(self, answer: Answer, provider_data: Mapping[str, Any] | None = None) -> Answer:
+        self._transcript.add(Message("assistant", answer.text, provider_data=provider_data))
         return answer
 
     async def _use_tools(self, decision: UseTools, turn: Turn) -> Answer | None:
@@ -195,7 +247,25 @@ class AgentLoop:
         self._call_ids.add(call.id)
         return call
 
-    async def _turn(self, schema: Schema | None, tools: bool) -> Turn:
+    async def _turn(
+        self,
+        schema: Schema | None,
+        tools: bool,
+        *,
+        best_effort: bool = False,
+        streamed: bool = True,
+    ) -> Turn:
+        """With `best_effort`, what the model answers is only for an error to carry."""
+        feed = self._feed if streamed and not best_effort else None
+
+        async def ask(step: Step) -> Turn:
+            decision, reply_data = await self._ask(step, schema, tools, feed)
+            if isinstance(decision, Answer) and best_effort:
+                decision = Unfinished("max_iter", decision.text)
+            elif isinstance(decision, Answer) and decision.cut_off and not schema:
+                decision = Unfinished("max_tokens", decision.text)
+            return Turn(decision, reply_data, self._told)
+
         step = self._step.child("llm_call")
         step.name, step.attrs["purpose"] = self._worker.llm.model, self._purpose
         step.prompt = self._told
@@ -204,7 +274,6 @@ class AgentLoop:
         self._is_stuck = repeats >= _STUCK_REPEATS and not self._was_stuck if tools else repeats > 0
         self._was_stuck |= self._is_stuck
         try:
-            ask = functools.partial(self._ask, schema=schema, tools=tools)
             turn = await step.gate(ask, KEEP_TURN)
         except RunDiverged as error:
             if error.step == step.key and self._told:
@@ -213,19 +282,21 @@ class AgentLoop:
         self._replayed, self._told = step.replayed, []
         return turn
 
-    async def _ask(self, step: Step, schema: Schema | None, tools: bool) -> Turn:
+    async def _ask(
+        self, step: Step, schema: Schema | None, tools: bool, feed: Feed | None
+    ) -> tuple[Decision, Mapping[str, Any] | None]:
         """One reply, in whatever codec and at whatever length the model turns out to accept."""
         codec = self._codec = self._codec or await self._choose_codec()
         shrinks = 0
         while True:
-            request = codec.write(self._request(step, schema, tools))
-            if self._feed:
-                self._feed.begin_reply(codec.live)
+            request = codec.write(self._request(step, schema, tools, feed))
+            if feed:
+                feed.begin_reply(codec.live)
             try:
                 reply = await call_model(step, self._worker, request)
             except ModelError as error:
                 if error.reason == "bad_call":
-                    return Turn(AskAgain("bad_call"))
+                    return AskAgain("bad_call"), None
                 may_shrink = error.reason == "overflow" and shrinks < MAX_SHRINKS
                 if may_shrink and self._window.halve(step):
                     shrinks += 1
@@ -236,9 +307,9 @@ class AgentLoop:
                 else:
                     raise
             else:
-                if self._feed:
-                    self._feed.end_reply()
-                return Turn(codec.read(reply, self._toolbox.has), reply.provider_data, self._told)
+                if feed:
+                    feed.end_reply()
+                return codec.read(reply, self._toolbox.has), reply.provider_data
 
     async def _choose_codec(self) -> Codec:
         """Not before the first real call, since a replay must reach no server."""
@@ -251,7 +322,9 @@ class AgentLoop:
             return JsonCodec(self._prompts, self._transcript)
         return ReactCodec(self._prompts) if mode == "react" else NativeCodec()
 
-    def _request(self, step: Step, schema: Schema | None, tools: bool) -> Request:
+    def _request(
+        self, step: Step, schema: Schema | None, tools: bool, feed: Feed | None
+    ) -> Request:
         offered = self._toolbox.offered() if tools else []
         self._window.fit(step, self._worker.llm.context_window, offered)
         specs = offered or self._toolbox.everything()
@@ -260,7 +333,7 @@ class AgentLoop:
             tools=specs,
             tool_choice="none" if specs and not offered else "auto",
             output_schema=schema,
-            listener=self._feed.hear if self._feed and self._feed.live else None,
+            listener=feed.hear if feed and feed.live else None,
             task=step.scope.task,
             agent=self._worker.role,
             purpose=self._purpose,

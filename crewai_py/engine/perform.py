@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from crewai_py.engine.cast import Job, Team, Worker
-from crewai_py.engine.checks import KEEP_VERDICT, Check, Verdict, checks_for
+from crewai_py.engine.checks import Check, Verdict, checks_for
 from crewai_py.engine.codecs import as_json
 from crewai_py.engine.delegation import toolbox_for
 from crewai_py.engine.feed import feed_for
@@ -68,15 +68,17 @@ async def perform(
 ) -> TaskOutput:
     """The accepted answer, with no findings in it yet. Nothing is published here."""
     step.compare(lambda: worker.given(job.tools_of(worker)) | {"context": _summary(brief.context)})
+    checks = checks_for(job, worker, team, review)
+    if checks or job.shape:
+        step.rescope(checked=True)
     toolbox = toolbox_for(team, [worker], job.tools_of(worker), memory)
     brief = await informed(step, worker, brief)
     plan = await plan_task(step, worker, job, brief, toolbox.offered())
     if plan or job.shape or brief.answer_format:
         plan = f"{brief.plan}\n\n{plan}".strip()
         brief = replace(brief, plan=plan, answer_format=answer_format(worker, job.shape))
-    feed = feed_for(step, worker, aside=aside)
+    feed = None if job.may_stand_in else feed_for(step, worker, aside=aside)
     loop = AgentLoop(step, worker, brief, "task", toolbox, feed)
-    checks = checks_for(job, worker, team, review)
     rejections: Counter[Check] = Counter()
     tools = True
     try:
@@ -107,7 +109,7 @@ async def _draft(step: Step, job: Job, worker: Worker, loop: AgentLoop, tools: b
         raw, value = await loop.typed_answer(job.shape, job.task.max_repairs, tools=tools)
         return blank_output(job, worker.role, raw=raw, value=value)
     answer = await loop.answer(tools=tools)
-    if answer.cut_off:
+    if answer.cut_off:  # Only in a journal whose run had already gone on with this answer.
         step.warn(f"An answer to {job.name!r} was cut off. Raise the model's max_tokens.")
     return blank_output(job, worker.role, raw=answer.text)
 
@@ -120,24 +122,24 @@ async def first_rejection(
         judge = functools.partial(_judge, check, with_findings(replace(output), step))
         if check.by:
             verdict = await check.by.work(
-                check.by.step(step, "check", check.name), judge, KEEP_VERDICT
+                check.by.step(step, "check", check.name), judge, check.keep
             )
         else:
-            verdict = await step.child("check", check.name).gate(judge, KEEP_VERDICT)
+            verdict = await step.child("check", check.name).gate(judge, check.keep)
         if verdict.passed:
             if verdict.replacement is not None:
                 _replace_answer(job, check, output, verdict.replacement)
             continue
         rejections[check] += 1
         step.emit("guardrail_blocked", name=check.name, content={"feedback": verdict.feedback})
-        if rejections[check] > check.retries and not check.advisory and step.is_forgiven():
+        if rejections[check] > check.retries and not verdict.advisory and step.is_forgiven():
             rejections[check] = 0
         if rejections[check] <= check.retries:
             return check, verdict.feedback
         told = f"The answer to {job.name!r} was rejected by {check.name!r}"
         told += f" {rejections[check]} times" if rejections[check] > 1 else ""
-        if not check.advisory:
-            message = f"{told}: {verdict.feedback}"
+        if not verdict.advisory:
+            message = f"{told}: {verdict.feedback}\n{check.fix}".rstrip()
             raise GuardrailError(message, raw=output.raw, feedback=verdict.feedback)
         step.warn(f"{told}, and stands as it is.", verdict.feedback)
     return None

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from crewai_py.engine.codecs import as_json, joined
@@ -50,6 +51,18 @@ class Transcript:
     def add(self, *messages: Message) -> None:
         """One turn: what the model said and what it was told in return."""
         self._turns.append([m for m in messages if m.content or m.tool_calls or m.answers])
+
+    @contextlib.contextmanager
+    def digression(self) -> Iterator[None]:
+        """The turns that are added inside it are forgotten at its end."""
+        start: list[Message] = []
+        self._turns.append(start)
+        try:
+            yield
+        finally:
+            # If `shrink` has dropped the start, it has dropped all that came before it.
+            kept = next((at for at, turn in enumerate(self._turns) if turn is start), 0)
+            del self._turns[kept:]
 
     def messages(self) -> list[Message]:
         system = [Message("system", self._system)] if self._system else []

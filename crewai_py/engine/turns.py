@@ -1,6 +1,7 @@
 """One turn of a model, and how the journal keeps it.
 
-It keeps the decision and not the raw reply, so a paused run survives a change to the parsers.
+It keeps the decision and not the raw reply, so a paused run survives a change to the parsers,
+or to what counts as a finished answer.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from crewai_py._frozen import frozen
-from crewai_py.engine.reading.decisions import Answer, AskAgain, Decision, UseTools
+from crewai_py.engine.reading.decisions import Answer, AskAgain, Decision, Unfinished, UseTools
 from crewai_py.engine.transcript import Brief
 from crewai_py.llm.messages import ToolCall
 from crewai_py.run.step import Keep
@@ -45,6 +46,8 @@ def _store(turn: Turn) -> dict[str, Any]:
             stored = {"calls": listed, "said": said}
         case AskAgain(reason, said):
             stored = {"ask_again": reason, "said": said}
+        case Unfinished(limit, said):
+            stored = {"unfinished": limit, "said": said}
     more = {
         "prompt": turn.prompt,
         "provider_data": turn.provider_data and _json(turn.provider_data),
@@ -58,6 +61,8 @@ def _load(stored: dict[str, Any]) -> Turn:
         decision = Answer(stored["answer"], stored["cut_off"])
     elif "calls" in stored:
         decision = UseTools([ToolCall(**call) for call in stored["calls"]], stored["said"])
+    elif "unfinished" in stored:
+        decision = Unfinished(stored["unfinished"], stored["said"])
     else:
         decision = AskAgain(stored["ask_again"], stored["said"])
     data = stored.get("provider_data")

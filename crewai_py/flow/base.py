@@ -72,7 +72,11 @@ class Flow(Generic[State]):
         return (await self._run(launch_of(inputs, options, self._settings))).value
 
     def kickoff_stream(
-        self, inputs: Inputs | None = None, *, hold: bool = False, **options: Unpack[RunOptions]
+        self,
+        inputs: Inputs | None = None,
+        *,
+        hold: bool | None = None,
+        **options: Unpack[RunOptions],
     ) -> RunStream[FlowOutput]:
         """The events of the steps, with the events and tokens of the crews in them."""
         launch = launch_of(inputs, options, self._settings)

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Awaitable, Callable
 
 from crewai_py._text import shortened
+from crewai_py.errors import OutputError
 from crewai_py.llm.messages import Reply, Request, unless_refused
 from crewai_py.llm.metering import count_reply
 from crewai_py.run.context import call_function, running_step
@@ -20,14 +21,14 @@ async def call_directly(
 ) -> str:
     parent = running_step()
     if parent is None or parent.kind == "llm_call":  # One model that wraps another is one call.
-        return unless_refused(await complete(request), model).text
+        return _text_of(await complete(request), model)
 
     async def work(step: Step) -> str:
         step.content["messages"] = request.messages
         reply = await call_function(step, complete, request)
         count_reply(step, model, request, reply)
         step.content["text"] = reply.text
-        return unless_refused(reply, model).text
+        return _text_of(reply, model)
 
     # By what it asks, since calls from several threads come in no fixed order.
     step = parent.guest("llm_call", digest([(m.role, m.content) for m in request.messages]), model)
@@ -42,6 +43,16 @@ async def call_directly(
         effect=True,
     )
     return await step.gate(work, keep)
+
+
+def _text_of(reply: Reply, model: str) -> str:
+    if unless_refused(reply, model).finish_reason == "length":
+        raise OutputError(
+            f"The reply of {model} was cut off by the token limit. Raise the model's max_tokens, "
+            "or ask for less. What it wrote is in this error's `raw`.",
+            raw=reply.text,
+        )
+    return reply.text
 
 
 def _what_is_new(request: Request) -> list[str]:

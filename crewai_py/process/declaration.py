@@ -76,6 +76,8 @@ class CrewDeclaration(Declaration):
     manager_agent: Agent | None = None
     max_reviews: int = 2
     """How often a manager may send a result back. With 0 it checks nothing."""
+    on_max_reviews: str = "fail"
+    """With "accept", a result that the manager still rejects stands, with a warning."""
     max_delegation_depth: int = 2
     planning: bool = False
     """Have one plan written first, and shown to every task."""
@@ -131,6 +133,7 @@ class CrewDeclaration(Declaration):
         expect_text(self.name, "Crew(name=)")
         expect_count(self.max_workers or 0, "Crew(max_workers=)")
         expect_count(self.max_reviews, "Crew(max_reviews=)")
+        expect_choice(self.on_max_reviews, ("fail", "accept"), "Crew(on_max_reviews=)")
         expect_count(self.max_delegation_depth, "Crew(max_delegation_depth=)")
         expect_instance(self.manager_agent, Agent, "Crew(manager_agent=)")
         expect_instance(self.limits, Limits, "Crew(limits=)")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated, Any
 
 from crewai_py.engine.cast import Job, Team, Worker, find_worker, no_such_worker, roster
-from crewai_py.engine.checks import Check, Verdict
+from crewai_py.engine.checks import Check, Verdict, checks_for
 from crewai_py.engine.perform import perform
 from crewai_py.engine.questions import ask_for, shape_of
 from crewai_py.engine.reading.structured import read_structured
@@ -18,7 +18,7 @@ from crewai_py.prompts import render
 from crewai_py.run.findings import with_findings
 from crewai_py.run.outputs import TaskOutput
 from crewai_py.run.parallel import side_by_side, wave_step
-from crewai_py.run.step import Step
+from crewai_py.run.step import Keep, Step
 from crewai_py.schema import InvalidValue, Shape
 
 
@@ -51,11 +51,17 @@ class Review:
     approved: bool
 
 
+# A stored review that does not say is advisory: its run may have gone on from a rejection.
+_KEEP_REVIEW = Keep[Verdict](asdict, lambda stored: Verdict(**{"advisory": True} | stored))
+_FIX = 'Raise max_reviews, or take the last answer with Crew(on_max_reviews="accept").'
+
+
 @dataclass(frozen=True)
 class Manager:
     worker: Worker
     team: Team
     max_reviews: int
+    on_max_reviews: str
     max_workers: int
 
     async def manage(self, step: Step, job: Job, brief: Brief, memory: ToolMemory) -> TaskOutput:
@@ -67,6 +73,8 @@ class Manager:
             (output,) = await self._hand_out(step, job, brief, memory, shares)
             return output
         # The task's type and checks are for the whole, which the manager puts together.
+        if job.shape or checks_for(job, self.worker, self.team, None):
+            step.rescope(checked=True)
         part = replace(job, shape=None, guardrails=[], loop=None, human_input=False)
         parts = await self._hand_out(step, part, brief, memory, shares)
         found = "".join(f"\n- {fact}" for each in parts for fact in each.facts)
@@ -154,9 +162,12 @@ class Manager:
                 answer=output.raw,
             )
             review = await ask_for(step, self.worker, question, shape_of(Review), "review")
-            return Verdict(review.approved, review.feedback or "It does not do the task.")
+            feedback = review.feedback or "It does not do the task."
+            return Verdict(review.approved, feedback, advisory=self.on_max_reviews == "accept")
 
-        check = Check(self.worker.role, judge, self.max_reviews, self.worker, advisory=True)
+        check = Check(
+            self.worker.role, judge, self.max_reviews, self.worker, keep=_KEEP_REVIEW, fix=_FIX
+        )
         return check if self.max_reviews else None
 
 

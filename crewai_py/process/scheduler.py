@@ -23,6 +23,7 @@ from crewai_py.engine.tool_memory import ToolMemory
 from crewai_py.errors import CrewError, RunPaused
 from crewai_py.process.casting import Casting
 from crewai_py.process.schedule import Group
+from crewai_py.process.stand_ins import StandIns
 from crewai_py.process.stored_tasks import given_to, keep_output, refuse_lost_tasks
 from crewai_py.run.context import call_back, name_of
 from crewai_py.run.findings import with_findings
@@ -48,7 +49,11 @@ class Scheduler:
             from crewai_py.process import manager
 
             lead = team.workers[casting.manager]
-            self._manager = manager.Manager(lead, team, crew.max_reviews, self._workers)
+            reviews = (crew.max_reviews, crew.on_max_reviews)
+            self._manager = manager.Manager(lead, team, *reviews, self._workers)
+        self._stand_ins = StandIns(casting) if casting.final_guardrails else None
+        for index in self._stand_ins.tasks if self._stand_ins else ():
+            jobs[index].may_stand_in = True
         self._tool_memory = ToolMemory(cache_all=crew.cache)
         self._memorizes = not casting.trial and bool(casting.memories())
         self._outputs: dict[int, TaskOutput] = {}
@@ -87,8 +92,33 @@ class Scheduler:
             await side_by_side(wave, jobs, self._workers)
             for index, step, memory in places:
                 self._commit(index, memory, optional)
-                if self._memorizes and (output := self._outputs[index]).status == "completed":
-                    await memorize(parent, step, self.jobs[index], self.team, output)
+                if self._outputs[index].status != "completed":
+                    continue
+                if self._stand_ins and self.jobs[index].may_stand_in:
+                    late = functools.partial(self._publish_late, index, parent, step)
+                    self._stand_ins.hold(index, late)
+                    await self._stand_ins.publish_before(self._latest())
+                else:
+                    await self._memorize(index, parent, step)
+
+    def _latest(self) -> int:
+        """Of the tasks that have completed, the one declared last."""
+        return self._schedule.index(self._committed[-1].name)
+
+    async def _memorize(self, index: int, parent: Step, step: Step) -> None:
+        if self._memorizes:
+            await memorize(parent, step, self.jobs[index], self.team, self._outputs[index])
+
+    async def _publish_late(self, index: int, parent: Step, step: Step) -> None:
+        job, output = self.jobs[index], self._outputs[index]
+        self._stream_whole(step, job, output)
+        if not step.is_inherited():
+            await publish(step, job, self.team, output, self._owner(job).step_callback)
+        await self._memorize(index, parent, step)
+
+    def _stream_whole(self, step: Step, job: Job, output: TaskOutput) -> None:
+        if feed := feed_for(step, self._owner(job), aside=False):
+            feed.settle(output.raw)
 
     def _commit(self, index: int, memory: ToolMemory, optional: bool) -> None:
         output = self._outputs[index]
@@ -144,6 +174,8 @@ class Scheduler:
                 step.ending = "skipped"
                 step.emit("task_skipped")
                 return await step.commit(keep, blank_output(job, owner.role, status="skipped"))
+        if self._stand_ins:
+            await self._stand_ins.note_start(index)
         output = await owner.work(step, functools.partial(self._do, index, memory), keep)
         if step.replayed:
             self._catch_up(step, job, output, memory)
@@ -175,6 +207,8 @@ class Scheduler:
 
     async def _do(self, index: int, memory: ToolMemory, step: Step) -> TaskOutput:
         job, owner = self.jobs[index], self._owner(self.jobs[index])
+        if job.may_stand_in:
+            step.rescope(checked=True)
         brief = brief_for(job, self.team, self._seen_by(index))
         if self._manager:
             output = await self._manager.manage(step, job, brief, memory)
@@ -183,7 +217,8 @@ class Scheduler:
         step.check()
         self._outputs[index] = output
         step.content["answer"] = output.raw
-        await publish(step, job, self.team, output, owner.step_callback)
+        if not job.may_stand_in:
+            await publish(step, job, self.team, output, owner.step_callback)
         return output
 
     def _catch_up(self, step: Step, job: Job, output: TaskOutput, memory: ToolMemory) -> None:
@@ -191,17 +226,19 @@ class Scheduler:
         traces = with_findings(output, step).tool_traces
         for worker in self.team.workers.values() if traces else ():
             memory.relearn(traces, worker.role, [*worker.tools, *job.tools_of(worker)])
-        if output.status == "completed" and (feed := feed_for(step, self._owner(job), aside=False)):
-            feed.settle(output.raw)
+        if output.status == "completed" and not job.may_stand_in:
+            self._stream_whole(step, job, output)
 
     async def _final_answer(self, step: Step) -> TaskOutput:
         """The last task met the crew's guardrails. An answer that stands in for it must, too."""
-        final = TaskOutput(**vars(self._committed[-1]))
-        job = self.jobs[self._schedule.index(final.name)]
+        index = self._latest()
+        job, final = self.jobs[index], self._outputs[index]
         if job is not self.jobs[-1]:
             rules = self._casting.final_guardrails
             checks = [guardrail_check(rule, judge, self._owner(job), 0) for rule, judge in rules]
             checks = [dataclasses.replace(check, retries=0) for check in checks]
             while await first_rejection(step, job, checks, final, Counter()):
                 pass  # A resume has forgiven a recorded rejection: ask today's guardrails.
-        return final
+        if self._stand_ins:
+            await self._stand_ins.publish_before(len(self.jobs))
+        return TaskOutput(**vars(final))

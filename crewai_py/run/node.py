@@ -53,8 +53,8 @@ watchers: contextvars.ContextVar[tuple[Callable[[Event, Node], None], ...]] = (
 class Sink(Protocol):
     """Where a stream's events go."""
 
-    hold: bool
-    """Whether an answer's text waits until it has passed its checks."""
+    hold: bool | None
+    """Whether an answer's text waits until it is accepted. None: only if its task has checks."""
 
     def put(self, event: Event) -> None: ...
 
@@ -88,6 +88,8 @@ class Scope:
     listeners: tuple[Callable[[Event], None], ...] = ()
     logger: logging.Logger = LOGGER
     sink: Sink | None = None
+    checked: bool = False
+    """What is written here leads to an answer that a check may reject."""
     caller: BlockingCall[Any] | None = None
     alone: bool = True
     """Nothing runs beside it and nothing may interrupt it, so `caller` can run its functions."""

@@ -117,6 +117,7 @@ class Step(Node):
                 self._noted(error)
             raise
         self.duration, self.result, self._succeeded = self.elapsed(), result, True
+        self._deadline = None
         self.emit(f"{self.kind}_{self.ending}", error=self.error)
         return result
 
@@ -331,6 +332,7 @@ class Step(Node):
     def _restore(self, entry: Body, keep: Keep[T]) -> T:
         result = self.result = self._load(entry, keep)
         self.replayed = self._succeeded = True
+        self._deadline = None
         self.attrs |= entry.get("attrs", {})
         self.emit(f"{self.kind}_started")
         self.duration = entry.get("duration", 0.0)

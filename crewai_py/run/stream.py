@@ -37,7 +37,7 @@ class RunStream(Generic[R]):
     Closing the stream, leaving its `with` block or dropping it cancels the run.
     """
 
-    def __init__(self, run: Callable[[Sink], Awaitable[R]], hold: bool) -> None:
+    def __init__(self, run: Callable[[Sink], Awaitable[R]], hold: bool | None) -> None:
         # The readers know the channel but not this object, so that dropping it closes them.
         self._channel = _Channel(run, hold)
         self._reader: Generator[Event, None, None] | None = None
@@ -96,7 +96,7 @@ class RunStream(Generic[R]):
 class _Channel(Generic[R]):
     """The bounded buffer between a run, which may span threads, and its one reader."""
 
-    def __init__(self, run: Callable[[Sink], Awaitable[R]], hold: bool) -> None:
+    def __init__(self, run: Callable[[Sink], Awaitable[R]], hold: bool | None) -> None:
         self.hold = hold
         self.outcome: R | Exception | None = None
         self._run = run

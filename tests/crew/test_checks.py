@@ -139,7 +139,6 @@ class Short(Guardrail):
         lambda output: len(output.raw) < 4,
         lambda output: (True, output.raw) if len(output.raw) < 4 else (False, "Too long."),
         lambda output: (True, output) if len(output.raw) < 4 else (False, "Too long."),
-        lambda output: None if len(output.raw) < 4 else False,
         Guardrail(lambda output, context: len(output.raw) <= context.deps, name="short"),
         Short(),
     ],

@@ -189,12 +189,12 @@ def test_a_server_that_ignores_the_schema_still_works():
     assert (result.raw, calls) == ("It is 3.", [("add", 1, 2)])
 
 
-def test_a_cut_off_call_never_runs_and_a_cut_off_answer_is_text():
+def test_a_cut_off_call_never_runs_and_a_cut_off_answer_is_continued_as_text():
     tools, calls = spied_tools()
     cut = [ADD[:-30], ending('Say "once upon a time', "textbook_knowledge")[:-8]]
-    result, _ = run([Reply(each, finish_reason="length") for each in cut], tools)
-    assert (result.raw, calls) == ('Say "once upon a', [])
-    assert "cut off" in result.warnings[0]
+    rest = ending('Say "once upon a time".')
+    result, _ = run([*(Reply(each, finish_reason="length") for each in cut), rest], tools)
+    assert (result.raw, calls) == ('Say "once upon a time".', [])
 
 
 def test_a_rejected_answer_is_retold_with_its_feedback():

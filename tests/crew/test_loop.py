@@ -17,7 +17,7 @@ ADD = ToolCall("add", {"a": 1, "b": 2})
 def test_fault_9_at_max_iter_the_model_is_asked_once_with_tools_off(native):
     tools, calls = spied_tools()
     llm = MockLLM([ADD, ADD, "Final Answer: 3"], native)
-    result = crew_of(llm, tools, agent={"max_iter": 2}).kickoff()
+    result = crew_of(llm, tools, agent={"max_iter": 2, "on_max_iter": "accept"}).kickoff()
     assert (result.raw, len(calls)) == ("3", 2)
     last = llm.requests[-1]
     assert last.tool_choice == "none" if native else "You have these tools" not in last.text
@@ -227,6 +227,7 @@ def test_a_model_that_copies_its_own_call_is_shown_the_result_without_it(max_ite
         return ADD if seen or "result was" not in request.text else request.messages[-1].content
 
     tools, calls = spied_tools()
-    crew = crew_of(MockLLM(copycat, native_tools=True), tools, agent={"max_iter": max_iter})
+    agent = {"max_iter": max_iter, "on_max_iter": "accept"}
+    crew = crew_of(MockLLM(copycat, native_tools=True), tools, agent=agent)
     assert crew.kickoff().raw.count('called add with {"a": 1, "b": 2}, and the result was: 3') == 1
     assert len(calls) == runs

@@ -1,6 +1,5 @@
 """An exception's message reaches the developer, masked, and no model, caller or browser."""
 
-import json
 import logging
 from dataclasses import dataclass
 
@@ -137,12 +136,6 @@ def test_a_stream_gets_the_class_and_the_log_the_cause(make, caplog):
     assert "Error" in frames[-1]
     assert PRIVATE not in "".join(frames)
     assert PRIVATE in caplog.text
-
-
-def test_a_stream_explains_a_rejection():
-    task = Task("A.", guardrail=lambda output: (False, "Too short."), guardrail_max_retries=0)
-    *_, last = Crew([done()], [task]).kickoff_stream()
-    assert "Too short." in json.loads(last.to_json())["text"]
 
 
 def test_the_developer_gets_the_crash_with_the_error():

@@ -320,14 +320,14 @@ def test_a_managers_list_counts_only_when_it_says_that_the_task_must_be_split(sp
     assert order == ["skill", "agent", "must_be_split", "assignments"]
 
 
-@pytest.mark.parametrize(("verdicts", "answer", "warnings"), [(1, "v2", 0), (3, "v3", 1)])
-def test_a_manager_sends_work_back_a_bounded_number_of_times(verdicts, answer, warnings):
+@pytest.mark.parametrize(("verdicts", "answer"), [(1, "v2"), (2, "v3")])
+def test_a_manager_sends_work_back_with_its_feedback(verdicts, answer):
     reviews = [{"approved": False, "feedback": "Shorter."}] * verdicts + [APPROVED]
     crew, llm = managed(
         {"assign": ["Analyst"], "Data Analyst": ["v1", "v2", "v3"], "review": reviews}
     )
     result = crew.kickoff()
-    assert (result.raw, len(result.warnings)) == (answer, warnings)
+    assert (result.raw, result.warnings) == (answer, [])
     assert "Shorter." in llm.requests[3].messages[-1].content
 
 

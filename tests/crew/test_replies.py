@@ -276,12 +276,6 @@ def test_fault_7_cut_off_json_is_never_completed_or_mined():
         read_json('{"a": oops, "inner": {"id": 2}}', {"type": "object"})
 
 
-def test_a_cut_off_answer_carries_a_warning():
-    result = crew_of([Reply("It was a dark and", finish_reason="length")]).kickoff()
-    assert result.raw == "It was a dark and"
-    assert "cut off" in result.warnings[0]
-
-
 def test_fault_8_the_example_uses_a_real_tool_and_a_copy_of_it_runs_nothing():
     system = read("hello")[2].requests[0].messages[0].content
     example = system[system.index("Action: ") :].split("\n(")[0]

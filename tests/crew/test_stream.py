@@ -110,7 +110,7 @@ def test_a_rejected_answer_is_discarded_or_never_shown(hold):
 
 def test_a_failed_run_ends_with_an_error_event_and_an_empty_screen():
     task = {"guardrail": lambda _: (False, "No."), "guardrail_max_retries": 0}
-    stream = crew_of(["bad one"], task=task).kickoff_stream(run_id="r")
+    stream = crew_of(["bad one"], task=task).kickoff_stream(run_id="r", hold=False)
     with pytest.raises(ConfigError, match="no result yet"):
         stream.result  # noqa: B018
     events = list(stream)

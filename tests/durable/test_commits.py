@@ -49,7 +49,8 @@ def test_a_reply_is_stored_before_an_approval_rule_or_a_hook_sees_it(journal, wi
 
 @pytest.mark.parametrize("keyword", ["guardrail", "callback"])
 def test_an_answer_is_stored_before_a_function_of_the_task_gets_it(keyword, journal, witness):
-    crew_of(["Done."], task={keyword: witness}, journal=journal).kickoff(run_id="r")
+    task = {keyword: lambda output: witness(output) or True}
+    crew_of(["Done."], task=task, journal=journal).kickoff(run_id="r")
     assert witness.saw == [["llm_call"]]
 
 

@@ -11,6 +11,7 @@ import pytest
 from crewai_py import Conversation
 from crewai_py.journal import SQLiteJournal
 from crewai_py.testing import replay
+from tests.durable.paused_at_release import PROGRAMS
 from tests.durable.sampled import SAMPLES, Books, Closing, Receipt, greeter, greetings, shop
 from tests.journal_store.servers import Place
 
@@ -80,3 +81,21 @@ def test_hashes_are_as_the_manual_says(journal):
         previous = hashlib.sha256(covered.encode()).hexdigest()
         assert previous == link["hash"]
     assert previous == journal.verify("completed")
+
+
+@pytest.mark.parametrize(
+    ("run_id", "answer"),
+    [
+        ("cut_off", "The total is 1,2"),
+        ("max_iter", "Best effort."),
+        ("rejected", "Three."),
+        ("conflict", "80"),
+    ],
+)
+def test_a_paused_run_keeps_what_it_showed_a_person_under_older_rules(run_id, answer, tmp_path):
+    with SQLiteJournal(shutil.copy(SAMPLES / "paused-1.db", tmp_path)) as journal:
+        journal.decide(run_id, *journal.run(run_id).pending, approve=True)
+        program = PROGRAMS[run_id](effects := [])
+        result = program.kickoff(run_id=run_id, journal=journal)
+    assert (str(result), effects) == (answer, [])
+    assert getattr(program, "output", result).warnings

@@ -30,4 +30,12 @@ class AskAgain:
     said: str = ""
 
 
-Decision = Answer | UseTools | AskAgain
+@frozen
+class Unfinished:
+    """What reads as an answer, from an agent that was not done."""
+
+    reason: Literal["max_tokens", "max_iter"]
+    said: str
+
+
+Decision = Answer | UseTools | AskAgain | Unfinished

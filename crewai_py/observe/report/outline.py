@@ -18,6 +18,8 @@ _UNUSABLE = {
     "unreadable": "The reply's tool call could not be read.",
     "bad_call": "The server threw away a malformed tool call.",
     "cut_off": "The reply was cut off at the model's max_tokens.",
+    "max_tokens": "The answer was cut off at the model's max_tokens.",
+    "max_iter": "The agent was made to answer before it had finished.",
 }
 
 
@@ -42,7 +44,7 @@ def take_value(span: Span, value: Any) -> None:
             new["text"] = span.content.get("text") or value.get("answer", value.get("said"))
             new["tool_calls"] = [ToolCall(**call) for call in value.get("calls", ())]
             new["prompt"] = value.get("prompt")
-            if reason := value.get("ask_again"):
+            if reason := value.get("ask_again") or value.get("unfinished"):
                 span.status, new["error"] = "unusable", _UNUSABLE.get(reason, reason)
         case "tool", {"text": text, "failed": True}:
             span.status, span.content["error"] = "failed", text
