@@ -7,9 +7,11 @@ import pytest
 
 from crewai_py import OutcomeUnknown, RunPaused
 from crewai_py.journal import SQLiteJournal
+from crewai_py.observe import RunReport
 from tests.loopgrid.shop import EXECUTED, MODEL, ONE_RUN, observe, refund_tool, shop
 from tests.project.programs import python
 from tests.support.crews import crew_of
+from tests.support.server import Response
 from tests.support.shared import ROOT
 
 WORKER = ("-m", "tests.loopgrid.worker")
@@ -38,6 +40,22 @@ def test_a_killed_run_that_is_resumed_sends_nothing_twice(core, tmp_path):
     assert list(core.decisions) == ["dec_1"]
     assert core.types("dec_1") == ["policy_evaluated", *TWO_CALLS]
     assert [p["output"] for p in core.payloads("dec_1", EXECUTED)] == ["Refunded A.", "Refunded B."]
+
+
+@pytest.mark.slow
+def test_a_resume_sends_what_a_killed_process_had_queued(core, tmp_path):
+    core.fault = lambda request: request.json.get("event_type") in ONE_RUN and Response(status=503)
+    command = [sys.executable, *WORKER, core.url, tmp_path / "runs.db", "hang unsent"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as first:
+        said = first.stdout.readline()
+        first.kill()
+    assert (said, core.types("dec_1")) == ("paying\n", ["policy_evaluated"])
+    core.fault = None
+    assert work(core, tmp_path, "finish") == "Done."
+    assert core.types("dec_1") == ["policy_evaluated", *TWO_CALLS]
+    assert [p["output"] for p in core.payloads("dec_1", EXECUTED)] == ["Refunded A.", "Refunded B."]
+    with SQLiteJournal(tmp_path / "runs.db") as journal:
+        assert "Refunded B." in RunReport(journal, "r").html
 
 
 @pytest.mark.slow

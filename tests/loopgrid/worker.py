@@ -19,8 +19,8 @@ def reply(request):
 
 
 def pay(order):
-    if mode == "hang" and order == "B":
-        bridge.flush()
+    if mode in ("hang", "hang unsent") and order == "B":
+        bridge.flush(None if mode == "hang" else 0.01)
         print("paying", flush=True)
         threading.Event().wait()
     return f"Refunded {order}."

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -25,6 +26,7 @@ from crewai_py.integrations.loopgrid.evidence import (
     event_of,
     random_key,
 )
+from crewai_py.integrations.loopgrid.journalled import Queued, left_by_a_kill
 from crewai_py.run.blocking import run_blocking
 from crewai_py.run.context import running_step
 from crewai_py.run.events import Event
@@ -74,7 +76,10 @@ class LoopGridCrewAI:
         self._timeout, self._is_shut_down = timeout, False
         self._core = Core(base_url, api_key, getattr(client, "bearer_token", None), timeout)
         self._outbox = Outbox(
-            "LoopGrid events", self._core.send_queued, capacity=max_queued, patience=_RETRY_SECONDS
+            "LoopGrid events",
+            functools.partial(_deliver, self._core),
+            capacity=max_queued,
+            patience=_RETRY_SECONDS,
         )
         self._witness = contextvars.ContextVar[Witness | None]("crewai_py.loopgrid", default=None)
 
@@ -192,8 +197,13 @@ class LoopGridCrewAI:
     def _watch(self, event: Event, step: Node) -> None:
         witness = self._witness.get()
         try:
+            is_new_kickoff = event.type.endswith("_started") and not step.key
+            for evidence in left_by_a_kill(step) if is_new_kickoff else ():
+                self._outbox.put(Queued(evidence, step), len(evidence.body))
             for evidence in witness.read(event, step) if witness else ():
-                self._outbox.put(evidence, len(evidence.body))
+                queued = Queued(evidence, step)
+                queued.note_queued()
+                self._outbox.put(queued, len(evidence.body))
         except Exception as error:  # Its message might quote the content.
             self._outbox.lose(1, f"Reading a {event.type} event raised {type(error).__name__}.")
 
@@ -223,6 +233,12 @@ class LoopGridCrewAI:
     def _require_open(self) -> None:
         if self._is_shut_down:
             raise LoopGridError("This bridge was shut down. Make a new LoopGridCrewAI.")
+
+
+async def _deliver(core: Core, batch: list[Queued]) -> None:
+    for queued in batch:
+        await core.send_queued(queued.evidence)
+        await queued.note_delivered()
 
 
 def _holds_up_no_run() -> bool:

@@ -64,9 +64,8 @@ class Core:
             self._headers["Authorization"] = f"Bearer {token}"
         encode_head("POST", "/", self._headers)  # A bad key fails now, and not in the background.
 
-    async def send_queued(self, batch: list[Evidence]) -> None:
-        for evidence in batch:
-            await self._post(evidence, self._timeout)
+    async def send_queued(self, evidence: Evidence) -> None:
+        await self._post(evidence, self._timeout)
 
     async def send_now(self, evidence: Evidence) -> dict[str, Any]:
         deadline, waits = time.monotonic() + self._timeout, iter(_WAITS)
