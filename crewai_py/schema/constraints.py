@@ -52,6 +52,8 @@ def annotated(part: Part, marker: Any) -> Part:
     for name in _BOUNDS:
         if (limit := getattr(marker, name, None)) is not None:
             part = _bounded(part, name, limit)
+    if type(marker).__name__ == "Predicate":
+        part = _satisfying(part, marker.func)
     return part.noting(_keywords(marker, part.schema))
 
 
@@ -69,6 +71,15 @@ def _keywords(marker: Any, schema: Schema) -> Schema:
 
 def _kinds(schema: Schema) -> set[str]:
     return {str(schema.get("type"))}.union(*map(_kinds, schema.get("anyOf", ())))
+
+
+def _satisfying(part: Part, predicate: Callable[[Any], object]) -> Part:
+    def check(built: Any) -> Any:
+        if not predicate(built):
+            raise ValueError(f"does not satisfy {getattr(predicate, '__name__', 'its predicate')}")
+        return built
+
+    return Part(part.schema, lambda value, seen: construct(check, part.build(value, seen)))
 
 
 def _bounded(part: Part, name: str, limit: Any) -> Part:

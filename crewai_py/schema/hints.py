@@ -59,7 +59,10 @@ class Reader:
         if (inner := _stands_for(hint)) is not MISSING:
             return self.read(inner, where)
         if origin is Annotated and arguments:
-            return self._annotated(self.read(arguments[0], where), arguments[1:], where)
+            marked = self._annotated(self.read(arguments[0], where), arguments[1:], where)
+            if any(map(_is_pydantic_validator, arguments[1:])):
+                return self._built_by_pydantic(marked, hint, where)
+            return marked
         if origin in (typing.Union, types.UnionType) and arguments:
             return builders.union([self.read(member, where) for member in arguments])
         if origin is Literal and arguments:
@@ -128,6 +131,15 @@ class Reader:
         except InvalidValue as error:
             return self._mistake(where, f"its schema keywords must be JSON ({error})")
         return part
+
+    def _built_by_pydantic(self, part: Part, hint: Any, where: str) -> Part:
+        """Only pydantic knows how to call its validators. Their user has imported it already."""
+        try:
+            adapter = sys.modules["pydantic"].TypeAdapter(hint)
+        except Exception as error:
+            reason = str(error).partition("\n")[0]
+            return self._mistake(where, f"pydantic cannot run its validator ({reason})")
+        return builders.made(part.schema, lambda value: adapter.validate_json(json.dumps(value)))
 
     def _choice(self, options: Sequence[Any], where: str) -> Part:
         try:
@@ -223,6 +235,12 @@ class Reader:
             elif keyword not in ("title", "$defs", "discriminator", "$ref"):
                 tidy[keyword] = value
         return tidy
+
+
+def _is_pydantic_validator(marker: Any) -> bool:
+    kind = type(marker)
+    names = ("AfterValidator", "BeforeValidator", "PlainValidator", "WrapValidator")
+    return kind.__module__.startswith("pydantic.") and kind.__name__ in names
 
 
 def _shown_default(default: Any) -> Schema:

@@ -143,3 +143,29 @@ def test_a_declaration_can_be_a_field_of_a_model(pydantic):
 
     agent = Agent("Clerk")
     assert Settings(agent=agent).agent is agent
+
+
+def test_validators_and_predicates_act_outside_a_pydantic_model_too():
+    from annotated_types import Predicate
+    from pydantic import AfterValidator, BeforeValidator
+
+    def on_a_weekday(day):
+        if day.weekday() > 4:
+            raise ValueError("we are closed")
+        return day
+
+    @dataclass
+    class Booking:
+        day: Annotated[date, "When", AfterValidator(on_a_weekday)]
+        name: Annotated[str, BeforeValidator(str.strip)]
+        codes: list[Annotated[str, Predicate(str.isupper)]]
+
+    shape = Shape(Booking)
+    loaded = shape.load({"day": "2030-05-01", "name": " Ann ", "codes": ["A"]})
+    assert loaded == Booking(date(2030, 5, 1), "Ann", ["A"])
+    with pytest.raises(InvalidValue) as caught:
+        shape.load({"day": "2030-05-04", "name": "Ann", "codes": ["a"]})
+    day, code = map(str, caught.value.problems)
+    assert day.startswith("day: ")
+    assert day.endswith("we are closed")
+    assert code == "codes[0]: does not satisfy isupper"
