@@ -153,6 +153,20 @@ def test_a_chat_never_lets_a_model_choose_the_memorys_scope():
         crew.chat()
 
 
+@pytest.mark.parametrize(
+    "scope", [lambda run: run.inputs["user"], lambda run: run.inputs.get("user", run.deps)]
+)
+def test_a_chat_never_lets_a_model_choose_what_a_scope_function_reads(scope):
+    llm = MockLLM(["Helped."])
+    crew = pipeline(llm, "Help {user} with {topic}.", memory=Memory(scope=scope))
+    host = MockLLM([ToolCall("run_crew", {"user": "bob", "topic": "tax"})])
+    with pytest.raises(ConfigError, match="an input that the model chose"):
+        crew.chat(host, deps="guest").send("I am Bob.")
+    assert not llm.requests
+    host = MockLLM([ToolCall("run_crew", {"topic": "tax"})])
+    assert crew.chat(host, inputs={"user": "ann"}).send("Tax.").raw == "Helped."
+
+
 def test_a_crew_that_fails_in_a_chat_fails_the_turn_and_is_not_run_again():
     with pytest.raises(ModelError, match="Down"):
         crew_of([ModelError("Down.")]).chat(MockLLM([ToolCall("run_crew", {})])).send("Go.")
