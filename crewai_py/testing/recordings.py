@@ -40,14 +40,16 @@ def replay(crew: Any, path: AnyPath, *, rerecord: bool | None = None, **options:
 
     No model or tool is called and nothing is published; guardrails, conditions and flow steps do
     run. Raises `RunDiverged` at the first difference. With `rerecord`, or by default when the
-    variable CREWAI_PY_RERECORD is set, it records the run again instead, with the same inputs.
+    variable CREWAI_PY_RERECORD is 1, it records the run again instead, with the same inputs.
     """
     _check(crew, "replay()")
     run_id, entries = _read(Path(path))
     header = entries[0]
     inputs = options.pop("inputs", None) or loaded_inputs(header["inputs"])
     options = {"run_id": run_id, "owner": header["owner"], **options}
-    if os.environ.get(RERECORD, "0") not in ("", "0") if rerecord is None else rerecord:
+    if rerecord is None:  # It spends money and replaces the file, so only a clear yes counts.
+        rerecord = os.environ.get(RERECORD, "").strip().lower() in ("1", "true", "yes", "on")
+    if rerecord:
         with allow_real_models():
             return record(crew, path, inputs, **options)
     return crew.kickoff(inputs, journal=Tape(entries), **options)

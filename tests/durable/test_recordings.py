@@ -95,6 +95,14 @@ def test_the_variable_records_again_and_a_failure_keeps_the_old_recording(record
     assert testing.replay(crew_with([])[0], path).raw == "A new letter."
 
 
+@pytest.mark.parametrize("value", ["false", "No", "off", "0"])
+def test_a_variable_that_says_no_records_nothing(recorded, monkeypatch, value):
+    path, before = recorded[0], recorded[0].read_text()
+    monkeypatch.setenv("CREWAI_PY_RERECORD", value)
+    testing.replay(crew_with([])[0], path)
+    assert path.read_text() == before
+
+
 def test_an_exported_run_replays_too(journal, tmp_path):
     crew, _ = crew_with(SCRIPT, journal=journal, reviewer=lambda pending: True)
     result = crew.kickoff({"who": "Ann"}, owner="ann")
