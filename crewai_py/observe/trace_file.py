@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ Json = dict[str, Any]
 Mask = Callable[[str], str]
 
 _FORMAT = 1
+_URL_PARTS = re.compile(r"([^/?#]*//[^/?#]*)?([^?#]*)(.*)", re.DOTALL)
 
 
 @strict_keywords
@@ -91,10 +93,11 @@ class _Lines:
         }
 
     def _fact(self, fact: Fact) -> Json:
-        page, mark, query = fact.source_url.partition("?")  # A path's long words are no keys.
+        # Each part but the path, whose long words are no keys.
+        origin, path, rest = _URL_PARTS.findall(fact.source_url)[0]
         return self._content(claim=fact.claim) | {
             "source_org": fact.source_org,
-            "source_url": page + self._mask(mark + query),
+            "source_url": self._mask(origin) + path + self._mask(rest),
             "collected_at": fact.collected_at.isoformat(),
             "payload_hash": fact.payload_hash,
         }

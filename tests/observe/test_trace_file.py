@@ -141,3 +141,12 @@ def test_what_is_no_result_is_refused_and_overwrites_nothing(wrong, tmp_path):
     with pytest.raises(ConfigError, match="CrewOutput"):
         save_trace(wrong, tmp_path / "t.jsonl")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_facts_url_loses_its_password_and_the_token_in_its_fragment(tmp_path):
+    def look():
+        return Fact("x", source_url="https://bob:hunter2@example.com/a/b#access_token=hunter2")
+
+    result = Agent("Clerk", llm=MockLLM([ToolCall("look"), "Done."]), tools=[look]).kickoff("Look.")
+    [fact] = json.loads(save_trace(result, tmp_path / "trace.jsonl").read_text())["facts"]
+    assert fact["source_url"] == "https://bob:[redacted]@example.com/a/b#access_token=[redacted]"
