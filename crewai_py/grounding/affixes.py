@@ -10,6 +10,7 @@ from crewai_py.grounding.figures import Hedge, Labels, Sign
 
 _WIDTH = 48  # How far it looks to each side, which keeps the cost of a number fixed.
 
+_ALSO_WORDS = ("TRY", "RUB", "MAD", "PEN", "GEL", "RON", "COP")  # Currencies only in capitals.
 _SCALE, _UNIT = words.any_of(words.SCALES), words.any_of(words.UNITS)
 _CURRENCY = words.any_of(word for word, units in words.UNITS.items() if units <= words.CURRENCIES)
 _PREFIX = re.compile(
@@ -79,7 +80,7 @@ def read_affixes(text: str, start: int, end: int) -> Affixes:
         end=suffix.end(),
         signs=_written_signs(prefix, before, written, after) or (_sign_in_words(earlier, after),),
         hedge=hedge,
-        scales=_scales(currency, suffix, after),
+        scales=_scales(currency, suffix, earlier, after),
     )
 
 
@@ -99,19 +100,22 @@ def read_labels(text: str) -> Labels:
 
 
 def _units(word: str | None) -> frozenset[str]:
-    if word is None or word in ("try", "Try", "rub", "php"):  # As currencies, these are capitals.
+    if word is None or (word.upper() in _ALSO_WORDS and not word.isupper()):
         return frozenset()
     return words.UNITS.get(word.lower(), frozenset())
 
 
-def _scales(currency: frozenset[str], suffix: re.Match[str], after: str) -> tuple[Scale, ...]:
+def _scales(
+    currency: frozenset[str], suffix: re.Match[str], earlier: list[str], after: str
+) -> tuple[Scale, ...]:
     stated = _units(suffix["unit"])
     units = (currency & stated) or (currency | stated)
     power = words.SCALES.get((suffix["scale"] or "").lower(), 0)
     if letter := suffix["letter"]:
         power = words.SCALE_LETTERS[letter]
         # Unless it counts money or things, the letter may be a unit or a part of a name.
-        is_counting = units & words.CURRENCIES or words.COUNTED_THINGS.match(after)
+        is_money = units & words.CURRENCIES or not words.AMOUNT_WORDS.isdisjoint(earlier[-3:])
+        is_counting = is_money or words.COUNTED_THINGS.match(after)
         if not is_counting and (suffix["gap"] or letter in ("m", "mm", "b", "T")):
             as_unit = Scale(0, _units(letter) if letter.islower() else frozenset())
             return (as_unit,) if letter == "mm" else (as_unit, Scale(power, units))

@@ -178,6 +178,8 @@ def _may_be_cells(found: re.Match[str]) -> bool:
         return bool(beside_a_number or ends_a_row or re.fullmatch(r"\d{3}( \d{3})+", digits))
     label = re.findall("[a-z]+", before.lower())[-1:]
     is_list = digits.count(",") > 1 and not words.LIST_WORDS.isdisjoint(label)
+    if re.fullmatch(r"\d{4,},\d{3,}", digits):  # "2023,120" is seldom a decimal.
+        return True
     is_tuple = before[-1:] + after[:1] in ("()", "{}") and "." not in digits
     in_a_row = before.endswith(",") or re.fullmatch(r",\S", after)
     return "," in digits and bool(is_list or is_tuple or in_a_row)

@@ -41,6 +41,7 @@ SCALES = _by_word(
         9: "billion billions bn bln milliarde milliarden mrd milliard milliards md miliardo "
         "miliardi miljard mld bilhão bilhões mil_millones млрд",
         12: "trillion trillions tn trn billionen 兆 万亿",
+        15: "quadrillion",
     }
 )
 """The power of ten that a word stands for."""
@@ -49,7 +50,8 @@ SCALE_LETTERS = {"k": 3, "K": 3, "m": 6, "M": 6, "MM": 6, "mm": 6, "b": 9, "B": 
 _DOLLARS = "USD CAD AUD NZD SGD HKD TWD MXN ARS CLP COP"
 CURRENCIES = frozenset(
     f"{_DOLLARS} EUR GBP CHF JPY CNY INR PKR LKR KRW BRL RUB UAH TRY ILS SEK NOK DKK ISK PLN CZK "
-    "HUF RON BGN ZAR NGN KES EGP AED SAR QAR KWD THB VND IDR MYR PHP BDT BTC ETH".split()
+    "HUF RON BGN ZAR NGN KES EGP AED SAR QAR KWD THB VND IDR MYR PHP BDT BTC ETH "
+    "XOF XAF MAD TND GHS TZS UGX PEN UYU RSD KZT GEL JOD OMR BHD NPR".split()
 )
 _MONEY = {code: code.lower() for code in CURRENCIES} | {
     _DOLLARS: "$ dollar dollars dólares",
@@ -154,6 +156,10 @@ NUMBER_WORDS = {
 
 COUNTED_THINGS = re.compile(r" (?:people|[a-z]{3,}s)\b")
 """A plural after a number, as in "5m users"."""
+AMOUNT_WORDS = frozenset(
+    _words("revenue sales turnover profit loss income budget worth raised valued population")
+)
+"""After one of these, "5m" is five million."""
 LIST_WORDS = frozenset(_words("ids values numbers list codes ports scores sizes readings"))
 """After one of these, "101,102,103" may be three numbers."""
 
