@@ -8,6 +8,7 @@ from typing import Any
 
 from crewai_py import project as core
 from crewai_py.compat.hooks import hooks_of
+from crewai_py.project.methods import crew_method
 
 
 def CrewBase(cls: Any) -> Any:
@@ -17,7 +18,7 @@ def CrewBase(cls: Any) -> Any:
 
 
 def crew(method: Callable[..., Any]) -> Any:
-    assemble = core.crew(method)
+    assemble = crew_method(method, inherits=False)
 
     @functools.wraps(assemble)
     def with_hooks(self: Any, /, *args: Any, **keywords: Any) -> Any:

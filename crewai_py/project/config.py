@@ -110,6 +110,10 @@ class ConfigFile(dict[str, Entry]):
     def _resolve(self, entry: Entry) -> None:
         if "context" in self._references and entry.get("context", ()) is None:
             entry["context"] = []  # CrewAI's meaning. To `Task`, None is every earlier output.
+        if "guardrail" in entry:
+            entry["guardrail"] = self._rule(entry["guardrail"])
+        if isinstance(entry.get("guardrails"), list):
+            entry["guardrails"] = [self._rule(each) for each in entry["guardrails"]]
         for key, kind in self._references.items():
             if not (value := entry.get(key)):
                 continue
@@ -118,6 +122,12 @@ class ConfigFile(dict[str, Entry]):
                 entry[key] = [self._named(name, kind, key, entry) for name in names]
             else:
                 entry[key] = self._named(value, kind, key, entry)
+
+    def _rule(self, rule: Any) -> Any:
+        """A method's name means that method. As a rule in words, it would let anything pass."""
+        name = rule.strip() if isinstance(rule, str) else ""
+        is_method = callable(getattr(type(self._project), name, None))
+        return getattr(self._project, name) if is_method else rule
 
     def _named(self, name: Any, kind: str, key: str, entry: Entry) -> Any:
         if not isinstance(name, str):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 from crewai_py._checks import expect
@@ -70,6 +70,11 @@ def after_kickoff(method: F) -> F:
 
 def crew(method: F) -> F:
     """Marks a method that returns a `Crew`. It can read `self.agents` and `self.tasks`."""
+    return crew_method(method, inherits=True)
+
+
+def crew_method(method: F, *, inherits: bool) -> F:
+    """Unless it `inherits`, a subclass's crew ignores the members of its bases, as in CrewAI."""
     declare = _factory(method, "crew", Crew)
 
     @functools.wraps(method)
@@ -84,11 +89,12 @@ def crew(method: F) -> F:
         self.tasks, self.agents = tasks, list(by_role.values())
         made: Crew = declare(self, *args, **keywords)
         made.name = made.name or type(self).__name__
-        made.before_kickoff_callbacks = [
-            *made.before_kickoff_callbacks,
-            *_own(self, "before_kickoff"),
-        ]
-        made.after_kickoff_callbacks = [*made.after_kickoff_callbacks, *_own(self, "after_kickoff")]
+        if inherits and list(made.tasks) == tasks:
+            _refuse_lost_siblings(self)
+        find = _with_inherited if inherits else _own
+        before, after = find(self, "before_kickoff"), find(self, "after_kickoff")
+        made.before_kickoff_callbacks = _joined(made.before_kickoff_callbacks, before)
+        made.after_kickoff_callbacks = _joined(made.after_kickoff_callbacks, after)
         return made
 
     return _factory(cast(F, assemble), "crew")
@@ -105,8 +111,32 @@ def members(project: object, kind: str, names: Iterable[str] | None = None) -> d
 
 
 def _own(project: object, kind: str) -> list[Any]:
-    """In order of definition. Inherited ones are left out, as in CrewAI."""
+    """In order of definition, with none that is inherited."""
     return list(members(project, kind, vars(type(project))).values())
+
+
+def _with_inherited(project: object, kind: str) -> list[Any]:
+    """In order of definition, those of the base classes first."""
+    names = (name for cls in reversed(type(project).__mro__) for name in vars(cls))
+    return list(members(project, kind, names).values())
+
+
+def _joined(given: Sequence[Any], marked: list[Any]) -> list[Any]:
+    return [*given, *(each for each in marked if each not in given)]
+
+
+def _refuse_lost_siblings(project: object) -> None:
+    """A subclass that replaces one task does not mean to drop the others."""
+    cls, *bases = type(project).__mro__
+    own = members(project, "task", vars(cls))
+    for name in own:
+        siblings = members(project, "task", next((vars(x) for x in bases if name in vars(x)), ()))
+        for lost in (each for each in siblings if each not in own):
+            raise ConfigError(
+                f"{cls.__name__} replaces the task {name!r}, but self.tasks leaves out the "
+                f"inherited {lost!r}. List the tasks in its @crew method, as in "
+                f"tasks=[self.{lost}(), ...], or drop that one with `{lost} = None`."
+            )
 
 
 def _mark(member: F, kind: str) -> F:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from crewai_py import Agent, ConfigError, Crew, Task
+from crewai_py import Agent, ConfigError, Crew, GuardrailError, Task
 from crewai_py.project import (
     CrewBase,
     after_kickoff,
@@ -233,6 +233,58 @@ def test_a_subclass_loads_after_its_own_init_and_collects_its_own_tasks(shop):
         assert project.count().agent.goal == "{product} clerk\n"
         assert project.crew().tasks == [project.only()]
         assert project.crew().agents == [project.clerk()]
+
+
+@CrewBase
+class Desk:
+    tasks_config = {"answer": {"description": "{text}", "guardrail": "is_short"}}  # noqa: RUF012
+
+    def is_short(self, output):
+        return len(output.raw) < 20
+
+    @before_kickoff
+    def redact(self, inputs):
+        return {"text": re.sub(r"\d", "x", inputs["text"])}
+
+    @task
+    def answer(self):
+        return Task(config=self.tasks_config["answer"])
+
+    @task
+    def sign(self):
+        return Task("Sign.")
+
+    @crew
+    def crew(self):
+        echo = Agent("Echo", llm=MockLLM(lambda request: request.messages[-1].content))
+        return Crew([echo], self.tasks)
+
+
+def test_a_guardrail_that_names_a_method_is_that_method():
+    assert Desk().crew().kickoff({"text": "short"}).tasks_output[0].raw == "short"
+    with pytest.raises(GuardrailError):
+        Desk().crew().kickoff({"text": "long " * 9})
+
+
+def test_a_subclass_keeps_the_kickoff_methods_of_its_base():
+    class Branch(Desk):
+        @task
+        def only(self):
+            return Task("{text}")
+
+    assert Branch().crew().kickoff({"text": "card 4242"}).raw == "card xxxx"
+
+
+def test_a_subclass_that_replaces_one_task_does_not_silently_lose_the_others():
+    class Branch(Desk):
+        @task
+        def sign(self):
+            return Task("Sign twice.")
+
+    with pytest.raises(ConfigError, match="leaves out the inherited 'answer'"):
+        Branch().crew()
+    Branch.answer = None
+    assert [each.name for each in Branch().crew().tasks] == ["sign"]
 
 
 def test_a_lenient_constructor_gets_the_keys_that_ours_would_refuse(shop, monkeypatch):

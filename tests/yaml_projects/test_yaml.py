@@ -204,3 +204,10 @@ def test_whatever_is_read_is_what_pyyaml_reads(load):
         read += 1
         assert repr(value) == repr(yaml.safe_load(text)), text
     assert read > 6000
+
+
+@pytest.mark.parametrize("text", ["Write about #bees and wasps", "Ticket #12"])
+def test_a_text_is_not_cut_short_at_a_hash(tmp_path, text):
+    (path := tmp_path / "a.yaml").write_text(f"a: true #false\nb: two words # note\nc: {text}\n")
+    with pytest.raises(ConfigError, match=r"line 3.*would drop the text from '#"):
+        load_yaml(path)

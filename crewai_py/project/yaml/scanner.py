@@ -22,6 +22,7 @@ _PLAIN_WORD = (
     re.compile(r"(?!#)(?:[^ \t\n:,?\[\]{}]+|:(?=[^ \t\n,\[\]{}]))+"),
 )
 _QUOTED = re.compile(r"""'[^']*(?:''[^']*)*'(?!')|"[^"\\]*(?:\\.[^"\\]*)*["]""", re.DOTALL)
+_HASHTAG = re.compile(r" (#\w+)")
 _BLOCK_HEADER = re.compile(r"([|>](?:[-+]?([1-9])?|([1-9])[-+]))(?: +#.*| *)(?:\n|\Z)")
 _LINE = re.compile(r"( *)(.*)(\n?)")
 
@@ -73,6 +74,12 @@ class Scanner:
             if last_break >= 0 and self.at - last_break - 1 <= indent:
                 break
         self.at = end
+        if (tag := _HASHTAG.match(self.text, end)) and _is_cut_short(self.text[start:end], tag[1]):
+            raise Refusal(
+                f"YAML would drop the text from {tag[1][:20]!r} on, as a comment. Put the text "
+                "below a '>', or in quotes. For a comment, write a space after the '#'.",
+                end,
+            )
         return plain_value(fold(self.text[start:end]), start)
 
     def block_scalar(self, parent: int) -> str:
@@ -117,3 +124,8 @@ class Scanner:
         if self.char in features:
             return f"{features[self.char]} are not supported. If this is text, put it in quotes."
         return f"Unquoted text cannot start with {self.char!r} here. {QUOTE_IT}"
+
+
+def _is_cut_short(text: str, tag: str) -> bool:
+    """As in "Write about #bees" and "Ticket #12", but not "true #false"."""
+    return " " in text or (text.isalpha() and tag[1:].isdigit())
