@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from crewai_py.grounding import grounded
     from crewai_py.guardrails import Guardrail
     from crewai_py.hooks import Hooks
+    from crewai_py.knowledge.rows import read_rows
     from crewai_py.llm.base import BaseLLM
     from crewai_py.llm.provider import LLM
     from crewai_py.process.batch_output import BatchOutput, Row
@@ -100,6 +101,7 @@ __all__ = [
     "ToolTrace",
     "Usage",
     "grounded",
+    "read_rows",
     "tool",
 ]
 
@@ -118,6 +120,7 @@ __getattr__, __dir__ = lazy_names(
         ".grounding": "grounded",
         ".guardrails": "Guardrail",
         ".hooks": "Hooks",
+        ".knowledge.rows": "read_rows",
         ".llm.base": "BaseLLM",
         ".llm.provider": "LLM",
         ".process.batch_output": "BatchOutput Row",

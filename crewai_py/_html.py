@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import codecs
+import collections
 import contextlib
+import functools
 import html
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from crewai_py._css import Styles
 from crewai_py._text import encoding_of
 
 # Every branch matches whatever follows its start, so nothing is scanned twice.
@@ -18,7 +22,23 @@ _MARKUP = re.compile(
     re.DOTALL,
 )
 _CODE_ENDS = {name: re.compile(rf"</{name}\b|\Z", re.IGNORECASE) for name in ("script", "style")}
-_HIDDEN = ("template", "svg", "select", "iframe")
+_ATTRIBUTE = re.compile(r"""([^\s/=]++)(?:\s*+=\s*+(?:"([^"]*+)"?|'([^']*+)'?|(\S*+)))?""")
+_NO_TEXT = {"template", "svg", "select", "iframe", "datalist"}
+_VOID = re.compile("area|base|br|col|embed|hr|img|input|link|meta|source|track|wbr")
+_CELLS = ("td", "th")
+# The open elements that a start tag ends, unless one of the second group was opened inside them.
+_IMPLIED_ENDS = {
+    "li": (("li",), ("ul", "ol", "menu")),
+    **dict.fromkeys(("dt", "dd"), (("dt", "dd"), ("dl",))),
+    **dict.fromkeys(_CELLS, ((*_CELLS, "caption", "colgroup"), ("table",))),
+    "tr": (("tr", *_CELLS, "caption", "colgroup"), ("table",)),
+    **dict.fromkeys(
+        ("thead", "tbody", "tfoot"),
+        (("thead", "tbody", "tfoot", "tr", *_CELLS, "caption", "colgroup"), ("table",)),
+    ),
+    "body": (("head",), ()),
+    "a": (("a",), _CELLS),
+}
 _BLOCK = re.compile(
     r"/?(?:address|article|aside|blockquote|br|caption|d[dlt]|details|div|fieldset|figcaption"
     r"|figure|footer|form|h[1-6r]|header|li|main|nav|[ou]l|p|pre|section|summary|table|title|tr)"
@@ -32,6 +52,9 @@ _DECLARED = re.compile(rb"""<(?:meta[^<>]*charset|\?xml[^<>]*encoding)\s*=["'\s]
 # Browsers read these names as a larger set, and pages rely on that.
 _WIDER = {"ascii": "cp1252", "iso8859-1": "cp1252", "gb2312": "gb18030", "shift_jis": "cp932"}
 _CHARSET = re.compile("utf-(8|16|32)|ascii|iso|cp|euc|gb|big5|shift|koi|mac|tis")  # Not "hex".
+
+Tag = tuple[str, str, str]
+"""Its name ("a", "/a", or "" for a comment), its attributes, and the text after it."""
 
 
 def decode_page(body: bytes, charset: str | None = None) -> str:
@@ -49,8 +72,8 @@ def _codec(label: str | None) -> str | None:
     return None
 
 
-def tags(page: str) -> Iterator[tuple[str, str, str]]:
-    """Each tag's name ("a", "/a", or "" for a comment), its attributes, and the text after it."""
+def tags(page: str, on_style: Callable[[str], None] | None = None) -> Iterator[Tag]:
+    """With no script or style sheet in their text. `on_style` gets the sheets for the screen."""
     name, attributes, at = "", "", 0
     while True:
         found = _MARKUP.search(page, at)
@@ -60,11 +83,106 @@ def tags(page: str) -> Iterator[tuple[str, str, str]]:
         name, attributes, at = (found[1] or "").lower(), found[2] or "", found.end()
         if name in _CODE_ENDS and not attributes.endswith("/"):
             at = next(_CODE_ENDS[name].finditer(page, at)).start()
+            if (
+                on_style
+                and name == "style"
+                and attribute(attributes, "media") in ("", "all", "screen")
+            ):
+                on_style(page[found.end() : at])
 
 
 def attribute(attributes: str, name: str) -> str:
-    found = re.search(rf"""\s{name}\s*=\s*(?:"([^"]*)|'([^']*)|(\S*))""", attributes, re.I)
-    return _unescape("".join(found.groups(""))) if found else ""
+    return _unescape(_attributes(attributes).get(name, ""))
+
+
+def _attributes(attributes: str) -> dict[str, str]:
+    """Of two with one name, the first counts."""
+    return {name.lower(): "".join(value) for name, *value in _ATTRIBUTE.findall(attributes)[::-1]}
+
+
+class _Element(NamedTuple):
+    name: str = ""
+    no_text: bool = False
+    """It is, or is inside, a picture or a control."""
+    removed: bool = False
+    invisible: bool = False
+    blank: bool = False
+
+
+class _OpenElements:
+    """Those that a browser would have open, at a constant cost for each tag."""
+
+    def __init__(self, styles: Styles) -> None:
+        self._element = functools.lru_cache(1024)(functools.partial(_element, styles))
+        self._stack = [_Element()]
+        self._depths: dict[str, list[int]] = collections.defaultdict(lambda: [0])
+
+    @property
+    def current(self) -> _Element:
+        return self._stack[-1]
+
+    def start(self, name: str, attributes: str) -> _Element:
+        if _BLOCK.fullmatch(name) and name != "br":
+            self._end_any(("p",), ("table", "button", *_NO_TEXT))
+        if name in _IMPLIED_ENDS:
+            self._end_any(*_IMPLIED_ENDS[name])
+        element = self._element(self.current, name, attributes)
+        # XHTML and SVG close an element with "/>", which in `href=a/>` is part of the value.
+        is_closed = attributes.endswith("/") and attributes[-2:-1].strip() in ("", '"', "'")
+        if not (is_closed or _VOID.fullmatch(name)):
+            self._depths[name].append(len(self._stack))
+            self._stack.append(element)
+        return element
+
+    def end(self, name: str) -> _Element:
+        """The element that ends, or else the current one."""
+        element = self._stack[self._depths[name][-1] or -1]
+        self._end_any((name,), () if name in _NO_TEXT or name == "table" else ("table",))
+        return element
+
+    def _end_any(self, names: tuple[str, ...], within: tuple[str, ...]) -> None:
+        for name in names:
+            if not (depth := self._depths[name][-1]):
+                continue
+            if all(depth > self._depths[each][-1] for each in within):
+                while len(self._stack) > depth:
+                    self._depths[self._stack.pop().name].pop()
+
+
+def _element(styles: Styles, parent: _Element, name: str, attributes: str) -> _Element:
+    given = _attributes(attributes)
+    if name in ("html", "body"):  # A page that hides all of itself is waiting for a script.
+        return parent._replace(name=name)
+    look = styles.look(name, *(given.get(each, "") for each in ("class", "id", "style")))
+    is_closed = name == "dialog" and "open" not in given
+    is_hidden = given.get("hidden", "until-found").lower() != "until-found"
+    return _Element(
+        name,
+        parent.no_text or name in _NO_TEXT,
+        parent.removed or is_hidden or is_closed or bool(look.removed),
+        parent.invisible if look.invisible is None else look.invisible,
+        look.blank,
+    )
+
+
+def _shown_tags(page: str, on_hidden: Callable[[], None] | None) -> Iterator[Tag]:
+    styles = Styles()
+    if re.search("<style", page, re.IGNORECASE):  # A sheet also applies to what comes before it.
+        collections.deque(tags(page, styles.add), maxlen=0)
+    elements = _OpenElements(styles)
+    for name, attributes, text in tags(page):
+        if name.startswith("/"):
+            own = elements.end(name[1:])
+        else:
+            own = elements.start(name, attributes) if name else elements.current
+        around = elements.current
+        if around.no_text:
+            text = ""
+        elif around.removed or around.invisible or around.blank:
+            if on_hidden and text.strip():
+                on_hidden()
+            text = ""
+        yield ("", "", text) if own.no_text or own.removed else (name, attributes, text)
 
 
 def _unescape(text: str) -> str:
@@ -94,17 +212,18 @@ def html_to_text(page: str) -> str:
     return "\n".join(filter(None, map(str, html_lines(page))))
 
 
-def html_lines(page: str, *, exact: bool = False) -> Iterator[Line]:
-    """With `exact`, a list in a cell stays in its row, and struck text is marked as in Markdown."""
+def html_lines(
+    page: str, *, exact: bool = False, on_hidden: Callable[[], None] | None = None
+) -> Iterator[Line]:
+    """With `exact`, a list in a cell stays in its row, and struck text is marked as in Markdown.
+
+    `on_hidden` is called for each text that the page hides, which is left out.
+    """
     inline, in_row = (_INLINE | _STRUCK, _IN_WHOLE_ROW) if exact else (_INLINE, _IN_ROW)
     line = Line()
-    hidden = cells = table = 0
+    cells = table = 0
     verbatim = False
-    for name, attributes, text in tags(page):
-        if name.lstrip("/") in _HIDDEN and not attributes.endswith("/"):
-            hidden = max(hidden + (-1 if name[0] == "/" else 1), 0)
-        if hidden:
-            continue
+    for name, attributes, text in _shown_tags(page, on_hidden):
         verbatim = name == "pre" or (verbatim and name != "/pre")
         gap = inline.get(name, "")
         if name.lstrip("/") in ("tr", "table"):

@@ -18,6 +18,7 @@ from crewai_py._checks import (
 )
 from crewai_py._keywords import strict_keywords
 from crewai_py._text import excerpt
+from crewai_py.knowledge.document import MAX_BYTES, expect_encoding
 from crewai_py.knowledge.index import Index, OnProgress, Report
 from crewai_py.knowledge.loader import Loader, UserReader
 from crewai_py.knowledge.passage import Passage
@@ -64,7 +65,7 @@ class Knowledge:
         max_chars: int = 4000,
         chunk_chars: int = 1000,
         encoding: str | None = None,
-        max_bytes: int = 64 * 2**20,
+        max_bytes: int = MAX_BYTES,
         url_ttl: float | None = 3600,
         timeout: float | None = 60,
         guard: AddressGuard | None = None,
@@ -77,7 +78,7 @@ class Knowledge:
         _expect_budget(limit, max_chars)
         expect_count(chunk_chars, "Knowledge(chunk_chars=)", least=100)
         expect(chunk_chars <= _MAX_CHUNK_CHARS, "chunk_chars=", "100,000 at most", chunk_chars)
-        _expect_encoding(encoding)
+        expect_encoding(encoding, "Knowledge(encoding=)")
         expect_count(max_bytes, "Knowledge(max_bytes=)", least=1)
         expect_positive(url_ttl, "Knowledge(url_ttl=)")
         expect_positive(timeout, "Knowledge(timeout=)")
@@ -205,10 +206,3 @@ def _expect_budget(limit: int, max_chars: int) -> None:
 def _expect_plain(function: object, where: str) -> None:
     expect_callable(function, where)
     expect(not is_async(function), where, "a plain function", function)
-
-
-def _expect_encoding(encoding: str | None) -> None:
-    try:
-        "".encode("utf-8" if encoding is None else encoding)
-    except (LookupError, TypeError):
-        expect(False, "Knowledge(encoding=)", "a name such as 'cp1252'", encoding)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
+from crewai_py._checks import expect
 from crewai_py._text import encoding_of, excerpt
 
+MAX_BYTES = 64 * 2**20
 # One long cell or header can be repeated in every row, so a file's size does not bound its text.
 MAX_CHARS = 200_000_000
 MAX_PIECES = 2_000_000
@@ -24,6 +27,22 @@ class Unreadable(Exception):
 
 def over_limit(what: str) -> Unreadable:
     return Unreadable(f"It is over the limit of {what}. Split it, or leave it out.")
+
+
+def read_file(path: Path, max_bytes: int) -> bytes:
+    try:
+        if path.stat().st_size <= max_bytes:
+            return path.read_bytes()
+    except OSError as error:
+        raise Unreadable(f"{error.strerror}.") from error
+    raise Unreadable(f"It is over {max_bytes:,} bytes. Split it, or raise max_bytes=.")
+
+
+def expect_encoding(encoding: str | None, where: str) -> None:
+    try:
+        "".encode("utf-8" if encoding is None else encoding)
+    except (LookupError, TypeError):
+        expect(False, where, "a name such as 'cp1252'", encoding)
 
 
 class Block(NamedTuple):
@@ -44,7 +63,7 @@ class Block(NamedTuple):
 @dataclass
 class Document:
     data: bytes
-    chunk_chars: int
+    chunk_chars: int = 1000
     encoding: str | None = None
     """That of text with no byte order mark which is not UTF-8."""
     warnings: dict[str, str] = field(default_factory=dict)
@@ -76,7 +95,7 @@ class Document:
                 continue
         raise Unreadable(
             f"It is not {self.encoding or 'UTF-8'} text. Save it as UTF-8, or name its encoding: "
-            'Knowledge(encoding="cp1252") for most files from Windows.'
+            'encoding="cp1252" for most files from Windows.'
         )
 
     def warn(self, kind: str, text: str) -> None:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from crewai_py.errors import ConfigError
 from crewai_py.knowledge.document import Unreadable
-from crewai_py.knowledge.loader import Loader
+from crewai_py.knowledge.loader import Loader, Withdrawn
 from crewai_py.knowledge.passage import Passage
 from crewai_py.knowledge.sources import Listing, Source
 from crewai_py.memory.base import Memory
@@ -25,7 +25,8 @@ from crewai_py.memory.entry import MemoryEntry
 from crewai_py.run.record import digest
 
 FORMAT = 1
-"""Raise it when a reader's output changes, and every index is made again from its documents."""
+"""That of records and passages. Raised, it has every index made again from its documents."""
+_HASH_CHARS = 64
 _BATCH_PASSAGES, _BATCH_SECONDS = 256, 1.0  # Small files share a write and a call of the embedder.
 _RETRY_SECONDS = 60
 
@@ -50,6 +51,7 @@ class _Pass(NamedTuple):
     until: float
     """When a URL is due, or another try at a document that failed."""
     report: Report
+    records: dict[str, Record]
 
     def holds_for(self, seen: object) -> bool:
         return seen == self.seen and time.time() < self.until
@@ -89,7 +91,7 @@ class Index:
         own = getattr(self._memory.store, "path", None)
         listing = Listing(self._roots, self._loader.suffixes, own and str(own))
         seen = listing.sources, listing.warnings
-        if self._last and self._last.holds_for(seen) and self._is_stored(self._last.report):
+        if self._last and self._last.holds_for(seen) and self._is_stored(self._last):
             return self._last.report
         self._last = None
         self._failures = {n: f for n, f in self._failures.items() if f[0] == listing.sources.get(n)}
@@ -105,19 +107,19 @@ class Index:
         due |= {each.name: self._due(each, records.get(each.name)) for each in stale}
         texts = {name for name, each in listing.sources.items() if each.kind == "text"}
         until = min((due[name] for name in due.keys() - texts), default=math.inf)
-        self._last = _Pass(seen, until, report)
+        self._last = _Pass(seen, until, report, records)
         return dataclasses.replace(report, read=tuple(read), removed=tuple(removed))
 
-    def _is_stored(self, report: Report) -> bool:
-        """Another process may have cleared the index, or a server may have lost it."""
-        return not report.documents or bool(self._memory.recall(scope=self._records, limit=1))
+    def _is_stored(self, last: _Pass) -> bool:
+        """A server may have lost the index, or another `Knowledge` of this name rewritten it."""
+        return self._stored() == last.records
 
     def _due(self, source: Source, record: Record | None) -> float:
         """When to look at its bytes again, if its stamp stays the same."""
         if failure := self._failures.get(source.name):
             can_wait = record if source.kind == "url" else source.stamp and not source.named
             return failure[1] if can_wait else 0
-        if not record or record["settings"] != self._settings(source):
+        if not (record and self._is_current(source, record)):
             return 0
         if source.kind == "url":
             return float(record["fetched_at"] + self._url_ttl)
@@ -155,16 +157,18 @@ class Index:
         self._failures.pop(source.name, None)
         record: Record = {"settings": self._settings(source), "stamp": source.stamp}
         record |= {"fetched_at": time.time()} if source.kind == "url" else {}
-        old = old if old and old["settings"] == record["settings"] else None
+        old = old if old and self._is_current(source, old) else None
         try:
             content = self._loader.load(source)
             record["hash"] = hashlib.sha256(content.data).hexdigest() + content.suffix
+            record["revision"] = self._loader.revision(source, content.suffix)
             if old and _origin(old) == _origin(record):
                 return old | record, None
             chunks, warnings = self._loader.parse(source, content)
         except Unreadable as error:
             self._failures[source.name] = source, time.time() + _RETRY_SECONDS, str(error)
-            return old if source.kind == "url" else None, None  # A server may be down for a while.
+            may_return = source.kind == "url" and not isinstance(error, Withdrawn)
+            return old if may_return else None, None
         url = {"url": source.name.partition(" ")[0]} if source.kind == "url" else {}
         key = digest(source.name)
         title = source.name.removesuffix(content.suffix)
@@ -213,6 +217,13 @@ class Index:
     def _stored(self) -> dict[str, Record]:
         return {each.id: dict(each.metadata) for each in self._memory.entries(scope=self._records)}
 
+    def _is_current(self, source: Source, record: Record) -> bool:
+        """Whether the bytes that it was made from would give the same passages today."""
+        if record["settings"] != self._settings(source):
+            return False
+        suffix = record["hash"][_HASH_CHARS:]
+        return bool(record.get("revision", 0) == self._loader.revision(source, suffix))
+
     def _settings(self, source: Source) -> str:
         return f"{FORMAT} {digest(self._loader.settings(source))}"
 
@@ -234,5 +245,5 @@ class Index:
         return Report((), (), len(records), passages, tuple(warnings))
 
 
-def _origin(record: Record) -> tuple[Any, Any]:
-    return record.get("settings"), record.get("hash")
+def _origin(record: Record) -> tuple[Any, ...]:
+    return record.get("settings"), record.get("hash"), record.get("revision", 0)

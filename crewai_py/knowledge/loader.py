@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import mimetypes
 import posixpath
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple
 
 from crewai_py._html import decode_page
 from crewai_py._text import excerpt
 from crewai_py.knowledge.chunks import Chunk, chunks
-from crewai_py.knowledge.document import Block, Document, Unreadable
-from crewai_py.knowledge.readers import READERS
+from crewai_py.knowledge.document import Block, Document, Unreadable, read_file
+from crewai_py.knowledge.readers import READERS, REVISIONS
 from crewai_py.knowledge.readers.prose import read_markdown
 from crewai_py.knowledge.sources import Source, no_reader
 from crewai_py.net import AddressGuard, NetError, request
 from crewai_py.net.url import parse_url
 from crewai_py.run.blocking import run_blocking
 from crewai_py.run.context import name_of
+from crewai_py.run.record import digest
 
 UserReader = Callable[[Path], str | Iterable[str]]
 
@@ -33,6 +37,10 @@ _SUFFIXES = {  # What `mimetypes` lacks on some systems.
     f"{_OFFICE}.wordprocessingml.document": ".docx",
     f"{_OFFICE}.spreadsheetml.sheet": ".xlsx",
 }
+
+
+class Withdrawn(Unreadable):
+    """The server no longer has the document, or no longer lets us read it."""
 
 
 class Content(NamedTuple):
@@ -59,19 +67,25 @@ class Loader:
         reader = {"path": names.get(source.suffix), "url": [source.value, names]}.get(source.kind)
         return [self.chunk_chars, self.encoding, reader]
 
+    def revision(self, source: Source, suffix: str) -> int | str:
+        """It changes when the same bytes and settings may give other passages."""
+        if source.kind != "text" and suffix in self.readers:
+            return self._fingerprints[suffix]
+        return REVISIONS.get(READERS[suffix], 0) if suffix in READERS else 0
+
+    @functools.cached_property
+    def _fingerprints(self) -> dict[str, str]:
+        return {suffix: digest(_code_of(reader)) for suffix, reader in self.readers.items()}
+
     def load(self, source: Source) -> Content:
         if source.kind == "text":
             return Content(source.value.encode(errors="replace"), ".md")
+        if source.kind == "path":
+            return Content(read_file(Path(source.value), self.max_bytes), source.suffix)
         try:
-            if source.kind == "url":
-                return run_blocking(self._download(source))
-            if (path := Path(source.value)).stat().st_size <= self.max_bytes:
-                return Content(path.read_bytes(), source.suffix)
+            return run_blocking(self._download(source))
         except NetError as error:
             raise Unreadable(str(error)) from error
-        except OSError as error:
-            raise Unreadable(f"{error.strerror}.") from error
-        raise Unreadable(f"It is over {self.max_bytes:,} bytes. Split it, or raise max_bytes=.")
 
     def parse(self, source: Source, content: Content) -> tuple[list[Chunk], list[str]]:
         """The passages and the warnings."""
@@ -93,7 +107,8 @@ class Loader:
         limits: Any = {"timeout": self.timeout, "max_bytes": self.max_bytes, "max_redirects": 5}
         async with request("GET", source.value, guard=guard, **limits) as response:
             if response.status != 200:
-                raise Unreadable(f"The server answered HTTP {response.status}. Check the URL.")
+                kind = Withdrawn if response.status in (401, 403, 404, 410) else Unreadable
+                raise kind(f"The server answered HTTP {response.status}. Check the URL.")
             data = await response.read()
         suffix = self._suffix(response.media_type, parse_url(response.url).path, data)
         if response.charset and response.media_type.startswith("text/") and data:
@@ -127,6 +142,22 @@ class Loader:
             return (Block(text, "", "page", n, alone=True) for n, text in enumerate(result, 1))
         converted = Document(result.encode(errors="replace"), self.chunk_chars)
         return (block._replace(unit="", number=0) for block in read_markdown(converted))
+
+
+def _code_of(value: Any) -> Any:
+    """What a function does itself, as plain data that is the same in every process."""
+    if isinstance(value, CodeType):
+        return [value.co_code.hex(), value.co_names, _code_of(value.co_consts)]
+    if isinstance(value, functools.partial):
+        return _code_of((value.func, value.args, tuple(value.keywords.items())))
+    if isinstance(value, tuple):
+        return [_code_of(each) for each in value]
+    if isinstance(value, frozenset):
+        return sorted(map(repr, value))
+    if isinstance(value, str | bytes | int | float):
+        return repr(value)
+    code = getattr(inspect.unwrap(value), "__code__", None)
+    return code and _code_of((code, getattr(value, "__defaults__", None)))
 
 
 def _whole(result: Any) -> str | list[str]:

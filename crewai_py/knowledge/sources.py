@@ -8,7 +8,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -83,11 +83,12 @@ class Listing:
     `own` is the store's file, which may lie among them.
     """
 
-    def __init__(self, roots: Iterable[Source], suffixes: Collection[str], own: str | None) -> None:
+    def __init__(self, roots: Sequence[Source], suffixes: Collection[str], own: str | None) -> None:
         self.sources: dict[str, Source] = {}
         self.warnings: list[str] = []
         self._own = {f"{own}{end}" for end in ("", "-wal", "-shm", "-journal", "-lock") if own}
         self._folders: set[tuple[int, int]] = set()
+        self._named = [os.path.realpath(each.value) for each in roots if each.kind == "path"]
         files: set[str] = set()
         unknown: dict[str, list[str]] = {}
         for root in roots:
@@ -144,6 +145,8 @@ class Listing:
             inner = f"{name}/{entry.name}" if name else entry.name
             try:
                 status = os.stat(entry.path)  # noqa: PTH116 - On Windows, the entry's has no inode.
+                if entry.is_symlink() and not self._is_named(entry.path):
+                    raise OSError(0, "It links to a place outside the sources. Add that to them")
                 if stat.S_ISDIR(status.st_mode):
                     yield from self._walk(entry.path, inner, status, depth + 1)
                 elif not stat.S_ISREG(status.st_mode):
@@ -152,6 +155,9 @@ class Listing:
                     yield Source(inner, "path", entry.path, False, _stamp(status))
             except OSError as error:
                 self.warnings.append(clean(f"Left out {inner}. {error.strerror}."))
+
+    def _is_named(self, link: str) -> bool:
+        return any(map(Path(link).resolve().is_relative_to, self._named))
 
 
 def no_reader(suffix: str) -> str:

@@ -56,11 +56,23 @@ def docx(body, **parts):
     return package(f"<document><body>{body}</body></document>", parts)
 
 
-def xlsx(rows, after="", **parts):
+def xlsx(rows, after="", before="", **parts):
     main = '<workbook><sheets><sheet name="S" r:id="worksheet"/></sheets></workbook>'
-    sheet = f"<worksheet><sheetData>{rows}</sheetData>{after}</worksheet>"
+    sheet = f"<worksheet>{before}<sheetData>{rows}</sheetData>{after}</worksheet>"
     return package(main, {"worksheet": sheet, **parts})
 
 
 def cell(place, text):
     return f'<c r="{place}" t="inlineStr"><is><t>{text}</t></is></c>'
+
+
+def row(number, *values, attributes=""):
+    """With a number in a cell of its own kind, and None for no cell."""
+    cells = (
+        cell(f"{letter}{number}", value)
+        if isinstance(value, str)
+        else f'<c r="{letter}{number}"><v>{value}</v></c>'
+        for letter, value in zip("ABCDEFGH", values, strict=False)
+        if value is not None
+    )
+    return f'<row r="{number}" {attributes}>{"".join(cells)}</row>'

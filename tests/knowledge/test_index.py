@@ -168,6 +168,43 @@ def test_an_index_in_the_first_format_opens(tmp_path):
     assert knowledge.search("yard") == [Passage(texts["Parking"], "Parking", "Bikes, lines 1-3")]
 
 
+def test_an_index_in_the_first_format_stops_serving_what_was_hidden_or_misread(tmp_path):
+    store = FileStore(shutil.copy(SAMPLES / "index-1-files.jsonl", tmp_path))
+    assert "SECRET" in str(store.entries("knowledge:sample"))
+    write(tmp_path / "d/a.html", "<p>Lamp costs 40. <span hidden>SECRET</span></p>")
+    write(tmp_path / "d/b.csv", "Comment\nGood, but slow\nBad, very bad\nFine\n")
+    write(tmp_path / "d/c.txt", "Bikes go in the yard.")
+    knowledge = Knowledge(tmp_path / "d", name="sample", store=store)
+    assert knowledge.ingest().read == ("d/a.html", "d/b.csv")
+    assert found(knowledge, "lamp") == ["Lamp costs 40."]
+    assert found(knowledge, "bad") == ["Comment\nGood, but slow\nBad, very bad\nFine"]
+    assert Knowledge(tmp_path / "d", name="sample", store=store).ingest().read == ()
+
+
+def test_a_changed_reader_reads_again_though_its_name_and_the_file_are_the_same(tmp_path):
+    same = {"sources": write(tmp_path / "a.pdf", "%PDF"), "store": InMemoryStore()}
+    assert found(Knowledge(**same, readers={".pdf": lambda _: "old words"}), "words") == [
+        "old words"
+    ]
+    assert found(Knowledge(**same, readers={".pdf": lambda _: "new words"}), "words") == [
+        "new words"
+    ]
+    assert Knowledge(**same, readers={".pdf": lambda _: "new words"}).ingest().read == ()
+
+
+def test_two_indexes_of_one_name_never_serve_each_others_passages(tmp_path):
+    store = InMemoryStore()
+    anns, bos = (
+        Knowledge(write(tmp_path / who / "pay.txt", f"{who} earns"), store=store, name="docs")
+        for who in ("Ann", "Bo")
+    )
+    assert [found(each, "earns") for each in (anns, bos, anns)] == [
+        ["Ann earns"],
+        ["Bo earns"],
+        ["Ann earns"],
+    ]
+
+
 def test_a_named_file_that_cannot_be_read_fails_every_ingest(tmp_path):
     knowledge = Knowledge(write(tmp_path / "a.json", "{"))
     for _ in range(2):

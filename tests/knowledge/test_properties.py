@@ -10,9 +10,11 @@ import zipfile
 
 import pytest
 
+from crewai_py import read_rows
 from crewai_py.knowledge.chunks import chunks
 from crewai_py.knowledge.document import Document, Unreadable
 from crewai_py.knowledge.readers import READERS
+from crewai_py.knowledge.readers.number_formats import shown
 from tests.knowledge.helpers import SAMPLES
 
 SCRAPS = [*'\n\n\n  ,,;\t"|#=-{}[]:é李.', "\n\n", "```", "# ", "\n---\n", "12", "2024", "<h1>"]
@@ -70,6 +72,68 @@ def test_what_the_csv_module_writes_is_read_back(effort):
         writer.writerows([names, *rows])
         expected = ["\n".join(map(": ".join, zip(names, row, strict=True))) for row in rows]
         assert [chunk.text for chunk in parse(".csv", out.getvalue(), 1000)] == expected
+
+
+def test_a_table_keeps_its_header_whatever_its_values_titles_and_gaps(effort, tmp_path):
+    chance = random.Random(4)
+    for _ in range(100 * effort):
+        first = chance.randrange(1990, 2030)
+        names = ["Shop", *chance.choice([["Sales", "Cost"], [str(first), str(first + 1)]])]
+        rows = [
+            [f"{chance.choice(['Zug', 'Bern, Ost'])} {'x' * n}y"]
+            + [
+                str(chance.choice([chance.randrange(1900, 2100, 2), chance.randrange(900)]))
+                for _ in "ab"
+            ]
+            for n in range(chance.randint(1, 8))
+        ] + [["Chur", "7", ""]]
+        lines = [names, *rows]
+        lines.insert(chance.randint(2, len(lines)), [])
+        lines[:0] = chance.choice([[], [["Report"]], [["Report", "", ""], []], [["By:", "Ann"]]])
+        csv.writer(out := io.StringIO(), delimiter=chance.choice(",;\t")).writerows(lines)
+        (tmp_path / "a.csv").write_bytes(
+            out.getvalue().encode(chance.choice(["utf-8-sig", "utf-16"]))
+        )
+        assert read_rows(tmp_path / "a.csv") == [dict(zip(names, x, strict=True)) for x in rows]
+
+
+def test_a_number_gets_the_label_of_its_own_section(effort):
+    chance = random.Random(5)
+    for _ in range(300 * effort):
+        number, low, high = chance.randint(-9, 9), chance.randint(-5, 0), chance.randint(1, 5)
+        up, down, rest = (f'{chance.choice(["", "[Red]"])}0" {x}"' for x in ("up", "down", "rest"))
+        label = "up" if number > 0 else "down" if number < 0 else "rest"
+        assert shown(str(number), f"{up};{down};{rest}", False) == f"{abs(number)} {label}"
+        label = "up" if number >= high else "down" if number < low else "rest"
+        figure = abs(number) if label == "down" else number
+        assert (
+            shown(str(number), f"[>={high}]{up};[<{low}]{down};{rest}", False)
+            == f"{figure} {label}"
+        )
+        scraps = "".join(chance.choices([*'0#;;.,%@"\\_*()-[]yh$', "[<1]", "General"], k=8))
+        assert shown(str(number), scraps, False)
+
+
+def test_a_page_keeps_just_the_words_that_it_shows(effort):
+    chance, numbers = random.Random(6), iter(range(10**9))
+    hiding = [" hidden", ' style="color:red; DISPLAY : none"', ' class="a off"']
+
+    def element(depth, is_shown):
+        tag, how = (
+            chance.choice(["div", "span", "section", "b"]),
+            chance.choice([*hiding, *[""] * 6]),
+        )
+        is_shown = is_shown and not how
+        inner = [element(depth + 1, is_shown) for _ in range(chance.randrange(4 - depth))]
+        word = f" {'w' if is_shown else 'h'}{next(numbers)} "
+        return (
+            f"<{tag}{how}>{''.join(inner)}{chance.choice(['<br>', '<img hidden>'])}{word}</{tag}>"
+        )
+
+    for _ in range(100 * effort):
+        page = element(0, True) + "<style>.off { display: none }</style>"
+        kept = " ".join(chunk.text for chunk in parse(".html", page))
+        assert kept.split() == re.findall(r"w\d+", page), page
 
 
 def test_every_json_value_is_kept_once(effort):

@@ -8,7 +8,7 @@ import pytest
 
 from crewai_py import ConfigError
 from crewai_py.knowledge import Knowledge
-from crewai_py.memory import FileStore
+from crewai_py.memory import FileStore, InMemoryStore
 from crewai_py.net import AddressGuard
 from tests.knowledge.helpers import SAMPLES, found, read, write
 from tests.support.server import STALL, Response, serve
@@ -97,6 +97,32 @@ def test_links_are_followed_once_and_pipes_are_not_opened(tmp_path):
     report = Knowledge(tmp_path / "d").ingest()
     assert report.read == ("d/real/a.txt",)
     assert [each.split()[2] for each in report.warnings] == ["d/pipe.txt.", "d/self.txt."]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Links need a privilege there.")
+def test_a_link_out_of_the_sources_is_not_followed(tmp_path):
+    write(tmp_path / "d/a.txt", "words")
+    write(tmp_path / "private/pay.txt", "salary words")
+    (tmp_path / "d/file.txt").symlink_to(tmp_path / "private/pay.txt")
+    (tmp_path / "d/folder").symlink_to(tmp_path / "private")
+    (tmp_path / "alias").symlink_to("d")
+    report = Knowledge(tmp_path / "alias").ingest()
+    assert report.read == ("alias/a.txt",)
+    assert ["outside the sources" in each for each in report.warnings] == [True, True]
+    assert found(Knowledge([tmp_path / "d", tmp_path / "private"]), "salary")[0] == "salary words"
+
+
+@pytest.mark.parametrize("status", [403, 404])
+def test_a_page_that_was_withdrawn_is_not_served_from_the_old_copy(status, monkeypatch):
+    clock, store = [time.time()], InMemoryStore()
+    monkeypatch.setattr(time, "time", lambda: clock[0])
+    with serve([page("old words"), Response(status)]) as server:
+        knowledge = Knowledge(server.url, store=store, name="n")
+        assert found(knowledge, "words") == ["old words"]
+        clock[0] += 3601
+        with pytest.raises(ConfigError, match=f"HTTP {status}"):
+            knowledge.search("words")
+    assert not store.entries("knowledge:n")
 
 
 def test_names_differ_and_are_never_absolute(tmp_path, monkeypatch):

@@ -26,3 +26,6 @@ READERS: dict[str, Reader] = {
     }.items()
     for suffix in suffixes.split()
 } | {"": read_text}  # README, LICENSE
+
+REVISIONS: dict[Reader, int] = {read_html: 1, read_csv: 1, read_docx: 1, read_xlsx: 1}
+"""Raise a reader's when its output changes, and every index reads those documents again."""

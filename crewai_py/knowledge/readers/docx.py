@@ -1,7 +1,8 @@
-"""Word documents, as they read with every tracked change accepted."""
+"""Word documents, as they read with every tracked change accepted and hidden text left hidden."""
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
@@ -16,6 +17,11 @@ _UNSEEN = {"del", "moveFrom", "Fallback", "rt", "pPr", "rPr", "sdtPr"}
 _MARKS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-", "p": "\n"}
 _MARKS |= {"den": "/", "sup": "^", "sub": "_"}  # In an equation.
 _SYMBOLS = {"F0FC": "✓", "F0FB": "✗", "F0FE": "☑", "F0FD": "☒", "F0A8": "☐", "F06F": "☐"}
+_EFFECTS = ("vanish", "strike", "dstrike")
+_DEFAULT_STYLE = "\0"
+
+Styles = tuple[str | None, str | None]
+"""The ids of the table's style and of the paragraph's, around a run."""
 
 
 def read_docx(document: Document) -> Iterator[Block]:
@@ -43,8 +49,16 @@ def read_docx(document: Document) -> Iterator[Block]:
 
 class _Text:
     def __init__(self, package: Package) -> None:
-        styles = package.side_elements("styles", "style")
-        self._styles = {style.get("styleId"): style for style in styles}
+        self._styles: dict[str | None, Element] = {}
+        self._defaults: list[Element] = []
+        for style in package.side_elements("styles", "style", "rPrDefault"):
+            if style.tag == "rPrDefault":
+                self._defaults.append(style)
+                continue
+            self._styles[style.get("styleId")] = style
+            if style.get("type") == "paragraph" and style.get("default") in ("1", "true"):
+                self._styles[_DEFAULT_STYLE] = style
+        self._effects = functools.cache(self._effects_of)
         self._numbering = Numbering(package.side_elements("numbering", "abstractNum", "num"))
         self._notes = {
             (f"{kind}Reference", note.get("id")): note
@@ -52,14 +66,17 @@ class _Text:
             for note in package.side_elements(f"{kind}s", kind)
         }
 
-    def paragraph(self, element: Element) -> str:
+    def paragraph(self, element: Element, table_style: str | None = None) -> str:
         """With its list label before it and its notes after it, so that they share a passage."""
         notes: list[Element] = []
-        text = "".join(self._pieces(element, notes)).replace("~~~~", "").strip()
+        styles = table_style, _paragraph_style(element)
+        text = "".join(self._pieces(element, notes, styles)).replace("~~~~", "").strip()
         if not text or re.fullmatch(r"toc \d", self._style_name(element)):
             return ""
         lines = [self._label(element) + text]
-        lines += (f"[Note: {' '.join(''.join(self._pieces(n, [])).split())}]" for n in notes)
+        for note in notes:
+            if words := "".join(self._pieces(note, [], (None, None))).split():
+                lines.append(f"[Note: {' '.join(words)}]")
         return "\n".join(lines)
 
     def level(self, paragraph: Element) -> int | None:
@@ -71,20 +88,23 @@ class _Text:
 
     def table(self, table: Element) -> Iterator[tuple[str, str]]:
         rows = (row for row in _children(table, "tr") if row.find("trPr/del") is None)
-        return grid_lines(map(self._cells, rows))
+        style = setting(table, "tblPr/tblStyle")
+        return grid_lines(self._cells(row, style) for row in rows if not _is_on(row, "trPr/hidden"))
 
-    def _cells(self, row: Element) -> Iterator[Cell]:
+    def _cells(self, row: Element, style: str | None) -> Iterator[Cell]:
         yield Cell("", int(setting(row, "trPr/gridBefore") or 0))
         for cell in _children(row, "tc"):
             lines: list[str] = []
             for each in _children(cell, "p", "tbl"):
-                inner = self.table(each) if each.tag == "tbl" else [(self.paragraph(each), "")]
+                inner = (
+                    self.table(each) if each.tag == "tbl" else [(self.paragraph(each, style), "")]
+                )
                 lines += (" ".join(line.split()) for line, _ in inner if line)
             continues = setting(cell, "tcPr/vMerge") in ("", "continue")
             across = max(int(setting(cell, "tcPr/gridSpan") or 1), 1)
             yield Cell(None if continues else "; ".join(lines), across)
 
-    def _pieces(self, parent: Element, notes: list[Element]) -> Iterator[str]:
+    def _pieces(self, parent: Element, notes: list[Element], styles: Styles) -> Iterator[str]:
         for element in parent:
             if element.tag == "t":
                 yield element.text or ""
@@ -93,17 +113,31 @@ class _Text:
             elif (note := self._notes.pop((element.tag, element.get("id")), None)) is not None:
                 notes.append(note)
             elif element.tag == "r":
-                yield self._run(element, notes)
-            elif element.tag not in _UNSEEN:
+                yield self._run(element, notes, styles)
+            elif element.tag not in _UNSEEN and not _is_hidden_drawing(element):
+                inner = (styles[0], _paragraph_style(element)) if element.tag == "p" else styles
                 yield _MARKS.get(element.tag, "")
-                yield from self._pieces(element, notes)
+                yield from self._pieces(element, notes, inner)
                 yield "\n" if element.tag == "txbxContent" else ""
 
-    def _run(self, run: Element, notes: list[Element]) -> str:
-        text = "" if _is_on(run, "vanish") else "".join(self._pieces(run, notes))
+    def _run(self, run: Element, notes: list[Element], styles: Styles) -> str:
+        effects = dict(self._effects(*styles, setting(run, "rPr/rStyle")), **_own_effects(run))
+        text = "" if effects["vanish"] else "".join(self._pieces(run, notes, styles))
         if setting(run, "rPr/vertAlign") == "superscript" and re.match(r"[-−]?\d", text):
             text = f"^{text}"  # 10² is not 102.
-        return f"~~{text}~~" if text and (_is_on(run, "strike") or _is_on(run, "dstrike")) else text
+        return f"~~{text}~~" if text and (effects["strike"] or effects["dstrike"]) else text
+
+    def _effects_of(self, *keys: str | None) -> dict[str, bool]:
+        """Each style that has an effect turns it over (ECMA-376 part 1, 17.7.3)."""
+        effects = dict.fromkeys(_EFFECTS, False)
+        for key in filter(None, keys):
+            own: dict[str, bool] = {}
+            for style in self._lineage(key):
+                own = _own_effects(style) | own
+            effects = {name: on != own.get(name, False) for name, on in effects.items()}
+        for default in self._defaults:
+            effects |= {name: on for name, on in _own_effects(default).items() if on}
+        return effects
 
     def _label(self, paragraph: Element) -> str:
         level = int(self._inherited(paragraph, "numPr/ilvl") or 0)
@@ -117,14 +151,17 @@ class _Text:
 
     def _inherited(self, paragraph: Element, path: str) -> str | None:
         """A setting of the paragraph, or else of its style and those that it is based on."""
-        holder: Element | None = paragraph
-        for link in ("pPr/pStyle", *["basedOn"] * 20):  # Styles may form a loop.
-            if holder is None:
-                break
-            if (value := setting(holder, f"pPr/{path}")) is not None:
-                return value
-            holder = self._styles.get(setting(holder, link) or "")
-        return None
+        holders = [paragraph, *self._lineage(setting(paragraph, "pPr/pStyle"))]
+        values = (setting(holder, f"pPr/{path}") for holder in holders)
+        return next((value for value in values if value is not None), None)
+
+    def _lineage(self, key: str | None) -> Iterator[Element]:
+        """A style, and those that it is based on."""
+        for _ in range(20):  # Styles may form a loop.
+            if not key or (style := self._styles.get(key)) is None:
+                return
+            yield style
+            key = setting(style, "basedOn")
 
 
 def _children(parent: Element, *names: str) -> Iterator[Element]:
@@ -136,5 +173,19 @@ def _children(parent: Element, *names: str) -> Iterator[Element]:
             yield from _children(child, *names)
 
 
-def _is_on(run: Element, name: str) -> bool:
-    return setting(run, f"rPr/{name}") not in (None, "0", "false", "off")
+def _paragraph_style(paragraph: Element) -> str:
+    return setting(paragraph, "pPr/pStyle") or _DEFAULT_STYLE
+
+
+def _own_effects(holder: Element) -> dict[str, bool]:
+    """Those that a run or a style turns on or off itself."""
+    stated = (each.tag for each in holder.iterfind("rPr/*") if each.tag in _EFFECTS)
+    return {name: _is_on(holder, f"rPr/{name}") for name in stated}
+
+
+def _is_hidden_drawing(element: Element) -> bool:
+    return any(each.get("hidden") in ("1", "true") for each in element.findall("docPr"))
+
+
+def _is_on(element: Element, path: str) -> bool:
+    return setting(element, path) not in (None, "0", "false", "off")

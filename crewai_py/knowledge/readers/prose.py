@@ -17,6 +17,7 @@ _FENCE = re.compile(r"\s*(?:(?:[-*+]|\d+\.) +)?(`{3,}+(?!.*`)|~{3,})")
 _TABLE_RULE = re.compile(r"(?=.*\|)(?=.*-)[-|: \t]+")
 _LINE_TAG = re.compile(r"<(?:p|br|div|li|tr|h[1-6])\b", re.IGNORECASE)
 _FRONT_MATTER = re.compile(r"---[ \t]*\n\S.*?\n---[ \t]*(?=\n|\Z)", re.DOTALL)
+_HIDDEN = "It has hidden text, which was left out. To add it, unhide it or pass readers=."
 
 
 def read_text(document: Document) -> Iterator[Block]:
@@ -52,14 +53,11 @@ def read_html(document: Document) -> Iterator[Block]:
     page = decode_page(document.data)
     if "\ufffd" in page or "\0" in page:  # It is not in the encoding that it declares, if any.
         page = document.text
-    return read_page(page)
-
-
-def read_page(page: str) -> Iterator[Block]:
     if any(itertools.islice(_LINE_TAG.finditer(page), MAX_PIECES, None)):
         raise over_limit(f"{MAX_PIECES:,} lines")
     outline = Outline()
-    lines = (line for line in html_lines(page, exact=True) if line.parts[1:] or str(line))
+    shown = html_lines(page, exact=True, on_hidden=lambda: document.warn("hidden", _HIDDEN))
+    lines = (line for line in shown if line.parts[1:] or str(line))
     for table, run in itertools.groupby(lines, lambda line: line.parts[1:] and [line.table]):
         if table:
             for text, header in grid_lines(map(_cells, run)):

@@ -3,32 +3,50 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from crewai_py.knowledge.document import MAX_CHARS, MAX_PIECES, Block, Document, over_limit
+from crewai_py.knowledge.readers.delimited import MAX_COLUMNS
 from crewai_py.knowledge.readers.grid import MAX_MERGED
-from crewai_py.knowledge.readers.number_formats import BUILT_IN, shown
+from crewai_py.knowledge.readers.headers import Row, column_name
+from crewai_py.knowledge.readers.number_formats import BUILT_IN, hides, shown
 from crewai_py.knowledge.readers.office import Package, open_package
-from crewai_py.knowledge.readers.sheets import Row, read_rows
+from crewai_py.knowledge.readers.sheets import sheet_blocks
 
 _ESCAPED = re.compile(r"_x([0-9A-Fa-f]{4})_")
 
 
+class Sheet(NamedTuple):
+    rows: list[Row]
+    left_out: dict[str, str]
+    """For each of "rows", "columns" and "cells" of which it hides some, the first with a value."""
+
+
 def read_xlsx(document: Document) -> Iterator[Block]:
+    with open_workbook(document) as workbook:
+        for title, is_visible in workbook.titles.items():
+            name = f"sheet {title[:100]}"
+            if not is_visible:
+                document.warn(name, f"The {name} is hidden, and was left out. Unhide it to add it.")
+                continue
+            rows, left_out = workbook.sheet(title)
+            for kind, first in left_out.items():
+                said = f"The {name} has hidden {kind}, such as {first}, which were left out."
+                document.warn(f"{name} {kind}", f"{said} Unhide them to add them.")
+            yield from sheet_blocks(document, rows, name)
+
+
+@contextlib.contextmanager
+def open_workbook(document: Document) -> Iterator[Workbook]:
     with open_package(document.data, "xlsx") as package:
         _check_size(package)
     with open_package(document.data, "xlsx") as package:
-        workbook = _Workbook(package, document)
-        links = package.links(package.main)
-        for sheet in workbook.sheets:
-            name = f"sheet {sheet.attrib['name'][:100]}"
-            if sheet.get("state", "visible") == "visible":
-                yield from read_rows(document, workbook.rows(links[sheet.attrib["id"]][1]), name)
-            else:
-                document.warn(name, f"The {name} is hidden, and was left out. Unhide it to add it.")
+        yield Workbook(package, document)
 
 
 def _check_size(package: Package) -> None:
@@ -41,11 +59,14 @@ def _check_size(package: Package) -> None:
                 raise over_limit(f"{MAX_PIECES:,} rows")
 
 
-class _Workbook:
+class Workbook:
     def __init__(self, package: Package, document: Document) -> None:
         self._package, self._document = package, document
         [book] = package.elements(package.main, "workbook")
-        self.sheets = book.findall("sheets/sheet")
+        sheets, links = book.findall("sheets/sheet"), package.links(package.main)
+        self.titles = {x.attrib["name"]: x.get("state", "visible") == "visible" for x in sheets}
+        """Those of its sheets, and whether each is visible."""
+        self._parts = {x.attrib["name"]: links[x.attrib["id"]][1] for x in sheets}
         self._from_1904 = _is_on(book, "workbookPr", "date1904")
         # Libraries that cannot calculate set this, and some store 0 as every formula's result.
         self._uncalculated = _is_on(book, "calcPr", "fullCalcOnLoad")
@@ -62,20 +83,34 @@ class _Workbook:
         }
         self._chars = self._merged = 0
 
-    def rows(self, part: str) -> list[Row]:
+    def sheet(self, title: str, *, hidden: bool = False) -> Sheet:
+        """With `hidden`, what it hides is read too."""
         grid: dict[int, dict[int, str]] = {}
-        merges, number = [], 0
-        for element in self._package.elements(part, "row", "mergeCell"):
-            if element.tag == "mergeCell":
+        hiding, merges, number = _Hiding(), [], 0
+        for element in self._package.elements(self._parts[title], "col", "row", "mergeCell"):
+            if element.tag == "col":
+                hiding.note_columns(element)
+            elif element.tag == "mergeCell":
                 merges.append(element.attrib["ref"])
-                continue
-            number, column = int(element.get("r", number + 1)), -1
-            for cell in element.findall("c"):
-                column = _position(cell.attrib["r"])[1] if "r" in cell.attrib else column + 1
-                if text := self._value(cell).strip():
-                    grid.setdefault(number, {})[column] = self._counted(text)
-        self._spread(grid, merges)
-        return [Row(number, dict(sorted(grid[number].items()))) for number in sorted(grid)]
+            else:
+                number, column = int(element.get("r", number + 1)), -1
+                hiding.note_row(element, number)
+                for cell in element.findall("c"):
+                    column = _position(cell.attrib["r"])[1] if "r" in cell.attrib else column + 1
+                    if not (text := self._value(cell).strip()):
+                        continue
+                    if not hidden and hides(self._format(cell), cell.get("t", "n") != "n"):
+                        hiding.left_out.setdefault(
+                            "cells", f"{column_name(column)} of row {number}"
+                        )
+                    else:
+                        grid.setdefault(number, {})[column] = self._counted(text)
+        merged = self._spread(grid, merges)  # First, since a merge may start in a hidden cell.
+        rows = [Row(n, dict(sorted(grid[n].items())), merged=n in merged) for n in sorted(grid)]
+        return Sheet(rows, {}) if hidden else Sheet(list(hiding.shown(rows)), hiding.left_out)
+
+    def _format(self, cell: Element) -> str:
+        return self._formats.get(cell.get("s", "0"), "")
 
     def _value(self, cell: Element) -> str:
         kind, value, formula = cell.get("t", "n"), cell.findtext("v") or "", cell.findtext("f")
@@ -94,11 +129,15 @@ class _Workbook:
         if value and kind == "b":
             return "TRUE" if value in ("1", "true") else "FALSE"
         if value and kind == "n":
-            return shown(value, self._formats.get(cell.get("s", "0"), ""), self._from_1904)
+            return shown(value, self._format(cell), self._from_1904)
         return value.removesuffix("T00:00:00") if kind == "d" else _unescape(value)
 
-    def _spread(self, grid: dict[int, dict[int, str]], merges: list[str]) -> None:
-        """A merged cell's value counts in each row and column that it covers, if that is in use."""
+    def _spread(self, grid: dict[int, dict[int, str]], merges: list[str]) -> set[int]:
+        """A merged cell's value counts in each row and column that it covers, if that is in use.
+
+        Returns the numbers of those rows.
+        """
+        merged = set()
         rows, columns = sorted(grid), sorted({at for cells in grid.values() for at in cells})
         for merge in merges:
             first, _, last = merge.partition(":")
@@ -110,12 +149,48 @@ class _Workbook:
                     raise over_limit(f"{MAX_MERGED:,} merged cells")
                 for at in down:
                     grid[rows[at]].update({columns[each]: self._counted(text) for each in across})
+                    merged.add(rows[at])
+        return merged
 
     def _counted(self, text: str) -> str:
         self._chars += len(text)
         if self._chars > MAX_CHARS:
             raise over_limit(f"{MAX_CHARS:,} characters of text")
         return text
+
+
+class _Hiding:
+    """The rows and columns that a sheet hides, by a filter, an outline or a size of nothing."""
+
+    def __init__(self) -> None:
+        self._rows: set[int] = set()
+        self._columns = bytearray(MAX_COLUMNS)
+        self.left_out: dict[str, str] = {}
+
+    def note_row(self, row: Element, number: int) -> None:
+        if _is_hidden(row, "ht"):
+            self._rows.add(number)
+
+    def note_columns(self, columns: Element) -> None:
+        if _is_hidden(columns, "width"):
+            span = slice(max(int(columns.attrib["min"]) - 1, 0), int(columns.attrib["max"]))
+            self._columns[span] = b"\1" * len(self._columns[span])
+
+    def shown(self, rows: list[Row]) -> Iterator[Row]:
+        hidden_rows = sorted(self._rows)
+        for row in rows:
+            if row.number in self._rows:
+                self.left_out.setdefault("rows", f"row {row.number}")
+                continue
+            for at in [at for at in row.cells if at < MAX_COLUMNS and self._columns[at]]:
+                self.left_out.setdefault("columns", column_name(at))
+                del row.cells[at]
+            if row.cells:
+                yield row._replace(hidden_above=bisect.bisect(hidden_rows, row.number))
+
+
+def _is_hidden(element: Element, size: str) -> bool:
+    return element.get("hidden") in ("1", "true") or float(element.get(size) or 1) == 0
 
 
 def _between(ordered: list[int], low: int, high: int) -> range:

@@ -1,0 +1,329 @@
+"""Finds the tables among the rows of a CSV file or a worksheet, and the header of each.
+
+Nothing in those formats marks a header, so it is told by its looks. The best sign is a word above a
+column of figures. Where the looks allow two readings, a table carries a doubt that names the fix.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from crewai_py._text import excerpt
+
+_SAMPLE = 50
+_DASHES = "-–—"
+_FIGURES = {
+    "year": re.compile(r"(19|20)\d\d"),
+    "date": re.compile(r"\d{1,4}([-/.])\d\d?\1\d{1,4}([ T][\d:.+Z-]+)?|\d{4}-\d\d|\d\d?:[\d:]+"),
+    "number": re.compile(r"[^\w]{0,3}\d[\d\s.,'’]{0,40}([eE][-+]?\d+)?[^\w]{0,3}"),
+}
+_NO_FIGURE = re.compile(r"n/?a|nan|null|none|tb[acd]|unknown|[-–—?]+|#\S+[!?A]", re.IGNORECASE)
+_ADDRESS = re.compile(r"[^\s@]+(@)[^\s@]+|https?(:)//\S+")
+
+_NO_HEADER = "looks like data and not a header, so the columns have no names. Add a row of names."
+_YEAR_OR_VALUE = "has a year that may be a name or a value. Write a name as in 'Sales 2024'."
+_TWO_HEADERS = (
+    "may be the header, and so may the row below it. Give each column a name of its own, or put an "
+    "empty row between a title and the header."
+)
+_SECOND_HEADER = "has words above figures, and was read as data. If it is a header, put it first."
+_NEW_TABLE = "was read as the header of another table. If it is data, remove the gap above it."
+_SAME_TABLE = (
+    "follows a gap and has words above figures. If it is data, remove the gap. If it is the header "
+    "of another table, put a title above it."
+)
+_TOO_WIDE = "has more cells than the header. Put quotes around a value that holds the separator."
+
+
+class Row(NamedTuple):
+    number: int
+    cells: dict[int, str]
+    """Those with text, from left to right, by their column from 0."""
+    width: int | None = None
+    """In a CSV file, how many cells its line has, with or without text."""
+    hidden_above: int = 0
+    """How many rows above it are hidden. They leave no gap."""
+    merged: bool = False
+
+    def follows(self, above: Row) -> bool:
+        return self.number - self.hidden_above == above.number - above.hidden_above + 1
+
+
+Doubt = tuple[Row, str]
+
+
+class Table(NamedTuple):
+    captions: list[Row]
+    """The rows above the header. With no header, all the rows."""
+    header: list[Row]
+    """Perhaps groups, the names, and perhaps units."""
+    names: dict[int, str]
+    data: list[Row]
+    doubts: list[Doubt]
+
+
+def find_tables(rows: list[Row]) -> Iterator[Table]:
+    """`rows` are those with text."""
+    for own, doubts in _split(rows):
+        start, end, doubt = _find_header(own)
+        if start == end:
+            if own[1:] and not all(map(is_title, own)):
+                doubts.append((own[0], _NO_HEADER))
+            yield Table(own, [], {}, [], doubts)
+            continue
+        data = own[end:]
+        if doubt:
+            doubts.append(doubt)
+        elif data[1:] and all(_has_words_above(data[0], row) for row in data[1:4]):
+            doubts.append((data[0], _SECOND_HEADER))
+        table = table_at(own, start, end)
+        yield table._replace(doubts=doubts + table.doubts)
+
+
+def table_at(rows: list[Row], start: int, end: int) -> Table:
+    """The table whose header is `rows[start:end]`."""
+    header = rows[start:end]
+    data = [row for row in rows[end:] if row.cells != header[0].cells]  # Joined files repeat it.
+    doubts = [(row, _TOO_WIDE) for row in _too_wide(header, data)]
+    return Table(rows[:start], header, _names(header), data, doubts)
+
+
+def _too_wide(header: list[Row], data: list[Row]) -> list[Row]:
+    """A separator inside a value moves the later cells right, and the last of them may be empty."""
+    if not (width := max(row.width or 0 for row in header)):
+        return []
+    wide = [row for row in data if (row.width or 0) > width]
+    last = max(max(row.cells) for row in header)
+    is_habit = len(wide) > len(data) / 2  # Some programs end each row with a separator.
+    return [row for row in wide if max(row.cells) >= (width if is_habit else last)]
+
+
+def _split(rows: list[Row]) -> Iterator[tuple[list[Row], list[Doubt]]]:
+    """Each table's rows. Only after an empty row can another table start."""
+    start = 0
+    doubts: list[Doubt] = []
+    first: Row | None = None  # The table's first row that is no caption.
+    for at, row in enumerate(rows):
+        if first and not row.follows(rows[at - 1]):
+            is_new, doubt = _starts_table(first, rows[max(start, at - 10) : at], rows[at : at + 4])
+            if is_new:
+                yield rows[start:at], doubts
+                start, doubts, first = at, [], None
+            if doubt:
+                doubts.append((row, doubt))
+        if not (first or is_title(row) or _is_caption(row)):
+            first = row
+    if rows:
+        yield rows[start:], doubts
+
+
+def _starts_table(header: Row, above: list[Row], below: list[Row]) -> tuple[bool, str]:
+    """Whether the rows `below` a gap are another table, and the doubt that remains."""
+    top = list(itertools.dropwhile(is_title, below))
+    if not (top[1:] and top[1].follows(top[0])) or _is_data(top[0], top[1:2]):
+        return False, ""
+    names, first = top[:2]
+    has_title = names is not below[0]
+    fits = max(names.cells) in {max(row.cells) for row in [header, *above]}
+    if not heads_figures(names, first):
+        is_new = not fits and names.cells.keys() == first.cells.keys()
+        return is_new, _NEW_TABLE if is_new and not has_title else ""
+    if has_title or not fits or above[-1] is header or names.cells == header.cells:
+        return True, ""
+    # It has the shape of the rows above. Is it a header, or a row with a word such as "vacant"?
+    figures = {at for at, text in first.cells.items() if figure(text)}
+    words = names.cells.keys() & first.cells.keys() - figures
+    shares_a_name = any(text == header.cells.get(at) for at, text in names.cells.items())
+    if not (shares_a_name or _has_words_above(names, first)):  # Amounts may look like years.
+        years = sorted(_years(names))
+        return False, _SAME_TABLE if years[1:] and years[1] == years[0] + 1 else ""
+    is_new = (
+        shares_a_name
+        or not figures <= {at for row in above for at, text in row.cells.items() if figure(text)}
+        or len({names.cells.get(at) for at in figures}) > 1
+        or any(names.cells[at].islower() != first.cells[at].islower() for at in words)
+    )
+    return is_new, _NEW_TABLE if is_new else _SAME_TABLE
+
+
+def heads_figures(row: Row, below: Row) -> bool:
+    over = [row.cells.get(at, "-") for at, text in below.cells.items() if figure(text)]
+    worded = (text for text in over if not _NO_FIGURE.fullmatch(text))
+    return any(worded) and not _is_data(row, [below])
+
+
+def _has_words_above(row: Row, below: Row) -> bool:
+    """As `heads_figures`, where years are not enough."""
+    return not _has_figures(row) and heads_figures(row, below)
+
+
+def _find_header(table: list[Row]) -> tuple[int, int, Doubt | None]:
+    """The slice of rows that name the columns, which is empty if none do."""
+    sample = table[:_SAMPLE]
+    wide = [row for row in sample if not is_title(row)]
+    if is_title(sample[0]) and len(wide) < 2:  # One column is a list, or notes.
+        return 0, 0, None
+    counts = collections.Counter(at for row in wide for at in row.cells)
+    # The first column often has no name.
+    usual = {at for at, count in counts.items() if count >= len(wide) / 2} - {min(counts)}
+    for at, row in enumerate(sample):
+        below = [each for each in sample[at + 1 :] if each.cells != row.cells]
+        if _has_subnames(table[at : at + 3]):
+            return at, at + 2, None
+        if _is_caption(row) or (usual and len(usual & row.cells.keys()) <= len(usual) * 2 / 3):
+            continue
+        if below and _spans(row) and not (_has_numbers(row) or _has_figures(below[0])):
+            continue
+        rival = at > 0 and _may_head(table[at - 1], row)
+        if _is_data(row, below):
+            return (at - 1, at, None) if rival else (0, 0, None)
+        if rival and not any(heads_figures(row, each) for each in below[:5]):
+            start = at - all(map(_is_caption, table[: at - 1]))
+            return start, start + 1, (table[at - 1], _TWO_HEADERS)
+        grouped = at > 0 and _names_groups(table[at - 1], row)
+        doubt = (row, _YEAR_OR_VALUE) if _has_doubtful_years(row, below) else None
+        return at - grouped, at + 1 + _has_units(table[at : at + 3]), doubt
+    return 0, 0, None
+
+
+def _may_head(row: Row, below: Row) -> bool:
+    """Whether a row that was passed over may be a header that lacks some names, or repeats one."""
+    is_plain = not (row.merged or _is_caption(row) or _has_figures(row))
+    return is_plain and below.follows(row) and min(row.cells) <= min(below.cells)
+
+
+def _is_data(row: Row, below: Sequence[Row]) -> bool:
+    """Whether its cells are like those below them, as a name is not."""
+    years = _years(row)
+    if years[1:] and not _is_series(years):
+        return True
+    if _has_only_years_below(row, below) and (not years[1:] or _is_series(_years(below[0]))):
+        return True
+    over_figures, repeats = [], False
+    for at, text in row.cells.items():
+        column = [each.cells[at] for each in below if at in each.cells]
+        kinds = [_kind(each) for each in column if not _NO_FIGURE.fullmatch(each)]
+        if figure(text) != "year" and (kind := _kind(text)) and kinds.count(kind) > len(kinds) / 3:
+            return True
+        if sum(map(bool, map(figure, column))) > len(kinds) / 2:
+            over_figures.append(text)
+        repeats = repeats or column.count(text) > len(column) / 4
+    return all(map(_NO_FIGURE.fullmatch, over_figures)) if over_figures else repeats
+
+
+def _kind(text: str) -> str:
+    """What the values of a column share: "number", "@", or a pattern such as "INV-0"."""
+    if kind := figure(text):
+        return "number" if kind == "year" else kind
+    if address := _ADDRESS.fullmatch(text):
+        return address[1] or address[2]
+    pattern, numbers = re.subn(r"\d[\d.,]*", "0", text)
+    return pattern if numbers else ""
+
+
+def _years(row: Row) -> list[int]:
+    return list(dict.fromkeys(int(text) for text in row.cells.values() if figure(text) == "year"))
+
+
+def _is_series(years: list[int]) -> bool:
+    in_order = sorted(years) in (years, years[::-1])
+    return in_order and (len(years) > 2 or (len(years) == 2 and abs(years[0] - years[1]) <= 10))
+
+
+def _has_only_years_below(row: Row, below: Sequence[Row]) -> bool:
+    columns = [at for at, text in row.cells.items() if figure(text) == "year"]
+    return {figure(each.cells.get(at, "")) for each in below for at in columns} - {""} == {"year"}
+
+
+def _has_doubtful_years(row: Row, below: Sequence[Row]) -> bool:
+    """One year may be a price, and two above other years may be dates of birth and death."""
+    others = Row(0, {at: text for at, text in row.cells.items() if figure(text) != "year"})
+    if not below or any(heads_figures(others, each) for each in below[:5]):
+        return False
+    return len(_years(row)) == 1 or _has_only_years_below(row, below)
+
+
+def _names(rows: list[Row]) -> dict[int, str]:
+    if rows[1:] and rows[1].cells.keys() - rows[0].cells.keys() and not _spans(rows[0]):
+        groups, name = {}, ""  # A group's name stands above the first of its columns alone.
+        for at in sorted(rows[0].cells | rows[1].cells):
+            groups[at] = name = rows[0].cells.get(at, name)
+        rows = [Row(0, groups), *rows[1:]]
+    columns = {at: [row.cells.get(at, "") for row in rows] for row in rows for at in row.cells}
+    return {at: _name(*parts) for at, parts in columns.items()}
+
+
+def _name(first: str, *others: str) -> str:
+    parts = [first, *(text for text in others if text.strip(_DASHES))]
+    return excerpt(" ".join(dict.fromkeys(parts)), 300)
+
+
+def is_title(row: Row) -> bool:
+    return len(set(row.cells.values())) == 1
+
+
+def _is_caption(row: Row) -> bool:
+    """A title, a comment, or a label with its value. One name right of a nameless column is not."""
+    first, *others = row.cells.values()
+    if is_title(row):
+        return bool(others) or 0 in row.cells
+    return (first[0] == "#" and ":" in first) or (first[-1] == ":" and others[0][-1] != ":")
+
+
+def _has_figures(row: Row) -> bool:
+    return any(map(figure, row.cells.values()))
+
+
+def _has_numbers(row: Row) -> bool:
+    """Years and dates may be names, and other figures are not."""
+    return "number" in map(figure, row.cells.values())
+
+
+def _spans(row: Row) -> bool:
+    return any(text == row.cells.get(at + 1) for at, text in row.cells.items())
+
+
+def _names_groups(row: Row, header: Row) -> bool:
+    left = min(header.cells)
+    beyond = min(row.cells) > left or (not is_title(row) and max(row.cells) > left + 1)
+    return beyond and header.follows(row) and not _is_caption(row)
+
+
+def _has_units(rows: list[Row]) -> bool:
+    """Under the header, a row with nothing but a short word above some figures."""
+    return _has_second_line(rows) and all(len(text) < 12 for text in rows[1].cells.values())
+
+
+def _has_subnames(rows: list[Row]) -> bool:
+    """A header that has lost its merges, as in "Name,Hours," above ",Mon,Tue"."""
+    if not _has_second_line(rows) or _is_caption(rows[0]):
+        return False
+    names, subnames = rows[0].cells.keys(), rows[1].cells.keys()
+    return min(subnames) in names and bool(subnames - names)
+
+
+def _has_second_line(rows: list[Row]) -> bool:
+    """The second of three rows has only words above figures, or a dash, and no row's label."""
+    if len(rows) < 3:
+        return False
+    words = {at: text for at, text in rows[1].cells.items() if text.strip(_DASHES)}
+    return bool(words) and all(
+        not (figure(text) or _NO_FIGURE.fullmatch(text))
+        and at > min(rows[0].cells)
+        and figure(rows[2].cells.get(at, ""))
+        for at, text in words.items()
+    )
+
+
+def figure(text: str) -> str:
+    """Its kind, if it is one."""
+    return next((kind for kind, form in _FIGURES.items() if form.fullmatch(text)), "")
+
+
+def column_name(column: int) -> str:
+    rest, last = divmod(column, 26)
+    return (column_name(rest - 1) if rest else "column ") + chr(ord("A") + last)
