@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -11,10 +12,24 @@ from crewai_py.errors import ConfigError
 
 _NAME = r"[^\W\d][\w-]*"
 _PLACE = re.compile(rf"\{{\{{(?P<literal>{_NAME})\}}\}}|\{{(?P<name>{_NAME})\}}")
+# Any other name, such as a column's "Unit price", is filled only if there is such an input.
+_FIELD = re.compile(rf"{_PLACE.pattern}|\{{(?P<column>[^{{}}\n]{{1,300}})\}}")
 
 
 def placeholders(template: str) -> list[str]:
     return [found["name"] for found in _PLACE.finditer(template) if found["name"]]
+
+
+def fields(template: str) -> list[str]:
+    """The names that `fill` would fill, if it had a value for each."""
+    return [
+        name for found in _FIELD.finditer(template) if (name := found["name"] or found["column"])
+    ]
+
+
+def is_missing(value: object) -> bool:
+    """None, or the NaN that a data frame has for an empty cell."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def escaped(text: str) -> str:
@@ -39,6 +54,8 @@ def fill(template: str, values: Mapping[str, Any], where: str) -> str:
     """One pass, so braces in a value stay text. `{{name}}` gives a literal `{name}`."""
 
     def replacement(found: re.Match[str]) -> str:
+        if column := found["column"]:
+            return str(values.get(column, found[0]))
         name = found["name"]
         if not name:
             return f"{{{found['literal']}}}"
@@ -50,4 +67,4 @@ def fill(template: str, values: Mapping[str, Any], where: str) -> str:
             )
         return str(values[name])
 
-    return _PLACE.sub(replacement, template) if "{" in template else template
+    return _FIELD.sub(replacement, template) if "{" in template else template

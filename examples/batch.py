@@ -1,11 +1,10 @@
 """A crew labels each row of a CSV file, on one budget. Set MODEL to use a real model."""
 
-import csv
 import os
 from pathlib import Path
 from typing import Literal, TypedDict
 
-from crewai_py import Agent, Crew, Limits, Task
+from crewai_py import Agent, Crew, Limits, Task, read_rows
 from crewai_py.testing import MockLLM
 
 
@@ -19,9 +18,9 @@ llm = os.environ.get("MODEL") or MockLLM(
 label = Task("What is this review mainly about? {review}", output_type=Label)
 crew = Crew([Agent("Analyst", llm=llm)], [label])
 
-with (Path(__file__).parent / "data" / "reviews.csv").open(encoding="utf-8", newline="") as file:
-    batch = crew.kickoff_for_each(csv.DictReader(file), limits=Limits(model_calls=6), progress=True)
-    left = list(batch.remaining)
+rows = read_rows(Path(__file__).parent / "data" / "reviews.csv")
+batch = crew.kickoff_for_each(rows, limits=Limits(model_calls=6), progress=True)
+left = list(batch.remaining)
 
 for row in batch:
     print(row.inputs["review"], "->", row.value["topic"] if row.output else row.status)

@@ -11,12 +11,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from crewai_py._checks import expect
+from crewai_py._template import placeholders
 from crewai_py.compat import core, last_kickoff
 from crewai_py.compat.extensible import Extensible
 from crewai_py.compat.hooks import Hook
 from crewai_py.compat.keywords import for_core, merged
 from crewai_py.compat.kickoff import Kickoff, familiar_errors
 from crewai_py.compat.models import core_model
+from crewai_py.compat.notices import warn_once
 from crewai_py.compat.outputs import UsageMetrics
 from crewai_py.compat.review import review_on_stdin
 from crewai_py.compat.templates import OWN_INPUTS
@@ -44,6 +46,7 @@ class Crew(core.Crew, Extensible):
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
         passed = for_core(self, core.Crew, merged(self, keywords))
+        passed.setdefault("on_shared_file", "replace")  # A later task often revises a file.
         own = dict(vars(self))
         with familiar_errors():
             super().__init__(*args, **passed)
@@ -161,7 +164,15 @@ class Crew(core.Crew, Extensible):
     def _rows(self, inputs: Iterable[Inputs]) -> Iterable[Inputs]:
         many = isinstance(inputs, Iterable) and not isinstance(inputs, str | Mapping)
         expect(many, "kickoff_for_each(inputs=)", "a list of dicts", inputs)
-        return inputs
+        rows = list(inputs)
+        for path in (os.fspath(task.output_file) for task in self.tasks if task.output_file):
+            names, dicts = placeholders(path), [row for row in rows if isinstance(row, Mapping)]
+            if len({tuple(str(row.get(name)) for name in names) for row in dicts}) < len(dicts):
+                warn_once(
+                    f"Rows replace one another's answers in {path!r}, as in CrewAI. Put an input "
+                    "that differs for each row in its name."
+                )
+        return rows
 
     def _add_usage(self, crews: Iterable[Crew]) -> None:
         total = sum((crew.usage_metrics for crew in crews), core.Usage())

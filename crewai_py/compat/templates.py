@@ -1,7 +1,7 @@
 """Makes the core fill `{names}` as CrewAI does.
 
 CrewAI has no escape, so `{{name}}` gives the value in braces. Its names are ASCII. And with no
-inputs at all, it fills nothing.
+inputs at all, it fills nothing. None is filled in as the word "None".
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from crewai_py._template import placeholders
+from crewai_py._template import is_missing, placeholders
 
 _BRACE = "_brace"
 """An input of ours, which stands for a `{` that the core must not act on."""
@@ -35,4 +35,5 @@ class Templates:
 
     def completed(self, inputs: Mapping[str, Any] | None) -> dict[str, Any]:
         given = inputs or {name: f"{{{name}}}" for name in sorted(self.names)}
-        return {**given, **(OWN_INPUTS if _BRACE in self.names else {})}
+        words = {n: str(v) for n, v in given.items() if n in self.names and is_missing(v)}
+        return {**given, **words, **(OWN_INPUTS if _BRACE in self.names else {})}

@@ -38,7 +38,8 @@ class Template:
             raise ConfigError(f"{self._where} needs an owner. Pass owner=.")
         values = {**inputs, "owner": owner}
         escaped = {name: self._escape(name, values[name]) for name in self._names if name in values}
-        return fill(self._text, {**inputs, **escaped}, self._where)
+        others = dict.fromkeys(filter(str.isidentifier, map(str, inputs)))  # For suggestions.
+        return fill(self._text, others | escaped, self._where)
 
     def belongs_to(self, owner: str, scope: str) -> bool:
         """Whether `scope` is what this template gives for `owner`, with any inputs."""

@@ -16,6 +16,7 @@ from collections.abc import (
     Iterator,
     Mapping,
     Sequence,
+    Sized,
 )
 from typing import Any
 
@@ -27,15 +28,19 @@ from crewai_py.errors import (
     LimitExceeded,
     ModelError,
     RunCancelled,
+    RunDiverged,
     RunPaused,
 )
 from crewai_py.journal.base import Journal
+from crewai_py.journal.records import RunInfo
 from crewai_py.process.batch_output import BatchOutput, Row
+from crewai_py.process.bookends import recorded_inputs
 from crewai_py.process.casting import Casting
 from crewai_py.process.crew_run import CrewRun
-from crewai_py.process.stored_rows import is_completed, spent_before
+from crewai_py.process.output_files import RowFiles
+from crewai_py.process.stored_rows import Key, RowMatcher, RowRun, expect_key, stored_rows
 from crewai_py.run.console import SCREEN
-from crewai_py.run.launch import Inputs, RunOptions, launch_of
+from crewai_py.run.launch import Inputs, RunOptions, launch_of, loaded_inputs
 from crewai_py.run.limits import Limits
 from crewai_py.run.parallel import side_by_side, wave_step
 from crewai_py.run.start import conduct, open_run, set_limits
@@ -49,6 +54,12 @@ _CLOCK_SECONDS = 1
 class BatchOptions(RunOptions, total=False):
     """The keywords of `kickoff_for_each`. Row `n` of a batch with `run_id="x"` is the run "x-n"."""
 
+    key: Key | None
+    """What tells rows apart: an input's name, several names, or a function of a row's inputs.
+
+    A resumed batch then finds each row's run wherever the row has moved, and a new row gets the
+    next free number.
+    """
     concurrency: int
     """Rows at once; 4 by default."""
     limits: Limits | None
@@ -78,6 +89,8 @@ class Batch:
         expect_count(self._concurrency, "kickoff_for_each(concurrency=)", least=1)
         expect_instance(options.get("limits"), Limits, "kickoff_for_each(limits=)")
         expect_callable(options.get("on_row"), "kickoff_for_each(on_row=)")
+        expect_key(options.get("key"))
+        self._files = RowFiles(casting)
         self._casting, self._options, self._rows = casting, options, rows
         self._source: Iterator[Inputs] | AsyncIterator[Inputs] | None = None
         self._turn = asyncio.Lock()
@@ -108,9 +121,17 @@ class Batch:
     async def _work(self, step: Step) -> None:
         # Inside a run, the rows are steps of that run. Otherwise each is a run in the journal.
         self._journal = None if step.key else self._launch.store
-        if self._journal and self._budget:
-            async for spent in spent_before(self._journal, step):
-                self._budget.carry_over(spent)
+        key, is_durable = self._options.get("key"), bool(self._journal)
+        self._matcher = RowMatcher(step.scope.run_id, key, is_durable=is_durable)
+        is_resumed = False
+        if self._journal:
+            async for stored in stored_rows(self._journal, step.scope.run_id):
+                is_resumed = True
+                await self._take_account_of(stored, self._journal)
+        is_single = isinstance(self._rows, Sized) and len(self._rows) < 2
+        # Rows that may be stored are judged one by one, so that finished ones are read back.
+        if not (is_single or is_resumed or (step.key and step.scope.record)):
+            self._files.refuse_fixed_names()
         lanes = [functools.partial(self._lane, step)] * self._concurrency
         await side_by_side(wave_step(step, len(lanes)), lanes)
         if self._crash:
@@ -122,6 +143,19 @@ class Batch:
         summary = [f"{count} {status}" for status, count in sorted(self._result.counts.items())]
         step.content["answer"] = ", ".join(summary + ["ended early"] * bool(self._result.stopped))
 
+    async def _take_account_of(self, stored: RunInfo, journal: Journal) -> None:
+        """Of a row from an earlier kickoff: its identity, what it spent, and its files."""
+        self._matcher.add(stored)
+        if self._budget:
+            calls = {"model_calls": stored.model_calls, "tool_calls": stored.tool_calls}
+            self._budget.carry_over(dataclasses.asdict(stored.token_usage) | calls)
+        if self._files:
+            inputs: Inputs = loaded_inputs(stored.inputs)
+            if self._casting.crew.before_kickoff_callbacks:
+                entries = await journal.entries_async(stored.run_id)
+                inputs = recorded_inputs((entry.data for entry in entries), inputs)
+            self._files.reserve(stored, inputs)
+
     async def _lane(self, step: Step) -> None:
         while not (self._result.stopped or self._crash):
             async with self._turn:
@@ -131,14 +165,25 @@ class Batch:
                 inputs = dict(inputs) if isinstance(inputs, dict) else inputs  # It may be reused.
                 index = next(self._indices)
                 self._unfinished[index] = inputs
-                run_id = f"{step.scope.run_id}-{index}"
-                # In order: once rows have shifted, the last would look new and be done twice.
-                if not await self._may_start(step, run_id, inputs):
+                run = self._match(step, index, inputs)
+                if not self._may_start(run):
                     return
-            await self._record(step, await self._row(step, run_id, index, inputs))
+            if isinstance(run, CrewError):
+                await self._record(step, self._ended_by(run, index, inputs))
+            else:
+                await self._record(step, await self._row(step, run, index, inputs))
 
-    async def _may_start(self, step: Step, run_id: str, inputs: Inputs) -> bool:
-        if self._journal and await is_completed(self._journal, step, run_id, inputs):
+    def _match(self, step: Step, index: int, inputs: Inputs) -> RowRun | CrewError:
+        try:
+            return self._matcher.match(index, inputs)
+        except CrewError as error:
+            if isinstance(error, RunDiverged) and not self._options.get("key"):
+                # Once rows have shifted, an edited one would look new and be done twice.
+                raise step.end_run(error) from None
+            return error
+
+    def _may_start(self, run: RowRun | CrewError) -> bool:
+        if isinstance(run, RowRun) and run.is_completed:
             return True  # It costs nothing.
         if self._budget and not self._result.stopped:
             self._result.stopped = self._budget.refusal()
@@ -163,26 +208,40 @@ class Batch:
             self._crash = self._crash or error
             return _END
 
-    async def _row(self, step: Step, run_id: str, index: int, inputs: Inputs) -> Row:
+    async def _row(self, step: Step, run: RowRun, index: int, inputs: Inputs) -> Row:
+        run_id, crew_run = f"{step.scope.run_id}-{run.number}", None
+        claim = None if run.is_completed else functools.partial(self._files.claim, run_id)
         try:
             launch = launch_of(inputs, RunOptions(run_id=run_id, journal=self._journal))
             launch = dataclasses.replace(launch, batch=step, part_of=step.scope.run_id)
-            output = await CrewRun(self._casting, launch).run()
-        except CrewError as error:
-            if error.partial:
+            crew_run = CrewRun(self._casting, launch, check_jobs=claim)
+            output = await crew_run.run()
+        except BaseException as error:
+            # With no journal to go on from, another batch would do its effects again.
+            is_final = not step.scope.record and bool(crew_run and crew_run.has_had_effects())
+            if isinstance(error, CrewError) and error.partial:
                 self._result.token_usage += error.partial.token_usage
+            if is_final and (cause := step.stop_reason()):
+                self._count(step, Row(index, inputs, "failed", error=cause))
+            if not isinstance(error, CrewError):
+                raise
             step.check()
             if isinstance(error, RunCancelled):
                 await self._check_in(step)
-            if isinstance(error, RunPaused):
-                self._pause = error
-                return Row(index, inputs, "paused", error=error)
-            spent = self._is_spent(error)
-            if spent or self._options.get("fail_fast"):
-                self._result.stopped = self._result.stopped or error
-            return Row(index, inputs, "stopped" if spent else "failed", error=error)
+            return self._ended_by(error, index, inputs, is_final=is_final)
         self._result.token_usage += output.token_usage
         return Row(index, inputs, "completed", output)
+
+    def _ended_by(
+        self, error: CrewError, index: int, inputs: Inputs, *, is_final: bool = False
+    ) -> Row:
+        if isinstance(error, RunPaused):
+            self._pause = error
+            return Row(index, inputs, "paused", error=error)
+        spent = self._is_spent(error)
+        if spent or self._options.get("fail_fast"):
+            self._result.stopped = self._result.stopped or error
+        return Row(index, inputs, "stopped" if spent and not is_final else "failed", error=error)
 
     async def _check_in(self, step: Step) -> None:
         """Store the time that the batch has used. Raises if it was cancelled in the journal."""
@@ -201,7 +260,7 @@ class Batch:
         refusals = map(self._budget.refusal, ("model_calls", "tool_calls"))
         return any(refusal and refusal.limit == error.limit for refusal in refusals)
 
-    async def _record(self, step: Step, row: Row) -> None:
+    def _count(self, step: Step, row: Row) -> None:
         if row.status != "stopped":
             del self._unfinished[row.index]
         if row.status == "failed":
@@ -209,6 +268,9 @@ class Batch:
         self._result.counts[row.status] += 1
         if self._options.get("keep", True):
             self._result.rows.append(row)
+
+    async def _record(self, step: Step, row: Row) -> None:
+        self._count(step, row)
         self._show_progress()
         if on_row := self._options.get("on_row"):
             async with self._turn:

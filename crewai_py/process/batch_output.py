@@ -20,7 +20,7 @@ class Row:
     index: int
     inputs: Inputs
     status: Status
-    """A row is "stopped", not "failed", when the batch's budget or the account ran out."""
+    """A row is "stopped" when the batch's budget or the account ran out, and it can run again."""
     output: CrewOutput | None = None
     error: CrewError | None = None
 

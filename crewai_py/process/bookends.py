@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from crewai_py.errors import ConfigError
@@ -24,6 +25,15 @@ async def before_kickoff(step: Step, callbacks: Sequence[Callback]) -> Inputs:
         work = functools.partial(_new_inputs, callback, dict(inputs))
         inputs = await step.child("hook", name_of(callback)).gate(work, _KEEP_INPUTS)
     return inputs
+
+
+def recorded_inputs(entries: Iterable[Mapping[str, Any]], given: Inputs) -> Inputs:
+    """The inputs of a stored run, as its `before_kickoff` callbacks have left them."""
+    for entry in entries:
+        is_callback = re.fullmatch("/hook:[^/]*", entry.get("step") or "")
+        if is_callback and entry["type"] == "finished" and isinstance(entry["value"], dict):
+            given = loaded_inputs(entry["value"])
+    return given
 
 
 async def after_kickoff(step: Step, callbacks: Sequence[Callback], output: CrewOutput) -> str:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from crewai_py._template import placeholders
+from crewai_py._template import fields, placeholders
 from crewai_py.agent import Agent
 from crewai_py.engine.delegation import DELEGATE
 from crewai_py.errors import ConfigError
@@ -93,6 +93,12 @@ class Casting:
         """Whether any task uses the input `name`."""
         texts = (f"{task.description} {task.expected_output}" for task in self.schedule.tasks)
         return any(name in placeholders(text) for text in texts)
+
+    def fills(self, name: str) -> bool:
+        """Whether the input `name` goes into any text or path."""
+        systems = (agent.system_prompt or "" for agent in self.agents)
+        images = (x for task in self.schedule.tasks for x in task.images if isinstance(x, str))
+        return any(name in fields(text) for text in (*self._templates(), *systems, *images))
 
     def open_inputs(self, known: Inputs, owner: str | None) -> list[str]:
         """The inputs, besides the program's `known` ones, that a model or a caller may choose.

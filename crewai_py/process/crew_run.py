@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 
 from crewai_py._frozen import changed
+from crewai_py.engine.cast import Job
 from crewai_py.engine.planning import plan_crew
 from crewai_py.engine.recall import prepare_recall
+from crewai_py.errors import RunNotFound
 from crewai_py.llm.images import ImageSource
 from crewai_py.llm.messages import Message
 from crewai_py.process.bookends import after_kickoff, before_kickoff
 from crewai_py.process.casting import Casting
-from crewai_py.process.filling import team_and_jobs
+from crewai_py.process.filling import missing_value, refuse_ragged_row, team_and_jobs
 from crewai_py.process.scheduler import Scheduler
+from crewai_py.process.stored_tasks import is_under_way
 from crewai_py.run.findings import with_findings
 from crewai_py.run.history import history_of
 from crewai_py.run.launch import Inputs, Launch, as_listeners
@@ -38,6 +42,9 @@ class CrewRun:
     """For every task."""
     history: Sequence[Message] = ()
     """The earlier turns of a conversation."""
+    check_jobs: Callable[[Sequence[Job]], None] | None = None
+    """Gets the tasks with their inputs filled in, and may raise before any model is called."""
+    _step: Step | None = None
     _scheduler: Scheduler | None = None
     _final: TaskOutput | None = None
 
@@ -46,17 +53,35 @@ class CrewRun:
         launch = changed(self.launch, sink=sink) if sink else self.launch
         if launch.journal:
             launch = changed(launch, header=launch.header | {"tasks": self.casting.digests})
+        refuse_ragged_row(launch.inputs)
+        if not crew.before_kickoff_callbacks:  # A missing input must leave no run in the journal.
+            missing = missing_value(self.casting, launch.inputs)
+            if missing and launch.store and not await _is_stored(launch):
+                raise missing
         launch = await as_recorded(launch)
         if not crew.before_kickoff_callbacks:
-            self._cast(launch.inputs)  # So that a missing input leaves no run in the journal.
-        step = open_run(launch, crew.name, identity=self.casting.identity)
+            self._cast(launch.inputs)
+        step = self._step = open_run(launch, crew.name, identity=self.casting.identity)
         work = functools.partial(self._work, set_limits(step, crew.limits))
         self.casting.check_ready(step, launch)
         await conduct(step, launch, work, lambda: self._result(step), self._watch(step))
         return self._result(step)
 
+    def has_had_effects(self) -> bool:
+        """Whether it has started a tool that is not idempotent."""
+        if not (self._step and self._scheduler):
+            return False
+        jobs, workers = self._scheduler.jobs, self._scheduler.team.workers.values()
+        tools = (tool for each in workers for own in each.declared_tools(jobs) for tool in own)
+        harmless = {
+            name for tool in tools if tool.idempotent for name in (tool.name, tool.spec.name)
+        }
+        return any(name not in harmless for name in _tools_started(self._step))
+
     def _cast(self, inputs: Inputs) -> Scheduler:
         team, jobs = team_and_jobs(self.casting, inputs, self.images)
+        if self.check_jobs:
+            self.check_jobs(jobs)
         team.history = self.history
         if self.launch.user_messages and not self.casting.mentions("message"):
             team.message = self.launch.user_messages[-1]
@@ -68,6 +93,9 @@ class CrewRun:
         if crew.before_kickoff_callbacks:
             step.rescope(inputs=await before_kickoff(step, crew.before_kickoff_callbacks))
         scheduler = self._scheduler or self._cast(step.scope.inputs)
+        missing = missing_value(self.casting, step.scope.inputs)
+        if missing and not is_under_way(step, scheduler.jobs):  # Else it goes on as it began.
+            raise missing
         team, planner = scheduler.team, self.casting.planner
         await prepare_recall(step, team)
         async with self._connections(step, scheduler):
@@ -109,3 +137,21 @@ class CrewRun:
             tasks = len(self.casting.schedule.tasks)
             listeners.append(ProgressListener(crew.on_progress, step.key, tasks))
         return listeners
+
+
+async def _is_stored(launch: Launch) -> bool:
+    with contextlib.suppress(RunNotFound):
+        if launch.store and (run_id := launch.options.get("run_id")):
+            return bool(await launch.store.run_async(run_id, owner=launch.owner))
+    return False
+
+
+def _tools_started(step: Step) -> Iterator[str]:
+    """Their names. A call that a limit refused has no result, and the row was stopped for it."""
+    was_refused = getattr(step.stop_reason(), "limit", None) == "tool_calls"
+    signs = {"output", "error"} if was_refused else {"arguments"}
+    if step.kind == "tool" and step.content.keys() & signs:
+        yield step.name
+    for child in step.trail:
+        if isinstance(child, Step):
+            yield from _tools_started(child)

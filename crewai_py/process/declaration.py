@@ -94,6 +94,8 @@ class CrewDeclaration(Declaration):
     """Treat every tool as if it had `cache=True`."""
     output_dir: str | os.PathLike[str] | None = None
     """Output files are relative to it, and may not leave it."""
+    on_shared_file: str = "fail"
+    """With "replace", a later task or row of a batch may write over an earlier one's file."""
     prompts: Prompts | None = None
     """For agents that have none."""
     hooks: Hooks | Sequence[Hooks] = ()
@@ -136,6 +138,7 @@ class CrewDeclaration(Declaration):
         expect_choice(self.on_max_reviews, ("fail", "accept"), "Crew(on_max_reviews=)")
         expect_count(self.max_delegation_depth, "Crew(max_delegation_depth=)")
         expect_instance(self.manager_agent, Agent, "Crew(manager_agent=)")
+        expect_choice(self.on_shared_file, ("fail", "replace"), "Crew(on_shared_file=)")
         expect_instance(self.limits, Limits, "Crew(limits=)")
         expect_instance(self.prompts, Prompts, "Crew(prompts=)")
         expect_instance(self.logger, logging.Logger, "Crew(logger=)")

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from crewai_py._checks import as_list
-from crewai_py._template import fill
+from crewai_py._template import fill, is_missing
 from crewai_py.agent import Agent
 from crewai_py.engine.cast import Job, Team, Worker
 from crewai_py.engine.checks import review_inputs
-from crewai_py.engine.publish import filled_path, output_path
 from crewai_py.engine.recall_tools import recall_tools
 from crewai_py.errors import ConfigError
 from crewai_py.llm.images import Image, ImageSource
 from crewai_py.process.advice import Advice, add_advice
 from crewai_py.process.casting import Casting
 from crewai_py.process.declaration import CrewDeclaration
+from crewai_py.process.output_files import output_file, refuse_shared_files
 from crewai_py.prompts import DEFAULT_PROMPTS, render
 from crewai_py.run.launch import Inputs
 from crewai_py.run.outputs import TaskOutput
@@ -40,12 +38,31 @@ def team_and_jobs(
     jobs = [_job(casting, i, workers, inputs, shared) for i in range(len(schedule.tasks))]
     for worker in workers.values():
         _refuse_taken_names(worker, jobs)
-    for wave in (wave for group in schedule.groups for wave in group.waves if wave[1:]):
-        _refuse_shared_file([jobs[index] for index in wave])
+    refuse_shared_files(casting, jobs)
     for evaluator in casting.evaluators:
         if isinstance(evaluator, CrewDeclaration):
             _check_reviewing_crew(evaluator, inputs)
     return team, jobs
+
+
+def refuse_ragged_row(inputs: Inputs) -> None:
+    """`csv.DictReader` puts the cells that have no column under the key None."""
+    if None in inputs:
+        raise ConfigError(
+            "The row has more cells than the header, so a value may be cut short. Put quotes "
+            "around a value that holds the separator. If every line ends in one, use read_rows()."
+        )
+
+
+def missing_value(casting: Casting, inputs: Inputs) -> ConfigError | None:
+    """The error for an input that would be filled in as the word "None" or "nan"."""
+    for name, value in inputs.items():
+        if is_missing(value) and casting.fills(name):
+            return ConfigError(
+                f"The input {name!r} is {value}, as when a row has too few cells. Give it a value, "
+                'or "" to leave its place empty.'
+            )
+    return None
 
 
 def _worker(casting: Casting, agent: Agent, inputs: Inputs) -> Worker:
@@ -109,17 +126,8 @@ def _job(
         shape=task._shape(),
         guardrails=casting.guardrails[index],
         images=[*map(Image.load, own_images), *images],
-        output_file=_output_file(casting.crew, task.output_file, inputs, name),
+        output_file=output_file(casting, index, inputs),
     )
-
-
-def _output_file(
-    crew: CrewDeclaration, template: str | os.PathLike[str] | None, inputs: Inputs, task: str
-) -> Path | None:
-    if not template:
-        return None
-    root, where = Path(crew.output_dir) if crew.output_dir else None, f"The output file of {task!r}"
-    return output_path(filled_path(template, inputs, where), root, where)
 
 
 def _refuse_taken_names(worker: Worker, jobs: Sequence[Job]) -> None:
@@ -134,15 +142,6 @@ def _refuse_twins(coworkers: Sequence[Worker]) -> None:
     if twins := [each.role for each in coworkers if counts[loose_name(each.role)] > 1]:
         raise ConfigError(
             f"Two agents have the role {twins[0]!r}. Work is handed out by role, so change one."
-        )
-
-
-def _refuse_shared_file(wave: Sequence[Job]) -> None:
-    counts = Counter(job.output_file for job in wave if job.output_file)
-    if rivals := [job for job in wave if job.output_file and counts[job.output_file] > 1]:
-        raise ConfigError(
-            f"{rivals[0].name!r} would write {rivals[0].output_file} while another task does. "
-            "Give each its own output_file."
         )
 
 

@@ -1,48 +1,152 @@
-"""What a journal holds of a batch's rows, from the times that it ran before."""
+"""Which run each row of a batch is, given the rows that a journal holds from earlier kickoffs.
+
+A stored run goes to one row at most, and only to a row with the very inputs that it was stored
+with. Keys are never stored: they are worked out from the stored inputs, so a batch that began
+without `key=` can go on with one.
+"""
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import dataclasses
-from collections.abc import AsyncIterator, Mapping
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from crewai_py.errors import ConfigError, RunDiverged, RunNotFound
+from crewai_py._checks import expect
+from crewai_py._keywords import suggestion
+from crewai_py._template import is_missing
+from crewai_py.errors import ConfigError, RunDiverged
 from crewai_py.journal.base import Journal
 from crewai_py.journal.records import RunInfo
-from crewai_py.run.launch import stored_inputs
+from crewai_py.run.launch import Inputs, loaded_inputs, stored_inputs
 from crewai_py.run.record import digest
-from crewai_py.run.step import Step
+
+Key = str | Sequence[str] | Callable[[Inputs], Any]
 
 _PAGE = 500
 
 
-async def spent_before(journal: Journal, batch: Step) -> AsyncIterator[dict[str, Any]]:
-    """Each row's usage and calls, read a page at a time."""
+class RowRun(NamedTuple):
+    number: int
+    """The end of its id."""
+    inputs: str = ""
+    """Their digest, if the run is stored."""
+    is_completed: bool = False
+
+
+async def stored_rows(journal: Journal, batch_id: str) -> AsyncIterator[RunInfo]:
+    """Read a page at a time."""
     last = None
-    while page := await journal.runs_async(batch=batch.scope.run_id, limit=_PAGE, before=last):
+    while page := await journal.runs_async(batch=batch_id, limit=_PAGE, before=last):
         for last in page:
-            calls = {"model_calls": last.model_calls, "tool_calls": last.tool_calls}
-            yield dataclasses.asdict(last.token_usage) | calls
+            yield last
 
 
-async def is_completed(journal: Journal, batch: Step, run_id: str, inputs: object) -> bool:
-    """It ends the batch if the row was stored with other inputs."""
-    try:
-        stored = await journal.run_async(run_id, owner=batch.scope.owner)
-    except RunNotFound:
-        return False
-    if stored.batch == batch.scope.run_id and not _has_inputs(stored, inputs):
-        message = (
-            f"The row {run_id!r} was stored with other inputs. Give the same rows in the same "
-            "order, with new ones last. To run a corrected row, delete its run first."
-        )
-        raise batch.end_run(RunDiverged(message, field="inputs"))
-    return stored.status == "completed"
+def expect_key(key: object) -> None:
+    names = [key] if isinstance(key, str) else key
+    are_names = isinstance(names, list | tuple) and all(isinstance(n, str) for n in names) and names
+    wanted = "the name of an input, a list of names, or a function of a row"
+    expect(key is None or callable(key) or bool(are_names), "kickoff_for_each(key=)", wanted, key)
 
 
-def _has_inputs(stored: RunInfo, inputs: object) -> bool:
-    with contextlib.suppress(ConfigError):  # What cannot be stored is not what was stored.
-        if isinstance(inputs, Mapping):
-            return digest(stored_inputs(inputs)) == digest(stored.inputs)
-    return False
+class RowMatcher:
+    """Give it every stored run, and then each row in order."""
+
+    def __init__(self, batch_id: str, key: Key | None, *, is_durable: bool) -> None:
+        self._batch_id, self._key, self._is_durable = batch_id, key, is_durable
+        self._stored: dict[int, RowRun] = {}
+        self._free: dict[str, dict[int, RowRun]] = {}
+        """The stored runs that no row has taken, by key, or with no key by their inputs."""
+        self._seen: dict[str, int] = {}
+        """The index of the row that has each key."""
+        self._vacated: dict[str, list[int]] = collections.defaultdict(list)
+        self._next_number = 0
+
+    def add(self, stored: RunInfo) -> None:
+        number = int(stored.run_id.rpartition("-")[2])
+        run = RowRun(number, digest(stored.inputs), stored.status == "completed")
+        try:
+            name = self._key_of(loaded_inputs(stored.inputs)) if self._key else run.inputs
+        except ConfigError as error:
+            if stored.model_calls or stored.tool_calls or run.is_completed:
+                raise ConfigError(
+                    f"key= does not fit the stored row {stored.run_id!r}, whose work could then be "
+                    f"done twice. {error}"
+                ) from error.__cause__
+            name = ""
+        self._stored[number] = run
+        self._free.setdefault(name, {})[number] = run
+
+    def match(self, index: int, inputs: Inputs) -> RowRun:
+        """Raises if the row may not run. With no key, no later row can be matched either."""
+        stored = None
+        if self._is_durable and isinstance(inputs, Mapping):
+            with contextlib.suppress(ConfigError):  # Its run will say why it cannot be stored.
+                stored = stored_inputs(inputs)
+        fingerprint = "" if stored is None else digest(stored)
+        if self._key:
+            key = self._key_of(inputs if stored is None else loaded_inputs(stored))
+            return self._by_key(index, key, fingerprint)
+        return self._by_position(index, fingerprint)
+
+    def _by_key(self, index: int, key: str, inputs: str) -> RowRun:
+        free = self._free.get(key, {})
+        if same := [run for run in free.values() if run.inputs == inputs]:
+            self._seen.setdefault(key, index)
+            return free.pop(min(same).number)
+        if key in self._seen:
+            raise ConfigError(
+                f"Rows {self._seen[key]} and {index} have the same key. Remove one, or choose a "
+                "key= that differs for every row."
+            )
+        if free:
+            run_id = f"{self._batch_id}-{min(free)}"
+            raise RunDiverged(
+                f"Row {index} has the key of {run_id!r}, which was stored with other inputs. Undo "
+                f"the edit, or call journal.delete({run_id!r}) to run it again, tools included.",
+                field="inputs",
+            )
+        self._seen[key] = index
+        number = max(index, self._next_number)
+        while number in self._stored:
+            number += 1
+        self._next_number = number + 1
+        return RowRun(number)
+
+    def _by_position(self, index: int, inputs: str) -> RowRun:
+        here, free = self._stored.get(index), self._free.get(inputs, {})
+        if here and here.inputs != inputs:
+            raise RunDiverged(
+                f"The row '{self._batch_id}-{index}' was stored with other inputs. Pass key= with "
+                "the input that tells rows apart, or give the same rows in the same order, with "
+                "new ones last. To run a corrected row, delete its run first.",
+                field="inputs",
+            )
+        if here and index in free:
+            return free.pop(index)
+        if not free:
+            return RowRun(self._vacated[inputs].pop() if here else index)
+        # It has moved to the place of a row that was deleted or never stored, or it has a twin.
+        if not here:
+            self._vacated[inputs].append(index)
+        return free.pop(min(free))
+
+    def _key_of(self, inputs: Inputs) -> str:
+        """As text, since a number in one file is text in another."""
+        expect(isinstance(inputs, Mapping), "kickoff_for_each()", "a dict for each row", inputs)
+        if callable(self._key):
+            try:
+                found = self._key(inputs)
+            except Exception as error:
+                raise ConfigError(f"key= raised {type(error).__name__}.") from error
+            values = found if isinstance(found, tuple | list) else [found]
+        else:
+            names = [self._key] if isinstance(self._key, str) else self._key or ()
+            for name in (name for name in names if name not in inputs):
+                near = suggestion(name, [str(each) for each in inputs])
+                raise ConfigError(f"key= needs the input {name!r}, which the row lacks. {near}")
+            values = [inputs[name] for name in names]
+        texts = ["" if is_missing(value) else str(value).strip() for value in values]
+        if not any(texts):
+            raise ConfigError("The row's key is empty. Fill it in, or choose another key=.")
+        return digest(texts, length=32)

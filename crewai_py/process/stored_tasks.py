@@ -32,6 +32,12 @@ def refuse_lost_tasks(step: Step, jobs: Sequence[Job]) -> None:
             raise step.end_run(record.gone(key))
 
 
+def is_under_way(step: Step, jobs: Sequence[Job]) -> bool:
+    """Whether an earlier attempt at the kickoff `step` has reached a task."""
+    record = step.scope.record
+    return bool(record and any(record.was_asked(step.key + task_key(job.name)) for job in jobs))
+
+
 def given_to(job: Job) -> dict[str, Any]:
     """What may not change while a run is unfinished."""
     return {

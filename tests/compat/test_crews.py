@@ -394,3 +394,12 @@ def test_a_knowledge_config_can_be_passed():
 def test_the_line_break_of_a_yaml_block_is_no_part_of_a_files_name(tmp_path):
     crew(task(agent(script("Seven.")), output_file="count.md\n")).kickoff()
     assert (tmp_path / "project/count.md").read_text() == "Seven."
+
+
+def test_tasks_and_rows_may_share_a_file_and_none_is_a_word_as_in_crewai():
+    seer = agent(MockLLM(lambda request: str("<None>" in request.text)))
+    team = crew(*(task(seer, description="<{n}>", output_file="all.md") for _ in range(2)))
+    with pytest.warns(UserWarning, match="replace one another's answers in 'all.md'"):
+        results = team.kickoff_for_each([{"n": 1}, {"n": None}])
+    assert [each.raw for each in results] == ["False", "True"]
+    assert Path("all.md").read_text() == "True"

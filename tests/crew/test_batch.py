@@ -1,6 +1,9 @@
 import asyncio
 import contextlib
+import csv
+import io
 import itertools
+import os
 import sqlite3
 
 import pytest
@@ -15,6 +18,7 @@ from crewai_py import (
     ModelError,
     RunCancelled,
     Task,
+    tool,
 )
 from crewai_py.testing import MockLLM, ToolCall
 from tests.support.crews import crew_of
@@ -169,6 +173,7 @@ def test_a_batch_in_a_tool_counts_toward_the_enclosing_run():
     [
         (lambda: doubler().kickoff_for_each({"n": 1}), "iterable of dicts"),
         (lambda: doubler().kickoff_for_each([], concurency=2), "Did you mean 'concurrency'"),
+        (lambda: doubler().kickoff_for_each([], key=3), "name of an input"),
         (lambda: Crew([Agent("A")], [Task("x")]).kickoff_for_each(numbers()), "no model"),
     ],
 )
@@ -185,3 +190,104 @@ def test_a_row_keeps_its_inputs_when_the_iterable_reuses_one_dict():
 
     crew = Crew([Agent("A", llm=MockLLM(lambda request: "Done."))], [Task("Do {n}.")])
     assert [row.inputs for row in crew.kickoff_for_each(rows())] == [{"n": n} for n in range(3)]
+
+
+def echo(*tasks, **options):
+    return Crew([Agent("A", llm=MockLLM(lambda r: r.messages[-1].content))], tasks, **options)
+
+
+def test_a_ragged_row_fails_before_any_call_unless_its_missing_cell_is_unused():
+    text = "item,review,note\nlamp,Bright, but,hot\nchair\nrug,Soft\nmat,,\n"
+    crew = echo(Task("Review: {review}"))
+    long, short, *others = crew.kickoff_for_each(csv.DictReader(io.StringIO(text)))
+    assert "more cells than the header" in str(long.error)
+    assert "'review' is None" in str(short.error)
+    assert [row.raw for row in others] == ["Review: Soft", "Review:"]
+    assert len(crew.agents[0].llm.requests) == 2
+
+
+@pytest.mark.parametrize("value", [None, float("nan")])
+@pytest.mark.parametrize("task", [Task("{a b}"), Task("x", output_file="{a b}.md")])
+def test_a_missing_value_is_never_filled_in_as_a_word(value, task):
+    with pytest.raises(ConfigError, match=f"'a b' is {value}"):
+        echo(task).kickoff({"a b": value})
+    with pytest.raises(ConfigError, match=f"'a b' is {value}"):
+        echo(task, before_kickoff_callbacks=[lambda _: {"a b": value}]).kickoff()
+
+
+def test_a_callback_may_supply_a_missing_value_and_any_column_name_is_filled():
+    crew = echo(
+        Task('{Price (€)} {"a": 1} {x y}'), before_kickoff_callbacks=[lambda _: {"Price (€)": 5}]
+    )
+    assert crew.kickoff({"Price (€)": None}).raw == '5 {"a": 1} {x y}'
+
+
+def test_a_repeated_key_is_not_run_twice():
+    batch = doubler().kickoff_for_each([{"n": 1}, {"n": "1 "}, {"m": 2}], key="n")
+    assert [row.status for row in batch] == ["completed", "failed", "failed"]
+    assert "needs the input 'n'" in str(batch[2].error)
+
+
+def test_one_file_for_all_rows_is_refused_before_any_call(tmp_path):
+    crew = echo(Task("{n}", output_file=tmp_path / "a.md"))
+    with pytest.raises(ConfigError, match="Every row would write"):
+        crew.kickoff_for_each(numbers())
+    assert not crew.agents[0].llm.requests
+    assert crew.kickoff_for_each([{"n": 1}]).counts == {"completed": 1}
+    crew.on_shared_file = "replace"
+    crew.kickoff_for_each(numbers(3), concurrency=1)
+    assert (tmp_path / "a.md").read_text() == "2"
+
+
+def test_a_file_belongs_to_the_first_row_that_names_it(tmp_path):
+    crew = echo(
+        Task("{n}", output_file="{f}.md"), Task("x", output_file="{f}-2.md"), output_dir=tmp_path
+    )
+    rows = [{"n": n, "f": name} for n, name in enumerate(["a", "b", "./a", "b-2"])]
+    batch = crew.kickoff_for_each(rows, run_id="r")
+    assert [row.status for row in batch] == ["completed", "completed", "failed", "failed"]
+    assert "output file of 'r-1'" in str(batch[3].error)
+    assert ((tmp_path / "a.md").read_text(), len(crew.agents[0].llm.requests)) == ("0", 4)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Its null device is no path.")
+def test_rows_may_share_a_device():
+    batch = echo(Task("{n}", output_file=os.devnull)).kickoff_for_each(numbers(2))
+    assert batch.counts == {"completed": 2}
+
+
+def test_two_tasks_share_a_file_only_if_asked_to(tmp_path):
+    tasks = [
+        Task(text, output_file=tmp_path / name, context=[])
+        for text, name in [("a", "x"), ("b", "{n}")]
+    ]
+    with pytest.raises(ConfigError, match=r"would both write.*on_shared_file"):
+        echo(*tasks).kickoff({"n": "x"})
+    echo(*tasks, on_shared_file="replace").kickoff({"n": "x"})
+    assert (tmp_path / "x").read_text() == "b"
+
+
+@pytest.mark.parametrize(
+    ("limits", "idempotent", "statuses", "left"),
+    [
+        (Limits(model_calls=3), False, ["completed", "failed"], [2]),
+        (Limits(model_calls=3), True, ["completed", "stopped"], [1, 2]),
+        (Limits(tool_calls=1), False, ["completed", "stopped"], [1, 2]),
+        (Limits(seconds=0.5), False, ["failed"], [1, 2]),
+    ],
+)
+def test_a_row_cut_short_after_an_effect_is_not_offered_again(limits, idempotent, statuses, left):
+    @tool(idempotent=idempotent)
+    async def pay() -> str:
+        """Pay."""
+        await asyncio.sleep(60 if limits.seconds else 0)
+        return "paid"
+
+    llm = MockLLM(
+        lambda r: "ok" if r.messages[-1].role == "tool" else ToolCall("pay"), native_tools=True
+    )
+    batch = crew_of(llm, [pay]).kickoff_for_each(numbers(3), limits=limits, concurrency=1)
+    assert ([row.status for row in batch], [row["n"] for row in batch.remaining]) == (
+        statuses,
+        left,
+    )

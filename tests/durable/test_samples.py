@@ -66,6 +66,12 @@ def test_a_stored_conversation_and_batch_go_on(journal):
     assert [row.output.replayed for row in batch] == [True, False]
 
 
+def test_a_stored_batch_goes_on_with_a_key_and_in_another_order(journal):
+    rows = [{"name": "Cy"}, {"name": "Bo"}, {"name": "Ann"}]
+    batch = greetings().kickoff_for_each(rows, journal=journal, run_id="rows", key="name")
+    assert [row.output.replayed for row in batch] == [False, False, True]
+
+
 def test_a_recording_and_an_export_replay(journal, tmp_path):
     journal.export("completed", tmp_path / "export.jsonl")
     for path in (SAMPLES / "recording-1.jsonl", tmp_path / "export.jsonl"):

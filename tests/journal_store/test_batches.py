@@ -1,10 +1,20 @@
 """Batches with a journal."""
 
+import random
 import time
 
 import pytest
 
-from crewai_py import Crew, Limits, RunBusy, RunCancelled, RunDiverged, RunNotFound, Task
+from crewai_py import (
+    ConfigError,
+    Crew,
+    Limits,
+    RunBusy,
+    RunCancelled,
+    RunDiverged,
+    RunNotFound,
+    Task,
+)
 from tests.benchmarks.journal_batch import run_killed_twice
 from tests.journal_store.helpers import clerk, hang, ids, kill, outcome, say, shop, short_leased
 
@@ -75,6 +85,101 @@ def test_a_row_is_corrected_by_deleting_its_run(journal):
     assert [row.raw for row in batch] == ["Done: hi", "Done: 1"]
     with pytest.raises(RunDiverged):
         crew.kickoff_for_each([{"say": "hi"}, {"say": True, "a": 2}], run_id="b")
+
+
+def orders(*numbers):
+    return [{"id": number, "say": f"refund {number}"} for number in numbers]
+
+
+@pytest.mark.parametrize("first", [None, "id"])
+def test_with_a_key_rows_may_move_come_and_go(journal, first):
+    chance, paid, given = random.Random(1), [], {1, 2, 3}
+    crew = shop(journal, paid.append)
+    crew.kickoff_for_each(orders(1, 2, 3), run_id="b", key=first)
+    for key in ["id", ("id", "say"), lambda row: row["id"], "id"]:
+        numbers = chance.sample(range(1, 9), 4)
+        batch = crew.kickoff_for_each(orders(*numbers), run_id="b", key=key)
+        assert [row.raw for row in batch] == [f"Done: refunded {n}" for n in numbers]
+        assert [row.output.replayed for row in batch] == [n in given for n in numbers]
+        given |= set(numbers)
+    assert sorted(paid) == sorted(given)
+
+
+def test_an_edited_or_repeated_key_fails_its_row_alone(journal):
+    paid = []
+    crew = shop(journal, paid.append)
+    crew.kickoff_for_each(orders(1, 2), run_id="b", key="id")
+    rows = [{"id": "2", "say": "refund 9"}, *orders(1, 1, 3, 3), {"id": " ", "say": "refund 8"}]
+    batch = crew.kickoff_for_each(rows, run_id="b", key="id")
+    causes = ["journal.delete('b-1')", "None", "Rows 1 and 2", "None", "Rows 3 and 4", "is empty"]
+    assert all(cause in str(row.error) for cause, row in zip(causes, batch, strict=True))
+    assert sorted(paid) == [1, 2, 3]
+    journal.delete("b-1")
+    assert crew.kickoff_for_each(rows[:1], run_id="b", key="id")[0].raw == "Done: refunded 9"
+
+
+def test_a_paused_row_goes_on_from_its_new_place(journal):
+    paid = []
+    crew = shop(journal, paid.append)
+    waiting = crew.kickoff_for_each(orders(500), run_id="b", key="id")[0].error
+    journal.decide(waiting.run_id, waiting.pending[0])
+    batch = crew.kickoff_for_each(orders(1, 500), run_id="b", key="id")
+    assert ([row.output.run_id for row in batch], sorted(paid)) == (["b-1", "b-0"], [1, 500])
+
+
+def test_a_key_that_the_stored_rows_lack_is_refused(journal):
+    shop(journal).kickoff_for_each(refunds_of(1), run_id="b")
+    with pytest.raises(ConfigError, match="does not fit the stored row 'b-0'"):
+        shop(journal).kickoff_for_each(orders(1), run_id="b", key="id")
+
+
+def test_a_row_that_moves_to_the_place_of_one_never_stored_is_not_done_again(journal):
+    paid = []
+    crew = shop(journal, paid.append)
+    crew.kickoff_for_each([{"say": None}, *refunds_of(2)], run_id="b")
+    assert (crew.kickoff_for_each(refunds_of(2), run_id="b")[0].output.replayed, paid) == (
+        True,
+        [2],
+    )
+    for _ in range(2):  # Two rows that are alike are still two.
+        assert crew.kickoff_for_each(refunds_of(2, 2), run_id="b").counts == {"completed": 2}
+        assert paid == [2, 2]
+
+
+@pytest.mark.parametrize("hooks", [[], [lambda inputs: inputs | {"file": inputs["file"].lower()}]])
+def test_a_stored_row_keeps_its_file_from_a_new_row(journal, tmp_path, hooks):
+    task = Task("{say}", output_file=tmp_path / "{file}.md")
+    crew = Crew([clerk()], [task], journal=journal, before_kickoff_callbacks=hooks)
+    old, new = {"say": "old", "file": "A" if hooks else "a"}, {"say": "new", "file": "a"}
+    crew.kickoff_for_each([old], run_id="b", key="say")
+    for rows in ([new, old], [new]):
+        batch = crew.kickoff_for_each(rows, run_id="b", key="say")
+        assert [row.status for row in batch] == ["failed", "completed"][: len(rows)]
+        assert "output file of 'b-0'" in str(batch[0].error)
+    assert ((tmp_path / "a.md").read_text(), len(crew.agents[0].llm.requests)) == ("Done: old", 1)
+
+
+def test_rows_that_were_stored_with_one_file_are_read_back(journal, tmp_path):
+    crew = Crew([clerk()], [Task("{say}", output_file=tmp_path / "a.md")], journal=journal)
+    crew.on_shared_file = "replace"
+    crew.kickoff_for_each(refunds_of(1, 2), run_id="b")
+    crew.on_shared_file = "fail"
+    batch = crew.kickoff_for_each(refunds_of(1, 2, 3), run_id="b")
+    assert [row.status for row in batch] == ["completed", "completed", "failed"]
+
+
+def test_a_run_that_began_with_the_word_none_goes_on(journal, monkeypatch):
+    crew = Crew([clerk()], [Task("refund 500\nNote: {note}")], journal=journal)
+    with monkeypatch.context() as released:
+        released.setattr("crewai_py.process.crew_run.missing_value", lambda *_: None)
+        waiting = crew.kickoff_for_each([{"note": None}], run_id="b")[0].error
+    journal.decide(waiting.run_id, waiting.pending[0])
+    old, new = crew.kickoff_for_each([{"note": None}] * 2, run_id="b")
+    assert (old.raw, new.status, ids(journal.runs(batch="b"))) == (
+        "Done: refunded 500",
+        "failed",
+        ["b-0"],
+    )
 
 
 def test_a_changed_task_gets_no_old_answer(journal):
