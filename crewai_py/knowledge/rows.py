@@ -33,6 +33,7 @@ from crewai_py.knowledge.readers.headers import (
     column_name,
     figure,
     find_tables,
+    is_data,
     table_at,
 )
 from crewai_py.knowledge.readers.xlsx import Sheet, Workbook, open_workbook
@@ -122,7 +123,9 @@ def _table(rows: list[Row], header: int | None) -> Table:
     elif len({at for row in rows for at in row.cells}) == 1:
         return _one_column(rows)
     else:
-        table, *others = find_tables(rows)
+        *tables, last = find_tables(rows)
+        # A title in several cells looks like a table with no rows.
+        table, *others = [each for each in tables if each.data or each.captions[1:]] + [last]
         for other in others:
             raise Unreadable(
                 f"Row {(other.captions + other.header)[0].number} seems to start another table. "
@@ -138,7 +141,9 @@ def _table(rows: list[Row], header: int | None) -> Table:
 
 def _one_column(rows: list[Row]) -> Table:
     rows = list(itertools.dropwhile(lambda row: _COMMENT.match(row.cells.get(0, "")), rows)) or rows
-    if rows[2:] and not rows[1].follows(rows[0]):
+    if is_data(rows[0], rows[1:50]):
+        raise Unreadable(f"Row {rows[0].number} looks like data. Add the column's name above it.")
+    if rows[2:] and rows[2].follows(rows[1]) and not rows[1].follows(rows[0]):
         raise Unreadable(
             f"Row {rows[0].number} may be a title, or the name of the only column. "
             f"Pass header={rows[1].number} or header={rows[0].number}."

@@ -21,6 +21,7 @@ CLEAN = 'item,cost\nlamp,12\n"Zoë, rug",30\n'
         CLEAN.replace("cost\n", "cost\n,€\n"),
         CLEAN.replace("12\n", "12\nitem,cost\n"),
         f"{CLEAN}Total,42\n",
+        f"Prices, May\n\n{CLEAN}",
     ],
 )
 def test_rows_are_the_same_however_the_file_was_saved(tmp_path, saved):
@@ -44,6 +45,12 @@ def test_rows_are_the_same_however_the_file_was_saved(tmp_path, saved):
         ),
         ("name\nDoe, Jo\nRoe, Al", "title, or the name", {"header": 1}, {"name": "Roe, Al"}),
         ("Staff\nname, job\nAl, cook", "title, or", {"header": 2}, {"name": "Al", "job": "cook"}),
+        (
+            "Staff, May\n\nname,job\nAl,cook",
+            "may be a title",
+            {"header": 3},
+            {"name": "Al", "job": "cook"},
+        ),
         ("Staff\n\nname\nAl", "header=3", {"header": 3}, {"name": "Al"}),
         (f"{CLEAN}Total,5", "Row 4 may be a total", {"header": 1}, {"item": "Total", "cost": "5"}),
         (f"{CLEAN}\nBy Ann", "Row 5 may be a note", {"header": 1}, {"item": "By Ann", "cost": ""}),
@@ -70,11 +77,13 @@ def test_a_file_that_reads_two_ways_names_a_fix_that_works(tmp_path, saved, caus
         ("a.csv", "a,b,a\n1,2,3", {}, "2 columns are named 'a'"),
         ("a.csv", CLEAN, {"header": 9}, "Row 9 is empty"),
         ("a.csv", CLEAN, {"max_bytes": 9}, "over 9 bytes"),
+        ("a.csv", "a@x.io\nb@x.io", {}, "Row 1 looks like data"),
+        ("a.csv", "item,review\nlamp,Bright, but hot\nchair", {}, "Row 2 has more cells"),
         ("a.csv", "", {}, "It is empty"),
         ("a.xls", "x", {}, "Save it as xlsx"),
         ("a.xlsx", xlsx(row(1, "a") + "<row><c><f>1+1</f></c></row>"), {}, "no stored result"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_faulty_file_gives_no_rows(tmp_path, name, saved, options, cause):
     with pytest.raises(ConfigError, match=cause):

@@ -68,6 +68,8 @@ def test_a_title_goes_with_each_row_and_rows_are_numbered_as_in_a_spreadsheet(pa
         ("Mail\na@x.io\nb@x.io;c@x.io\nd@x.io", "Mail\na@x.io\nb@x.io;c@x.io\nd@x.io"),
         ("Staff\nname,city\nAnn,Leeds", "Staff\nname: Ann\ncity: Leeds"),
         ("Prices\nitem, cost\nlamp, 12", "Prices\nitem: lamp\ncost: 12"),
+        ("land,1990,2020\nPeru,22,33", "land: Peru\n1990: 22\n2020: 33"),
+        ("land,2020\nPeru,33\nMali,21", "land: Mali\n2020: 21"),
         ("a,b\nx,y\na,b\nz,w", "a: z\nb: w"),
         (
             "a,b\nx,y\n\nStaff\nname,job,city\nAnn,Cook,Rome",

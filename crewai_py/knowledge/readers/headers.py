@@ -30,6 +30,10 @@ _TWO_HEADERS = (
     "may be the header, and so may the row below it. Give each column a name of its own, or put an "
     "empty row between a title and the header."
 )
+_TITLE_OR_HEADER = (
+    "was read as the header, but may be a title. Remove the gap below a header, or put a title in "
+    "one cell."
+)
 _SECOND_HEADER = "has words above figures, and was read as data. If it is a header, put it first."
 _NEW_TABLE = "was read as the header of another table. If it is data, remove the gap above it."
 _SAME_TABLE = (
@@ -81,7 +85,7 @@ def find_tables(rows: list[Row]) -> Iterator[Table]:
         elif data[1:] and all(_has_words_above(data[0], row) for row in data[1:4]):
             doubts.append((data[0], _SECOND_HEADER))
         table = table_at(own, start, end)
-        yield table._replace(doubts=doubts + table.doubts)
+        yield table._replace(doubts=table.doubts + doubts)
 
 
 def table_at(rows: list[Row], start: int, end: int) -> Table:
@@ -124,7 +128,7 @@ def _split(rows: list[Row]) -> Iterator[tuple[list[Row], list[Doubt]]]:
 def _starts_table(header: Row, above: list[Row], below: list[Row]) -> tuple[bool, str]:
     """Whether the rows `below` a gap are another table, and the doubt that remains."""
     top = list(itertools.dropwhile(is_title, below))
-    if not (top[1:] and top[1].follows(top[0])) or _is_data(top[0], top[1:2]):
+    if not (top[1:] and top[1].follows(top[0])) or is_data(top[0], top[1:2]):
         return False, ""
     names, first = top[:2]
     has_title = names is not below[0]
@@ -153,7 +157,7 @@ def _starts_table(header: Row, above: list[Row], below: list[Row]) -> tuple[bool
 def heads_figures(row: Row, below: Row) -> bool:
     over = [row.cells.get(at, "-") for at, text in below.cells.items() if figure(text)]
     worded = (text for text in over if not _NO_FIGURE.fullmatch(text))
-    return any(worded) and not _is_data(row, [below])
+    return any(worded) and not is_data(row, [below])
 
 
 def _has_words_above(row: Row, below: Row) -> bool:
@@ -179,29 +183,39 @@ def _find_header(table: list[Row]) -> tuple[int, int, Doubt | None]:
         if below and _spans(row) and not (_has_numbers(row) or _has_figures(below[0])):
             continue
         rival = at > 0 and _may_head(table[at - 1], row)
-        if _is_data(row, below):
+        if is_data(row, below):
             return (at - 1, at, None) if rival else (0, 0, None)
         if rival and not any(heads_figures(row, each) for each in below[:5]):
             start = at - all(map(_is_caption, table[: at - 1]))
             return start, start + 1, (table[at - 1], _TWO_HEADERS)
         grouped = at > 0 and _names_groups(table[at - 1], row)
-        doubt = (row, _YEAR_OR_VALUE) if _has_doubtful_years(row, below) else None
+        doubt = _doubt_about(row, below)
         return at - grouped, at + 1 + _has_units(table[at : at + 3]), doubt
     return 0, 0, None
 
 
+def _doubt_about(header: Row, below: list[Row]) -> Doubt | None:
+    if _has_doubtful_years(header, below):
+        return header, _YEAR_OR_VALUE
+    is_set_apart = below[1:] and below[1].follows(below[0]) and not below[0].follows(header)
+    if is_set_apart and _may_head(below[0], below[1]) and not is_data(below[0], below[1:]):
+        return header, _TITLE_OR_HEADER
+    return None
+
+
 def _may_head(row: Row, below: Row) -> bool:
-    """Whether a row that was passed over may be a header that lacks some names, or repeats one."""
+    """Whether it may be a header, even one that lacks some names or repeats one."""
     is_plain = not (row.merged or _is_caption(row) or _has_figures(row))
     return is_plain and below.follows(row) and min(row.cells) <= min(below.cells)
 
 
-def _is_data(row: Row, below: Sequence[Row]) -> bool:
+def is_data(row: Row, below: Sequence[Row]) -> bool:
     """Whether its cells are like those below them, as a name is not."""
-    years = _years(row)
-    if years[1:] and not _is_series(years):
-        return True
-    if _has_only_years_below(row, below) and (not years[1:] or _is_series(_years(below[0]))):
+    kinds = [figure(text) for text in _below_years(row, below)]
+    if _is_series(_years(row)):
+        if set(kinds) == {"year"} and _is_series(_years(below[0])):
+            return True
+    elif kinds.count("year") > len(kinds) * 2 / 3:
         return True
     over_figures, repeats = [], False
     for at, text in row.cells.items():
@@ -234,17 +248,21 @@ def _is_series(years: list[int]) -> bool:
     return in_order and (len(years) > 2 or (len(years) == 2 and abs(years[0] - years[1]) <= 10))
 
 
-def _has_only_years_below(row: Row, below: Sequence[Row]) -> bool:
+def _below_years(row: Row, below: Sequence[Row]) -> list[str]:
+    """The figures in the columns where `row` has a year."""
     columns = [at for at, text in row.cells.items() if figure(text) == "year"]
-    return {figure(each.cells.get(at, "")) for each in below for at in columns} - {""} == {"year"}
+    return [text for each in below for at in columns if figure(text := each.cells.get(at, ""))]
 
 
 def _has_doubtful_years(row: Row, below: Sequence[Row]) -> bool:
-    """One year may be a price, and two above other years may be dates of birth and death."""
+    """One may be a price among like prices, and two above other years a birth and a death."""
     others = Row(0, {at: text for at, text in row.cells.items() if figure(text) != "year"})
-    if not below or any(heads_figures(others, each) for each in below[:5]):
+    figures = _below_years(row, below)
+    if not figures or any(heads_figures(others, each) for each in below[:5]):
         return False
-    return len(_years(row)) == 1 or _has_only_years_below(row, below)
+    if _is_series(_years(row)):
+        return all(figure(text) == "year" for text in figures)
+    return len(figures) < 2 or any(re.fullmatch(r"\d{3,4}", text) for text in figures)
 
 
 def _names(rows: list[Row]) -> dict[int, str]:
