@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
+import time
 import traceback
 from collections.abc import Callable, Sequence
 
@@ -15,6 +16,7 @@ from crewai_py.llm.keys import scrub
 from crewai_py.net.host_exchange import log
 from crewai_py.offers.base import Offer
 from crewai_py.offers.failures import explanation
+from crewai_py.offers.stalls import delay_after, is_stall, stall_notice
 from crewai_py.run.cancel import CancelToken
 from crewai_py.run.events import Event
 from crewai_py.run.launch import OnEvent, RunOptions
@@ -84,6 +86,7 @@ class Attempt:
 
     async def _ending(self, catalog: Catalog, listeners: Sequence[OnEvent]) -> Json:
         about, request = self._order.about, self._order.request
+        offer = None
         try:
             if name := about["crew"]:
                 offer, inputs = await catalog.named(name), request["inputs"]
@@ -91,13 +94,15 @@ class Attempt:
                 offer, inputs = catalog.defined(request, self._keys), {}
             with continue_trace(about["trace"]):
                 return await self._run(offer, inputs, listeners)
-        except JournalError:
-            raise
         except RunCancelled:
             return _FOR_ANOTHER_WORKER if self._token.cancelled else {"status": "cancelled"}
         except Exception as error:
             if isinstance(error, RunPaused) and error.run_id == about["run_id"]:
                 return {"status": "paused", "pending": list(map(views.pending, error.pending))}
+            self._log(error)
+            resumed = self._order.resumed
+            if is_stall(error, resumed=resumed) or (resumed and offer is None):
+                return self._stalled(error)
             return {"status": "failed", "error": self._told(error)}
 
     async def _run(self, offer: Offer, inputs: Json, listeners: Sequence[OnEvent]) -> Json:
@@ -115,12 +120,21 @@ class Attempt:
             await asyncio.sleep(_CHECK_SECONDS)
         return _FOR_ANOTHER_WORKER
 
+    def _stalled(self, error: Exception) -> Json:
+        tries = self._order.stalls + 1
+        cause = "journal" if isinstance(error, JournalError) else "deploy"
+        stall = {"cause": cause, "tries": tries, "until": time.time() + delay_after(tries)}
+        reason = stall_notice(error, in_full=self._order.about["owner"] is None)
+        return {"status": "stalled", "reason": reason, "stall": stall}
+
+    def _log(self, error: Exception) -> None:
+        trace = masked(scrub("".join(traceback.format_exception(error)), self._keys.values()))
+        log.warning("The run %s stopped.\n%s", self._order.about["run_id"], trace)
+
     def _told(self, error: Exception) -> str:
         """What the session's owner may know. One who brought the model may know all about it."""
         if isinstance(error, Refused):
             return f"{error} {error.fields.get('message', '')}".strip()
         about, keys = self._order.about, self._keys.values()
-        trace = masked(scrub("".join(traceback.format_exception(error)), keys))
-        log.warning("The run %s failed.\n%s", about["run_id"], trace)
         in_full = about["owner"] is None or bool(keys and isinstance(error, ModelError))
         return scrub(explanation(error, in_full=in_full), keys)

@@ -109,6 +109,7 @@ _SUMMARY = _object(
     title=_text(),
     started_at=_TIME,
     finished_at=_TIME,
+    stalled=_text(about="Why a running session is held up. Not in a list of sessions."),
 )
 _OUTPUT = _object(
     value={"description": "The typed result, as JSON."},

@@ -5,7 +5,10 @@
       ▼  │
      paused ──► cancelled
 
-A running session that no worker holds is waiting for one. Entry 1 says what the session is,
+A running session that no worker holds is waiting for one. If its last entry has a `stall`, it is
+held up by the server's own fault, and is tried again as `retries` says.
+
+Entry 1 says what the session is,
 entry 2 is the request, and the rest are frames. `head.outcome` is the frame that last paused or
 ended it. Every id is derived from the owner, so no tenant can name a record of another's.
 """
@@ -30,7 +33,8 @@ STATUSES = ("running", "paused", "completed", "failed", "cancelled")
 RUNNING, PAUSED = "session running", "session paused"
 FIRST_FRAME = 3
 
-_MAX_CRASHES = 10
+_MAX_CRASHES, _SECONDS_AFTER_CRASHES = 10, 600
+_STALLS = ("ConfigError", "JournalError", "ModelError", "RunDiverged")
 _ELSEWHERE = (
     "A run inside this one waits for a decision in a journal of its own, which this server "
     "cannot reach. Give that run the server's journal, or no run_id."
@@ -45,6 +49,9 @@ class Order:
     """Of its record."""
     about: Json
     request: Json
+    resumed: bool = False
+    stalls: int = 0
+    """How many tries in a row have stalled."""
 
 
 def status_of(head: Head) -> str:
@@ -53,6 +60,16 @@ def status_of(head: Head) -> str:
 
 def has_ended(head: Head) -> bool:
     return head.status not in (RUNNING, PAUSED)
+
+
+def stall_of(store: Store, head: Head) -> Json:
+    """Its `cause`, the `tries` so far, and the time `until` which it rests. Empty if none."""
+    return dict(entry(store, head, head.length).get("stall", {}))
+
+
+def is_cancelled(store: Store, head: Head) -> bool:
+    """Whether its run is, as by `journal.cancel`."""
+    return reading.is_cancelled(store, entry(store, head, 1)["run_id"])
 
 
 def uses_of(store: Store, owner: str | None, session_id: str, limit: int | None) -> list[Head]:
@@ -88,19 +105,26 @@ def take(store: Store, id: str, epoch: int) -> Order | None:
     head = store.head(id)
     if head is None or head.status != RUNNING or store.is_held(head):
         return None
-    about = entry(store, head, 1)
-    crashes = json.loads(head.spent).get("crashes", 0) + bool(head.epoch)
-    if reason := _hopeless(store, head, about, crashes):
+    about, stall = entry(store, head, 1), stall_of(store, head)
+    crashed = {"crashes": int(head.epoch > 0)}
+    crashes = json.loads(head.spent).get("crashes", 0) + crashed["crashes"]
+    if is_cancelled(store, head):
+        _end(store, head, "cancelled")
+    elif reason := _hopeless(store, head, about, is_stalled=bool(stall)):
         _end(store, head, "failed", error=reason)
-        return None
-    request = entry(store, head, 2)["request"]
-    resumed = stored(frame("crew.kickoff.resumed")) | {"spent": {"crashes": int(head.epoch > 0)}}
-    hold(store, head, epoch)
-    add(store, head, resumed)
-    return Order(id, about, request)
+    elif head.epoch and crashes >= _MAX_CRASHES:  # It may be what kills them.
+        until = time.time() + _SECONDS_AFTER_CRASHES * 2 ** (crashes - _MAX_CRASHES)
+        reason = f"The run has lost its worker {crashes} times, and will be tried again later."
+        _stall(store, head, reason, {"cause": "crashes", "tries": 0, "until": until}, spent=crashed)
+    else:
+        request = entry(store, head, 2)["request"]
+        hold(store, head, epoch)
+        add(store, head, stored(frame("crew.kickoff.resumed")) | {"spent": crashed})
+        return Order(id, about, request, resumed=True, stalls=stall.get("tries", 0))
+    return None
 
 
-def _hopeless(store: Store, head: Head, about: Json, crashes: int) -> str:
+def _hopeless(store: Store, head: Head, about: Json, *, is_stalled: bool) -> str:
     if not store.head(about["run_id"]) and _has_progressed(store, head):
         return "The run was deleted from the journal."  # To start over would repeat its tools.
     if about["needs_key"]:
@@ -108,14 +132,15 @@ def _hopeless(store: Store, head: Head, about: Json, crashes: int) -> str:
             "This run was interrupted, as by a restart, and needs the api_key of its request. A "
             "caller's key is never stored: send the request again, with a new Idempotency-Key."
         )
-    if error := failure_of(store, about["run_id"]):  # To resume it would be to retry it.
-        return f"The run failed with {error}."
-    return f"The run lost its worker {crashes} times." if crashes >= _MAX_CRASHES else ""
+    error = failure_of(store, about["run_id"])  # To resume it would be to retry it.
+    return f"The run failed with {error}." if error and not (is_stalled or error in _STALLS) else ""
 
 
 def _has_progressed(store: Store, head: Head) -> bool:
     frames = (entry(store, head, number)["frame"] for number in range(head.length, FIRST_FRAME, -1))
-    return any(each["type"] != "crew.kickoff.resumed" for each in frames)
+    return any(
+        each["type"] not in ("crew.kickoff.resumed", "crew.kickoff.stalled") for each in frames
+    )
 
 
 def failure_of(store: Store, run_id: str) -> str:
@@ -139,13 +164,28 @@ def leave(store: Store, id: str, epoch: int, frames: list[Json], ending: Json) -
     add(store, head, *map(stored, frames))
     if not all(store.head(each["run_id"]) for each in ending.get("pending", ())):
         _end(store, head, "failed", error=_ELSEWHERE)
+    elif ending["status"] == "stalled":
+        _stall(store, head, ending["reason"], ending["stall"])
     elif ending["status"] != "running":
         _end(store, head, **ending)
 
 
-def abandon(store: Store, id: str, reason: str) -> None:
-    if (head := store.head(id)) and head.status == RUNNING and not store.is_held(head):
-        _end(store, head, "failed", error=reason)
+def note_missing_crew(store: Store, id: str) -> None:
+    if (head := store.head(id)) is None or head.status != RUNNING or store.is_held(head):
+        return
+    if is_cancelled(store, head):
+        _end(store, head, "cancelled")
+    elif not stall_of(store, head):
+        name = entry(store, head, 1)["crew"]
+        needs = f"the crew named {name!r}" if name else "defined_crews=True"
+        reason = f"The run waits for a worker that has {needs}."
+        _stall(store, head, reason, {"cause": "crew", "tries": 0, "until": 0})
+
+
+def _stall(store: Store, head: Head, reason: str, stall: Json, **more: Json) -> None:
+    head.epoch = 0
+    told = frame("crew.kickoff.stalled", payload={"stalled": reason})
+    add(store, head, stored(told) | {"stall": stall, **more})
 
 
 # Ending

@@ -11,7 +11,7 @@ from crewai_py.journal.store import Head, Store
 from crewai_py.offers.base import Answer
 from crewai_py.run.outputs import CrewOutput, RunOutput
 from crewai_py.schema import InvalidValue, to_json
-from crewai_py.server import approvals, sessions
+from crewai_py.server import approvals, retries, sessions
 from crewai_py.server.approvals import Kinds
 from crewai_py.server.frames import timestamp
 from crewai_py.server.ledger import Json, Refused
@@ -41,7 +41,8 @@ def progress(store: Store, head: Head, kinds: Kinds) -> Json:
     waiting = [_for(kinds, pending(each)) for each in approvals.open_requests(store, head)]
     # A session is paused only while there is something to decide.
     goes_on = head.status == sessions.PAUSED and not waiting
-    return {"status": "running" if goes_on else sessions.status_of(head), "pending": waiting}
+    shown = {"status": "running" if goes_on else sessions.status_of(head), "pending": waiting}
+    return shown | ({"stalled": reason} if (reason := retries.reason(store, head)) else {})
 
 
 def decisions(history: list[tuple[Pending, Decision | None]]) -> Json:

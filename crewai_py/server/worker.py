@@ -16,7 +16,7 @@ from crewai_py.journal.server_records import entry
 from crewai_py.journal.store import Head, Store
 from crewai_py.net.host_exchange import log
 from crewai_py.run.launch import OnEvent
-from crewai_py.server import admission, approvals, erasing, sessions, webhooks
+from crewai_py.server import admission, approvals, erasing, retries, sessions, webhooks
 from crewai_py.server.access import InUse
 from crewai_py.server.attempt import Attempt
 from crewai_py.server.catalog import Catalog
@@ -28,8 +28,6 @@ from crewai_py.server.streams import Streams, wait
 _SWEEP_SECONDS = 1.0
 _PAGES_PER_SWEEP = 4
 _MAX_DELIVERIES = 50
-_ORPHAN_SECONDS = 600
-"""How long a session may wait for a worker that has its crew, as during a deployment."""
 _CANCEL_SECONDS, _STOP_SECONDS = 1, 5
 
 
@@ -57,6 +55,9 @@ class Worker:
         self._attempts: dict[str, Attempt] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._delivering: set[str] = set()
+        self._stalled: set[str] = set()
+        """The sessions whose last try on this worker has stalled."""
+        self._journal_failed = False
         self._doors = weakref.WeakValueDictionary[str | None, asyncio.Lock]()
         self._cursors: dict[str, int | None] = {}
         self._hurry = asyncio.Event()
@@ -80,6 +81,7 @@ class Worker:
             self._spawn(self._take(id, about))
 
     async def cancelled(self, id: str) -> None:
+        self._stalled.discard(id)
         self.streams.stir(id)
         self._hurry.set()
         if (attempt := self._attempts.get(id)) and attempt.task:
@@ -122,10 +124,17 @@ class Worker:
         self._attempts[order.id] = attempt
         try:
             status = await attempt.run(self.service.catalog, self.service.listeners)
+        except JournalError:
+            self._journal_failed = True
+            raise
         finally:
             if self._attempts.get(order.id) is attempt:  # Else its id was deleted, and used again.
                 del self._attempts[order.id]
             self.streams.stir(order.id)
+        if status == "stalled":
+            self._stalled.add(order.id)
+        else:
+            self._stalled.discard(order.id)
         if status == "paused":  # A decision may have come while other work was finishing.
             self._spawn(self.resume(order.id, order.about))
         if order.about["webhook_url"]:
@@ -151,16 +160,39 @@ class Worker:
     async def _sweep(self) -> None:
         for head, _ in await self._next(sessions.PAUSED, approvals.can_go_on):
             await self._ledger.write(approvals.wake, head.run_id)
-        for head, about in await self._next(sessions.RUNNING, _is_free):
-            if self.service.catalog.can_run(about["crew"]):
-                self._spawn(self._take(head.run_id, about))
-            elif time.time() > head.updated_at + _ORPHAN_SECONDS:
-                reason = f"No worker has a crew named {about['crew']!r} any more."
-                await self._ledger.write(sessions.abandon, head.run_id, reason)
+        await _logged(self._take_up_free_sessions())
         for head, _ in await self._next(webhooks.DUE, webhooks.is_due):
             if len(self._delivering) < _MAX_DELIVERIES and head.run_id not in self._delivering:
                 self._delivering.add(head.run_id)
                 self._spawn(self._deliver(head.run_id))
+
+    async def _take_up_free_sessions(self) -> None:
+        needing_room = []
+        for head, about in await self._next(sessions.RUNNING, self._is_due):
+            if not self.service.catalog.can_run(about["crew"]):
+                await self._ledger.write(sessions.note_missing_crew, head.run_id)
+            elif await self._ledger.read(self._needs_room, head.run_id):
+                needing_room.append((head.run_id, about))
+            else:
+                self._spawn(self._take(head.run_id, about))
+        if needing_room:
+            await retries.probe(self._ledger)
+            self._journal_failed = False
+        for id, about in needing_room:
+            self._spawn(self._take(id, about))
+
+    def _is_due(self, store: Store, head: Head) -> bool:
+        if store.is_held(head):
+            return False
+        has_crew = self.service.catalog.can_run(entry(store, head, 1)["crew"])
+        return retries.is_due(store, head, has_crew=has_crew, tried=self._stalled)
+
+    def _needs_room(self, store: Store, id: str) -> bool:
+        """Whether the journal stopped its last try. It may not have been able to store that."""
+        if (head := store.head(id)) is None or sessions.is_cancelled(store, head):
+            return False
+        is_noted = sessions.stall_of(store, head).get("cause") == "journal"
+        return is_noted or (self._journal_failed and head.epoch > 0)
 
     async def _next(
         self, status: str, wanted: Callable[[Store, Head], bool]
@@ -233,10 +265,6 @@ class Worker:
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _: work.close())  # In case it was cancelled unstarted.
         return task
-
-
-def _is_free(store: Store, head: Head) -> bool:
-    return not store.is_held(head)
 
 
 async def _logged(work: Coroutine[Any, Any, None]) -> None:

@@ -296,3 +296,16 @@ def test_start_pressed_again_after_a_lost_reply_starts_one_run(has_ended, serve,
         "ants",
         "bees",
     ]
+
+
+@pytest.mark.interop
+def test_a_run_that_is_held_up_says_why(serving, serve, browser):
+    with serving(crews={"refund": refunds([])}) as client:
+        client.until(id := client.kickoff({"inputs": {"order": "A7"}}, "refund"))
+    changed = refunds([])
+    changed.tasks[0].description = "Repay {order}."
+    (client := serve(crews={"refund": changed})).decide(id, approve=True)
+    sign_in(browser, client)
+    choose(browser, "A7")
+    shows(browser, "#stalled", "held up by RunDiverged")
+    shows(browser, "#cancel", "Cancel")

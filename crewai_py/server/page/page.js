@@ -29,7 +29,8 @@ function make(tag, className, ...children) {
   return element;
 }
 
-function badge({ status, pending = [] }) {
+function badge({ status, stalled, pending = [] }) {
+  if (stalled) return make("span", "badge paused", "held up");
   const waiting = pending.some((request) => request.can_decide) ? "waiting for you" : "waiting";
   return make("span", `badge ${status}`, status === "paused" ? waiting : status);
 }
@@ -238,7 +239,7 @@ async function start(crew, body) {
 
 // One run
 
-const RUN_PARTS = ["late", "request", "pending", "outcome", "decisions", "steps"];
+const RUN_PARTS = ["late", "stalled", "request", "pending", "outcome", "decisions", "steps"];
 
 async function watch(id, signal) {
   const steps = new Map();
@@ -284,6 +285,7 @@ function showRun(session) {
   $("status").replaceChildren(badge(session));
   $("facts").textContent = facts.filter(Boolean).join(" · ");
   $("cancel").hidden = isReviewer() || !isOpen(session);
+  $("stalled").textContent = session.stalled ?? "";
   if (Object.keys(session.inputs ?? {}).length && !$("request").firstChild) {
     $("request").append(make("section", "card", make("h3", "", "What was asked"), argumentsOf(session.inputs)));
   }
@@ -412,7 +414,7 @@ function showStep(steps, { type, payload = {}, error }) {
   const kind = type.split(".")[0];
   const end = type.split(".").pop();
   if (kind === "crew") {
-    const state = { paused: "paused", resumed: "paused" }[end] ?? "stopped";
+    const state = { paused: "paused", stalled: "paused", resumed: "paused" }[end] ?? "stopped";
     for (const row of $("steps").querySelectorAll(".running, .paused")) {
       row.className = row.className.replace(/running|paused/, state);
     }
