@@ -27,7 +27,7 @@ try:
     from temporalio import activity, workflow
     from temporalio.client import Client, WorkflowExecutionStatus
     from temporalio.common import RetryPolicy, WorkflowIDReusePolicy
-    from temporalio.exceptions import TemporalError
+    from temporalio.exceptions import ApplicationError, TemporalError
     from temporalio.worker import Worker
 except ImportError:
     if sys.argv[1:]:
@@ -42,7 +42,9 @@ with workflow.unsafe.imports_passed_through():  # Temporal's sandbox loads this 
         Agent,
         ConfigError,
         Crew,
+        JournalError,
         OutcomeUnknown,
+        RunDiverged,
         RunNotFound,
         RunPaused,
         Task,
@@ -53,9 +55,8 @@ with workflow.unsafe.imports_passed_through():  # Temporal's sandbox loads this 
 
 QUEUE = "refunds"
 LEASE = float(os.environ.get("LEASE", "30"))  # Seconds until a silent worker loses its runs.
-# RunBusy, JournalError and ModelError pass with time, so they are retried. These do not.
-FINAL = ["ConfigError", "GuardrailError", "LimitExceeded", "OutputError"]
-FINAL += ["RunCancelled", "RunDiverged", "RunNotFound", "StopRun"]
+# Other errors pass with time or with the next deploy, so they are retried. These do not.
+FINAL = ["GuardrailError", "LimitExceeded", "OutputError", "RunCancelled", "RunNotFound", "StopRun"]
 VERDICTS = {"approve": {"approve": True}, "deny": {"approve": False}}
 VERDICTS |= {"paid": {"result": "Paid."}, "retry": {"approve": True}}
 # So that an approval which is given twice cannot repeat a payment that is in doubt.
@@ -109,6 +110,10 @@ class Activities:
                 return Progress((await self.crew.kickoff_async(inputs, run_id=run_id)).raw)
             except RunPaused as pause:
                 return Progress(pending=[dataclasses.asdict(each) for each in pause.pending])
+            except (ConfigError, JournalError, RunDiverged) as error:
+                # Someone has to put it right, and until then a try may pay for a model call.
+                delay = timedelta(seconds=activity.info().attempt ** 2)
+                raise ApplicationError(f"Held up: {error}", next_retry_delay=delay) from error
 
 
 @contextlib.contextmanager
@@ -190,10 +195,11 @@ async def start(client: Client, order: str, amount: int) -> None:
 
 async def show(client: Client, order: str) -> str:
     handle = client.get_workflow_handle(f"refund-{order}")
-    if (await handle.describe()).status != WorkflowExecutionStatus.RUNNING:
+    if (described := await handle.describe()).status != WorkflowExecutionStatus.RUNNING:
         return await handle.result()
     waits = [f"{r['kind']}: {r['tool']}({r['arguments']})" for r in await handle.query("pending")]
-    return "\n".join(waits) or "Working."
+    waits += [each.last_failure.message for each in described.raw_description.pending_activities]
+    return "\n".join(filter(None, waits)) or "Working."
 
 
 async def decide(client: Client, order: str, verdict: str) -> str:

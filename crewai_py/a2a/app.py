@@ -95,9 +95,10 @@ class A2AApp(App):
         assert offer
         offer.name, offer.description = name or offer.name, description or offer.description
         expect_text(offer.name, "For a crew with no name, A2AApp(name=)", required=True)
+        is_durable = offer.journal is not None
         kept_in = offer.options["journal"] = offer.journal or self._own_journal(offer, ask_caller)
         self._offer, self._version = offer, version
-        self._tasks = Tasks(offer, kept_in, ask_caller, max_calls)
+        self._tasks = Tasks(offer, kept_in, ask_caller, max_calls, is_durable=is_durable)
         self._methods = methods.Methods(offer, self._tasks)
 
     def _own_journal(self, offer: Offer, ask_caller: bool) -> Journal:

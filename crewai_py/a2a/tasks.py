@@ -9,9 +9,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, datetime
+from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from crewai_py._logging import log_error
@@ -20,7 +22,6 @@ from crewai_py.a2a.wire import Json
 from crewai_py.errors import (
     ConfigError,
     CrewError,
-    JournalError,
     RunBusy,
     RunCancelled,
     RunNotFound,
@@ -34,6 +35,7 @@ from crewai_py.net.jsonrpc import INTERNAL_ERROR, RPCError
 from crewai_py.offers.base import Answer, Offer
 from crewai_py.offers.effects import cancel_notice
 from crewai_py.offers.requests import Request, noting_requests
+from crewai_py.offers.stalls import delay_after, is_stall, reopen, stall_notice
 from crewai_py.run.events import Event
 from crewai_py.run.launch import Inputs, RunOptions, as_listeners, loaded_inputs
 from crewai_py.run.record import digest
@@ -54,10 +56,17 @@ _STATES = {
 }
 
 
+class _Stall(NamedTuple):
+    notice: str
+    tries: int
+    until: float
+
+
 class _Work:
     """A run that this process is working on."""
 
-    def __init__(self) -> None:
+    def __init__(self, resumed: bool) -> None:
+        self.resumed = resumed
         self.task: asyncio.Task[None]
         self.doing = ""
         self.started = False
@@ -81,8 +90,17 @@ class _Work:
 
 
 class Tasks:
-    def __init__(self, offer: Offer, journal: Journal, ask_caller: bool, max_running: int) -> None:
-        self.journal = journal
+    def __init__(
+        self,
+        offer: Offer,
+        journal: Journal,
+        ask_caller: bool,
+        max_running: int,
+        *,
+        is_durable: bool,
+    ) -> None:
+        """`is_durable`: the journal outlives this process, so a deploy can put a task right."""
+        self.journal, self._is_durable = journal, is_durable
         self._offer, self._max_running = offer, max_running
         self._callers_kinds = callers_kinds(ask_caller)
         self._prefix = f"a2a-{digest(offer.name, length=8)}-"
@@ -91,6 +109,7 @@ class Tasks:
         """The ids of the latest requests that callers were shown."""
         self._stuck: dict[str, str] = {}
         """Runs that are open in the journal, and the error that keeps this process from them."""
+        self._stalls: dict[str, _Stall] = {}
         self._nested: dict[str, dict[str, Request]] = {}
         """For the latest tasks that paused in a run of its own, the requests there. To find them
         again, a task is resumed."""
@@ -105,7 +124,7 @@ class Tasks:
                 if (run := await self.find(owner, id)).status != "cancelled":
                     return run
                 own = digest(own, length=32)  # Whoever gave up on it now wants it after all.
-        await self._start(id, owner, inputs)
+        await self._start(id, owner, inputs, resumed=False)
         try:
             return await self.find(owner, id)
         except RPCError:
@@ -129,7 +148,7 @@ class Tasks:
     async def nudged(self, run: RunInfo) -> RunInfo:
         """Go on, if there is room, with a run whose worker died or whose requests are decided."""
         if self._lacks_worker(run) and not self._is_full():
-            await self._start(run.run_id, run.owner, loaded_inputs(run.inputs))
+            await self._start(run.run_id, run.owner, loaded_inputs(run.inputs), resumed=True)
             return await self.find(run.owner, run.run_id)
         return run
 
@@ -155,6 +174,7 @@ class Tasks:
         if work := self._working.get(run.run_id):
             work.task.cancel()
         self._nested.pop(run.run_id, None)
+        self._stalls.pop(run.run_id, None)
         return run
 
     async def close(self) -> None:
@@ -197,11 +217,13 @@ class Tasks:
             return wire.FAILED
         if run.status == "paused" and not run.pending:
             return wire.WORKING
+        if run.status == "failed" and run.run_id in self._working:  # It may yet be reopened.
+            return wire.WORKING
         return _STATES.get(run.status, wire.WORKING)
 
     def status_of(self, run: RunInfo, text: str = "") -> Json:
-        time = datetime.fromtimestamp(run.updated_at, UTC).isoformat(timespec="milliseconds")
-        status: Json = {"state": self.state_of(run), "timestamp": time.replace("+00:00", "Z")}
+        moment = datetime.fromtimestamp(run.updated_at, UTC).isoformat(timespec="milliseconds")
+        status: Json = {"state": self.state_of(run), "timestamp": moment.replace("+00:00", "Z")}
         if text := text or self._news_of(run):
             id = digest([run.run_id, run.updated_at, text], length=32)
             message = {"messageId": id, "role": "ROLE_AGENT", "parts": [{"text": text}]}
@@ -240,7 +262,9 @@ class Tasks:
         return dataclasses.replace(run, pending=run.pending + waiting) if waiting else run
 
     def _lacks_worker(self, run: RunInfo) -> bool:
-        return self.state_of(run) == wire.WORKING and run.status != "running"
+        if (stall := self._stalls.get(run.run_id)) and time.monotonic() < stall.until:
+            return False
+        return self.state_of(run) == wire.WORKING and run.status in _RESUMABLE
 
     def _is_full(self) -> bool:
         return len(self._working) >= self._max_running
@@ -255,15 +279,17 @@ class Tasks:
             return (
                 f"The run failed with {run.error.partition(':')[0] or self._stuck.get(run.run_id)}."
             )
+        if run.status in _RESUMABLE and (stall := self._stalls.get(run.run_id)):
+            return stall.notice
         work = self._working.get(run.run_id)
         return work.doing if work and run.status == "running" else ""
 
-    async def _start(self, id: str, owner: str | None, inputs: Inputs) -> None:
+    async def _start(self, id: str, owner: str | None, inputs: Inputs, *, resumed: bool) -> None:
         """Returns once the run is in the journal, or has failed to get there."""
         if not (work := self._working.get(id)):
             if self._is_full():
                 raise RPCError("The agent is busy. Try again later.", code=INTERNAL_ERROR)
-            work = self._working[id] = _Work()
+            work = self._working[id] = _Work(resumed)
             work.task = asyncio.create_task(self._work(id, owner, inputs, work))
             work.task.add_done_callback(lambda _: self._working.pop(id).wake())
         while not (work.started or work.task.done()):
@@ -273,6 +299,7 @@ class Tasks:
         options = self._options(id, owner)
         options["on_event"] = [*as_listeners(options.get("on_event"), "A2AApp"), work]
         self._nested.pop(id, None)
+        last = self._stalls.pop(id, None)
         try:
             with noting_requests() as noted:
                 await self._offer.run(inputs, options)
@@ -280,13 +307,21 @@ class Tasks:
             self._remember(id, {k: each for k, each in noted.items() if each.pending.run_id != id})
         except (RunBusy, RunCancelled):
             pass
-        except JournalError as error:  # It may be back when the task is next asked for.
-            log_error(log, f"The task {id} was interrupted.", error)
         except (Exception, SystemExit) as error:
+            if is_stall(error, resumed=work.resumed and self._is_durable):
+                log_error(log, f"The task {id} is held up.", error)
+                self._note_stall(id, error, last.tries + 1 if last else 1)
+                await reopen(self.journal, id, owner)
+                return
             log_error(log, f"The task {id} failed.", error)
             with contextlib.suppress(CrewError):
                 if (await self.journal.run_async(id)).status in _RESUMABLE:
                     self._stuck[id] = type(error).__name__
+
+    def _note_stall(self, id: str, error: BaseException, tries: int) -> None:
+        self._stalls[id] = _Stall(stall_notice(error), tries, time.monotonic() + delay_after(tries))
+        if len(self._stalls) > _REMEMBERED:
+            del self._stalls[next(iter(self._stalls))]
 
     def _remember(self, id: str, nested: dict[str, Request]) -> None:
         if nested:

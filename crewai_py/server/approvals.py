@@ -36,7 +36,9 @@ def tenants_kinds(ask_caller: bool) -> Kinds:
 def open_requests(store: Store, head: Head) -> list[Pending]:
     if sessions.has_ended(head):
         return []
-    return [each for run in _runs_of(store, head) for each in reading.open_requests(store, run)]
+    return [
+        each for run in _current_runs(store, head) for each in reading.open_requests(store, run)
+    ]
 
 
 def history(store: Store, head: Head, kinds: Kinds) -> list[tuple[Pending, Decision | None]]:
@@ -104,7 +106,7 @@ def _is_open(store: Store, request: Json) -> bool:
     return bool(asked) and not (decided or expired)
 
 
-def _runs_of(store: Store, head: Head) -> list[Head]:
+def _current_runs(store: Store, head: Head) -> list[Head]:
     """A step or a tool may start a run with an id of its own, which then holds its requests."""
     ids = [each["run_id"] for each in (entry(store, head, 1), *_last_waited_for(store, head))]
     return [run for id in dict.fromkeys(ids) if (run := store.head(id))]

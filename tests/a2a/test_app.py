@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from crewai_py import Agent, ConfigError, Crew, Flow, Task, tool
+from crewai_py import Agent, ConfigError, Crew, Flow, ModelError, Task, tool
 from crewai_py.a2a import A2AApp, RemoteAgent
 from crewai_py.flow import start
 from crewai_py.testing import MockLLM, ToolCall
@@ -310,15 +310,27 @@ def test_a_run_that_exits_has_failed_and_is_not_run_again_by_each_look():
     assert (state(task), said(task), runs) == ("FAILED", "The run failed with SystemExit.", [1])
 
 
-def test_a_run_that_new_code_cannot_go_on_with_is_not_working_for_ever(journal):
-    crew, _ = refunds(1)
-    with A2AApp(crew, journal=journal, ask_caller=True).serving() as url:
-        id = rpc(url, "SendMessage", saying("Go."))["task"]["id"]
-    with A2AApp(
-        pipeline(ECHO.llm, "{new}", name="Shop"), journal=journal, ask_caller=True
-    ).serving() as url:
-        task = rpc(url, "SendMessage", saying("yes", taskId=id))["task"]
-    assert (state(task), said(task)) == ("FAILED", "The run failed with ConfigError.")
+@pytest.mark.parametrize("cause", ["ConfigError", "RunDiverged", "ModelError (auth)"])
+def test_a_task_outlasts_a_bad_deploy_and_can_be_cancelled(cause, journal, monkeypatch):
+    monkeypatch.setattr("crewai_py.offers.stalls.FIRST_DELAY", 600)
+    (crew, paid), (bad, _), events = refunds(1), refunds(1), []
+    if cause == "ModelError (auth)":
+        bad.agents[0].llm = MockLLM(lambda _: ModelError("No.", reason="auth"), native_tools=True)
+    else:
+        bad.tasks[0].description = "{new}" if cause == "ConfigError" else "Something else."
+    options = {"journal": journal, "ask_caller": True, "on_event": events.append}
+    with A2AApp(crew, **options).serving() as url:
+        ids = [rpc(url, "SendMessage", saying(text))["task"]["id"] for text in ("Go.", "Too.")]
+    with A2AApp(bad, **options).serving() as url:
+        for id in ids:
+            task = rpc(url, "SendMessage", saying("no", taskId=id))["task"]
+            assert (state(task), f"held up by {cause}" in said(task)) == ("WORKING", True)
+        events.clear()
+        assert (rpc(url, "GetTask", {"id": id})["status"], events) == (task["status"], [])
+        assert state(rpc(url, "CancelTask", {"id": id})) == "CANCELED"
+    with A2AApp(crew, **options).serving() as url:
+        assert state(rpc(url, "SendMessage", saying("no", taskId=ids[0]))) == "COMPLETED"
+    assert paid == []
 
 
 def test_a_reply_to_a_busy_agent_waits_for_room():

@@ -41,14 +41,14 @@ class Shop:
         self.plane, self.journal, self.refunded, self.shown = plane, journal, [], []
         self.llm = MockLLM({f"t{n}": [ToolCall("refund", {"amount": n}), "Done."] for n in (1, 2)})
 
-    def serving(self, order=(1, 2)):
+    def serving(self, order=(1, 2), wording="Refund."):
         @tool(requires_approval=True)
         def refund(amount: int):
             self.refunded.append(amount)
 
         node = AgentFieldNode("shop", self.plane.url, journal=self.journal, shutdown_timeout=0.01)
         clerk = Agent("Clerk", llm=self.llm, tools=[refund])
-        tasks = [Task("Refund.", name=f"t{n}", agent=clerk, async_execution=True) for n in order]
+        tasks = [Task(wording, name=f"t{n}", agent=clerk, async_execution=True) for n in order]
         node.reasoner(Crew(tasks=tasks, name="refunds"), reviewer=node.reviewer(self.shown.append))
         return node.serving()
 
@@ -71,6 +71,29 @@ def test_an_answer_given_while_the_node_was_down_goes_to_its_own_request(decisio
     assert shop.refunded == [first if decision == "approved" else 3 - first]
     assert len(shop.shown) == len(plane.seen("request-approval")) == 2
     assert len({each.json["instance_id"] for each in plane.seen("/register")}) == 1
+
+
+@pytest.mark.parametrize("wording", ["Repay.", "Refund {order}."])
+def test_an_execution_outlasts_a_bad_deploy(wording, plane, journal, caplog):
+    shop = Shop(plane, journal)
+    execution_id, _ = shop.interrupt()
+    plane.decide("approved")
+    with shop.serving(wording=wording):
+        until(lambda: "is held up" in caplog.text)
+    assert plane.seen("/status") == []
+    with shop.serving():
+        plane.decide("approved")
+        assert plane.ended(execution_id)["status"] == "succeeded"
+    assert sorted(shop.refunded) == [1, 2]
+
+
+def test_an_execution_that_is_held_up_can_be_cancelled(plane, journal, caplog):
+    shop = Shop(plane, journal)
+    execution_id, _ = shop.interrupt()
+    with shop.serving(wording="Repay.") as url:
+        until(lambda: "is held up" in caplog.text)
+        assert ask(f"{url}/_internal/executions/{execution_id}/cancel", {})[0] == 200
+        assert plane.ended(execution_id)["status"] == "cancelled"
 
 
 @pytest.mark.slow

@@ -226,3 +226,20 @@ def test_a_legacy_form_that_nobody_fills_expires_as_a_denial(refund, paid, journ
         run = run_id(client.call("refund", amount=250))
         assert "Nobody answered in time" in text(client.call("resume_run", run_id=run))
     assert paid == []
+
+
+def test_a_run_that_a_bad_deploy_holds_up_says_how_to_go_on(journal):
+    def deploy(wording):
+        task = Task(wording, name="write", human_input=True)
+        crew = Crew([Agent("Writer", llm=MockLLM(["Dear all."]))], [task])
+        return client_of({"mail": crew}, journal=journal)
+
+    with deploy("Write.") as client:
+        run = run_id(client.call("mail"))
+    journal.decide(run, journal.run(run).pending[0], approve=True)
+    with deploy("Write well.") as client:
+        told = text(client.call("resume_run", run_id=run))
+    assert "held up by RunDiverged" in told
+    assert f'Do not start it again. Later, call resume_run with run_id "{run}"' in told
+    with deploy("Write.") as client:
+        assert text(client.call("resume_run", run_id=run)) == "Dear all."

@@ -127,6 +127,17 @@ def test_approvals_are_signals_and_a_bad_one_is_ignored(site):
     assert sorted(site.bank.paid) == ["large", "small"]
 
 
+def test_a_workflow_outlasts_a_misconfigured_worker(site):
+    site.add_worker(MODEL="openai/with-no-key")
+    site.example("start", "small", "20")
+    site.wait_for("small", "Held up: ")
+    for worker in site.workers.values():
+        worker.kill()
+    site.add_worker()
+    site.wait_for("small", "Refunded")
+    assert site.bank.paid == ["small"]
+
+
 def test_a_killed_worker_and_a_restarted_database_lose_no_run_and_repeat_no_payment(site):
     orders = {f"o{n}": 250 if n % 10 == 0 else 20 for n in range(100)}
     interrupted = []

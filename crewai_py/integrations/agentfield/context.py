@@ -26,6 +26,8 @@ class Asking:
         """Each `Approval` so far, by its request's id."""
         self.can_be_picked_up = False
         """A request is open, and the journal knows."""
+        self.was_picked_up = False
+        """An earlier process began this execution."""
         self._turn = threading.Lock()
 
     @contextlib.asynccontextmanager

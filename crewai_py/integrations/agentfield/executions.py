@@ -17,10 +17,11 @@ from crewai_py.integrations.agentfield.wire import Json, now, packed
 from crewai_py.net.asgi import HttpError
 from crewai_py.offers.base import Answer, Offer
 from crewai_py.offers.failures import explanation
+from crewai_py.offers.stalls import delay_after, is_stall, reopen
 from crewai_py.run.cancel import CancelToken
 from crewai_py.run.launch import Inputs, RunOptions
 
-_LAST_WORD_SECONDS = 5
+_LAST_WORD_SECONDS, _CHECK_SECONDS = 5, 0.1
 _REPORT_SECONDS = 24 * 3600
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10
 
@@ -90,7 +91,7 @@ class Executions:
         current.set(context)
         started = time.monotonic()
         try:
-            answer = await offer.run(inputs, {**offer.options, **own})
+            answer = await self._run(offer, inputs, own, context, report)
             result = packed(_value_of(answer, offer), as_object=report)
             ending = {"status": "succeeded", "result": result}
         except RunCancelled as error:
@@ -109,6 +110,28 @@ class Executions:
             took = {"duration_ms": round((time.monotonic() - started) * 1000)}
             await self.report(context, ending | took)
         return ending
+
+    async def _run(
+        self, offer: Offer, inputs: Inputs, own: RunOptions, context: ExecutionContext, report: bool
+    ) -> Answer:
+        """A reasoner's run that stalls stays open, for another try here or in the next process."""
+        resumed, token, tries = context._asking.was_picked_up, own["cancel"], 0
+        assert token
+        while True:
+            try:
+                return await offer.run(inputs, {**offer.options, **own})
+            except Exception as error:
+                if not (report and offer.journal and is_stall(error, resumed=resumed)):
+                    raise
+                log_error(log, f"{context.target} is held up.", error, logging.WARNING)
+            await reopen(offer.journal, context._run, own["owner"])
+            tries += 1
+            until = time.monotonic() + delay_after(tries)
+            while time.monotonic() < until:
+                if token.cancelled or self.draining:
+                    context._asking.can_be_picked_up |= resumed and self.draining
+                    raise RunCancelled("The run was cancelled while it was held up.")
+                await asyncio.sleep(_CHECK_SECONDS)
 
     async def report(self, context: ExecutionContext, ending: Json) -> None:
         execution_id, name = context.execution_id, context.target.partition(".")[2]

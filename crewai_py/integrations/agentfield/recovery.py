@@ -81,6 +81,7 @@ class Recovery:
         entries = await self._journal.entries_async(run.run_id)
         if note := last_note(entry.data for entry in entries):
             context, inputs = ExecutionContext(**note["execution"]), loaded_inputs(run.inputs)
+            context._asking.was_picked_up = True
             self._executions.start(offer, inputs, context, run.owner, report=True)
         elif not self._executions.has(run.owner, context.execution_id):
             lost = {"status": "failed", "error": "The node stopped while it was running."}

@@ -34,6 +34,7 @@ from crewai_py.net.jsonrpc import INVALID_PARAMS, RPCError
 from crewai_py.offers.base import Offer
 from crewai_py.offers.failures import explanation
 from crewai_py.offers.requests import Request, noting_requests
+from crewai_py.offers.stalls import is_stall, stall_notice
 from crewai_py.run.launch import Inputs, RunOptions, as_listeners, loaded_inputs
 
 META_RUN = "crewai-py/runId"
@@ -68,6 +69,7 @@ class ToolCall:
     _offer: Offer = field(init=False)
     _inputs: Inputs = field(init=False)
     _run_id: str = field(init=False, default="")
+    _resumed: bool = field(init=False, default=False)
     _requests: Mapping[str, Request] = field(init=False, default_factory=dict)
 
     async def result(self) -> Json:
@@ -79,8 +81,17 @@ class ToolCall:
         except (Exception, SystemExit) as error:
             if not isinstance(error, ToolError):
                 log_error(log, f"The call to {self.params['name']} failed.", error)
-            result = failure(explanation(error, in_full=self.caller.is_local))
+            result = failure(self._explanation(error))
         return result | ({"_meta": {META_RUN: self._run_id}} if self._run_id else {})
+
+    def _explanation(self, error: BaseException) -> str:
+        in_full = self.caller.is_local
+        if self._run_id and self._offer.journal and is_stall(error, resumed=self._resumed):
+            return (
+                f"{stall_notice(error, in_full=in_full)} Do not start it again. Later, call "
+                f'{RESUME} with run_id "{self._run_id}".'
+            )
+        return explanation(error, in_full=in_full)
 
     async def _begin(self) -> list[Pending]:
         """Find out which run this is. Returns what it is waiting for."""
@@ -97,7 +108,7 @@ class ToolCall:
                 return []
             if not ((found := await self._find(resumed)) and self._is_this_call(*found)):
                 raise _bad_state()
-        self._offer, run = found
+        (self._offer, run), self._resumed = found, True
         self._run_id, self._inputs = run.run_id, loaded_inputs(run.inputs)
         return run.pending if run.status == "paused" else []
 
@@ -138,7 +149,7 @@ class ToolCall:
             except RunPaused as pause:
                 if pause.run_id != self._run_id or not self._offer.journal:
                     raise
-                waiting = pause.pending
+                waiting, self._resumed = pause.pending, True
             else:
                 return success(answer, self._offer.gives)
 
