@@ -106,13 +106,16 @@ class _ToolRun:
 
     async def work(self, step: Step) -> Outcome:
         context: ToolContext[Any] = ToolContext(_step=step)
-        outcome = await self._invoke(step, context)
+        outcome = original = await self._invoke(step, context)
         if not outcome.fatal:
             outcome = await after_hooks(
                 step, self._worker, self._tool, self._arguments.json, outcome
             )
         if not outcome.failed:
-            step.trail += [_stamped(fact, step) for fact in context.added_facts]
+            facts = context.added_facts
+            if outcome.text != original.text:  # Later prompts must not get what a hook took out.
+                facts = [fact for fact in facts if fact.claim in outcome.text]
+            step.trail += [_stamped(fact, step) for fact in facts]
         # Content is for the developer, unless a hook may be redacting it.
         shown = outcome.text if self._is_hooked() else self._crash or outcome.text
         step.content["error" if outcome.failed else "output"] = shown

@@ -2,7 +2,17 @@ import dataclasses
 
 import pytest
 
-from crewai_py import Agent, ConfigError, Crew, CrewError, GuardrailError, Hooks, Task, ToolError
+from crewai_py import (
+    Agent,
+    ConfigError,
+    Crew,
+    CrewError,
+    Fact,
+    GuardrailError,
+    Hooks,
+    Task,
+    ToolError,
+)
 from crewai_py.llm import Message
 from crewai_py.testing import MockLLM, ToolCall
 from tests.support.crews import crew_of, last_told, spied_tools
@@ -111,3 +121,15 @@ def test_kickoff_callbacks_edit_the_inputs_and_the_answer():
 def test_a_kickoff_callback_that_returns_something_else_is_a_mistake(keyword):
     with pytest.raises(ConfigError, match="returned a int"):
         crew_of(["Done"], **{keyword: [lambda _: 1]}).kickoff()
+
+
+def test_what_a_hook_takes_out_of_a_result_does_not_come_back_as_a_fact():
+    def look():
+        return [Fact("The card is 4242"), Fact("The order has shipped")]
+
+    llm = MockLLM([ToolCall("look"), "Shipped.", "Done."])
+    hooks = Hooks(after_tool=lambda trace: trace.output.replace("4242", "****"))
+    agent = Agent("Clerk", llm=llm, tools=[look], hooks=hooks)
+    result = Crew([agent], [Task("Look."), Task("Sum up.")]).kickoff()
+    assert [fact.claim for fact in result.facts] == ["The order has shipped"]
+    assert not any("4242" in request.text for request in llm.requests)
