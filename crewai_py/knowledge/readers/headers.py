@@ -141,7 +141,8 @@ def _starts_table(header: Row, above: list[Row], below: list[Row]) -> tuple[bool
     # It has the shape of the rows above. Is it a header, or a row with a word such as "vacant"?
     figures = {at for at, text in first.cells.items() if figure(text)}
     words = names.cells.keys() & first.cells.keys() - figures
-    shares_a_name = any(text == header.cells.get(at) for at, text in names.cells.items())
+    shared = [text for at, text in names.cells.items() if text == header.cells.get(at)]
+    shares_a_name = len(shared) > 1 or not all(map(figure, shared))
     if not (shares_a_name or _has_words_above(names, first)):  # Amounts may look like years.
         years = sorted(_years(names))
         return False, _SAME_TABLE if years[1:] and years[1] == years[0] + 1 else ""
