@@ -77,10 +77,25 @@ def test_the_edges_of_a_file_are_marked(root):
     (root / "b.txt").write_text("x" * 200_000 + "\nsecond")
     (root / "empty").touch()
     read = FileReadTool(root, max_chars=5)
-    assert read("b.txt") == "xxxxx\n[This line was cut. For the next, use start_line=2.]"
+    assert (
+        read("b.txt") == "xxxxx\n[This line goes on. For more, use start_line=1, start_column=6.]"
+    )
     assert FileReadTool(root)("b.txt", start_line=2) == "second"
     assert "ends at line 2" in refusal(read, "b.txt", start_line=3)
     assert read("empty") == "[The file is empty.]"
+
+
+@pytest.mark.parametrize("size", [1, 7, 30, 31])
+def test_following_the_marks_reads_lines_longer_than_a_page(root, size):
+    text = "short\n" + "é😀x" * 10 + "\n\n" + "0123456789" * 9
+    (root / "b.txt").write_text(text, encoding="utf-8", newline="\r\n")
+    read, whole, place = FileReadTool(root, max_chars=size), "", {"start_line": 1}
+    while place:
+        page, *mark = re.split(r"\[The file|\n\[This line", read("b.txt", **place))
+        whole += page
+        place = {name: int(n) for name, n in re.findall(r"(\w+)=(\d+)", "".join(mark))}
+    assert whole == text
+    assert "ends before that column" in refusal(read, "b.txt", start_column=8)
 
 
 def test_a_read_makes_a_fact(root):

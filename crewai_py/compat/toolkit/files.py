@@ -32,8 +32,8 @@ class FileReadTool(BaseTool):
     ) -> str:
         if not (path := file_path or self.file_path):
             return "Error: No file path provided. Give file_path."
-        root, name = root_for(str(path), self.base_dir, self.file_path)
-        reader = core.FileReadTool(root, encoding=self.encoding, max_chars=10**7)
+        root, name, allow = root_for(str(path), self.base_dir, self.file_path)
+        reader = core.FileReadTool(root, encoding=self.encoding, max_chars=10**7, allow=allow)
         try:
             text = reader.run(name, start_line or 1, line_count or None)
         except ToolError as error:
@@ -53,10 +53,10 @@ class FileWriterTool(BaseTool):
         self, filename: str, content: str, directory: str | None = None, overwrite: bool = False
     ) -> str:
         path = str(Path(directory or ".", filename))
-        root, name = root_for(path, self.base_dir)
+        root, name, allow = root_for(path, self.base_dir)
         replace = str(overwrite).lower() in ("true", "yes", "1")  # It was once given as text.
         try:
-            core.FileWriteTool(root, overwrite=replace).run(name, content)
+            core.FileWriteTool(root, overwrite=replace, allow=allow).run(name, content)
         except ToolError as error:
             return f"Error: {error}"
         return f"Content successfully written to {filename}"
@@ -73,9 +73,9 @@ class DirectoryReadTool(BaseTool):
             self.description += f" By default it lists {directory}."
 
     def _run(self, directory: str | None = None) -> str:
-        root, name = root_for(directory or self.directory or ".", None, self.directory)
+        root, name, allow = root_for(directory or self.directory or ".", None, self.directory)
         try:
-            found = core.FileListTool(root).run(name, "*").splitlines()
+            found = core.FileListTool(root, allow=allow).run(name, "*").splitlines()
         except ToolError as error:
             return f"Error: {error}"
         files = [

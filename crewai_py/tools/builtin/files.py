@@ -6,13 +6,14 @@ import contextlib
 import io
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, TextIO, Unpack
 
-from crewai_py._checks import expect, expect_count
+from crewai_py._checks import as_list, expect, expect_count
 from crewai_py._files import write_private
+from crewai_py._secret_files import holds_private_key, is_secret_path, matches
 from crewai_py._text import encoding_of, excerpt
 from crewai_py.errors import ToolError
 from crewai_py.facts import Fact
@@ -21,11 +22,17 @@ from crewai_py.tools.builtin.base import BuiltinTool
 from crewai_py.tools.context import ToolContext
 
 _MAX_WRITTEN, _MAX_LISTED = 10 * 2**20, 1000
+_PIECE = 2**16
 
 
 class _FileTool(BuiltinTool):
-    def __init__(self, root: str | Path = ".", **options: Unpack[ToolOptions]) -> None:
+    """`allow` names the hidden files and key files that it may use all the same."""
+
+    def __init__(
+        self, root: str | Path = ".", *, allow: Iterable[str] = (), **options: Unpack[ToolOptions]
+    ) -> None:
         super().__init__(**options)
+        self.allow = as_list(allow, f"{type(self).__name__}(allow=)", str)
         expect(isinstance(root, str | os.PathLike), f"{type(self).__name__}(root=)", "a path", root)
         self.root = Path(root).expanduser().resolve()
 
@@ -40,12 +47,25 @@ class _FileTool(BuiltinTool):
             if not real.is_relative_to(self.root) or real != real.resolve():
                 name = Path(path).name.replace("..", "") or "."  # Small models invent a folder.
                 raise ToolError(f"That is outside the folder. Give a relative path, like {name!r}.")
+            if self._is_secret(self.root / path) or self._is_secret(real):  # A link has two names.
+                raise self._withheld(path)
             if real.exists() and not (real.is_file() or real.is_dir()):
                 raise ToolError(f"{path!r} is a pipe, socket or device. Name an ordinary file.")
             yield real
         except (OSError, ValueError, RuntimeError) as error:
             cause = getattr(error, "strerror", "It is malformed, or its links form a loop")
             raise ToolError(f"Cannot use {path[:200]!r}: {cause}. Check the path.") from error
+
+    def _is_secret(self, path: Path) -> bool:
+        path = Path(os.path.normpath(path))
+        inside = path.is_relative_to(self.root)
+        return inside and is_secret_path(path.relative_to(self.root), self.allow)
+
+    def _withheld(self, path: str) -> ToolError:
+        return ToolError(
+            f"{path[:200]!r} may hold credentials, so it is off limits. Go on without it. "
+            f"Only the program can open it, with {type(self).__name__}(allow=)."
+        )
 
 
 class FileReadTool(_FileTool):
@@ -59,9 +79,10 @@ class FileReadTool(_FileTool):
         *,
         encoding: str = "utf-8",
         max_chars: int = 50_000,
+        allow: Iterable[str] = (),
         **options: Unpack[ToolOptions],
     ) -> None:
-        super().__init__(root, **options)
+        super().__init__(root, allow=allow, **options)
         expect_count(max_chars, "FileReadTool(max_chars=)", least=1)
         try:
             "".encode(encoding)
@@ -74,6 +95,7 @@ class FileReadTool(_FileTool):
         path: str,
         start_line: int = 1,
         line_count: int | None = None,
+        start_column: int = 1,
         *,
         context: ToolContext[Any] | None = None,
     ) -> str:
@@ -83,14 +105,19 @@ class FileReadTool(_FileTool):
             path: The file's name, or its path from the current folder.
             start_line: The first line to read.
             line_count: How many lines to read. Leave it out for all.
+            start_column: Only to go on in a line that was too long.
         """
         with self._inside(path) as real, real.open("rb") as file:
             encoding = encoding_of(start := file.peek(), self.encoding)
-            if "\0" in start.decode(encoding, "ignore"):
+            beginning = start.decode(encoding, "ignore")
+            if holds_private_key(beginning) and not matches(real.name, self.allow):
+                raise self._withheld(path)
+            if "\0" in beginning:
                 raise ToolError(f"{path!r} has NUL bytes, like a binary file. Save it as UTF-8.")
             try:
                 with io.TextIOWrapper(file, encoding) as stream:
-                    text, mark = self._page(stream, max(start_line, 1), line_count)
+                    place = max(start_line, 1), max(start_column, 1)
+                    text, mark = self._page(stream, *place, line_count)
             except UnicodeError:
                 raise ToolError(
                     f"{path!r} is not {encoding} text. If it was saved on Windows, save it as "
@@ -101,31 +128,41 @@ class FileReadTool(_FileTool):
             context.add_fact(Fact(excerpt(text), name, real.as_uri(), text))
         return text + mark
 
-    def _page(self, stream: TextIO, first: int, count: int | None) -> tuple[str, str]:
-        """Whole lines from `first` on, and a mark if the file has more."""
+    def _page(self, stream: TextIO, first: int, column: int, count: int | None) -> tuple[str, str]:
+        """Whole lines from that place on, or a part of a long one; and a mark if there is more."""
+        if (passed := _skip_lines(stream, first - 1)) == first - 1:
+            _skip_columns(stream, column - 1)
         kept: list[str] = []
-        room, number = self.max_chars, 0
-        for number, line in enumerate(_lines(stream, self.max_chars + 1), 1):
-            if number < first:
-                continue
+        room, number = self.max_chars, first
+        while line := stream.readline(self.max_chars + 1):
             if kept and (len(line) > room or len(kept) == count):
                 return "".join(kept), f"[The file goes on. For more, use start_line={number}.]"
             if len(line.removesuffix("\n")) > room:
-                mark = f"\n[This line was cut. For the next, use start_line={number + 1}.]"
-                return line[:room], mark
+                place = f"start_line={number}, start_column={column + room}"
+                return line[:room], f"\n[This line goes on. For more, use {place}.]"
             kept.append(line)
-            room -= len(line)
-        if number and not kept:
-            raise ToolError(f"The file ends at line {number}. Give an earlier start_line.")
+            room, number = room - len(line), number + 1
+        if passed and not kept:
+            raise ToolError(f"The file ends at line {passed}. Give an earlier start_line.")
         return "".join(kept), "" if kept else "[The file is empty.]"
 
 
-def _lines(stream: TextIO, longest: int) -> Iterator[str]:
-    """The start of each line, so that memory use does not depend on the file."""
-    while line := stream.readline(longest):
-        yield line
-        while line and not line.endswith("\n"):
-            line = stream.readline(2**16)
+def _skip_lines(stream: TextIO, count: int) -> int:
+    """How many there were. It reads in pieces, so that memory use does not depend on the file."""
+    for passed in range(count):
+        if not (piece := stream.readline(_PIECE)):
+            return passed
+        while piece and not piece.endswith("\n"):
+            piece = stream.readline(_PIECE)
+    return count
+
+
+def _skip_columns(stream: TextIO, count: int) -> None:
+    while count > 0:
+        piece = stream.readline(min(count, _PIECE))
+        if not piece or piece.endswith("\n"):
+            raise ToolError("The line ends before that column. Give a smaller start_column.")
+        count -= len(piece)
 
 
 class FileWriteTool(_FileTool):
@@ -135,9 +172,14 @@ class FileWriteTool(_FileTool):
     parallel = False
 
     def __init__(
-        self, root: str | Path = ".", *, overwrite: bool = False, **options: Unpack[ToolOptions]
+        self,
+        root: str | Path = ".",
+        *,
+        overwrite: bool = False,
+        allow: Iterable[str] = (),
+        **options: Unpack[ToolOptions],
     ) -> None:
-        super().__init__(root, **options)
+        super().__init__(root, allow=allow, **options)
         expect(isinstance(overwrite, bool), "FileWriteTool(overwrite=)", "True or False", overwrite)
         self.overwrite = overwrite
 
@@ -195,6 +237,8 @@ class FileListTool(_FileTool):
 
     def _entries(self, folder: Path, pattern: str) -> Iterator[str]:
         for entry in sorted(folder.iterdir()):
+            if self._is_secret(entry):
+                continue
             name, is_folder = entry.relative_to(self.root).as_posix(), entry.is_dir()
             if not pattern or _matches(name, pattern):
                 yield f"{name}/" if is_folder else name

@@ -1,0 +1,37 @@
+"""Which files may hold credentials, and so are kept from a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import PurePath
+
+from crewai_py._lazy import regex
+
+# Programs keep their credentials in hidden files of every name, so only these are let through.
+_HARMLESS = """
+    .env.example .env.sample .env.template .*ignore .gitattributes .gitkeep .github .gitlab-ci.yml
+    .editorconfig .*-version .nvmrc .pre-commit-config.yaml .eslintrc* .prettierrc* .flake8
+    .coveragerc .ruff.toml
+""".split()  # noqa: SIM905
+_SECRET = """
+    .* *.env *.pem *.key *.p8 *.p12 *.pfx *.jks *.keystore *.ppk *.kdbx *.tfstate *.tfstate.*
+    *.tfvars id_rsa id_dsa id_ecdsa id_ed25519 _netrc kubeconfig credentials credentials.json
+    client_secret*.json token.json secrets secrets.json secrets.toml secrets.yaml secrets.yml
+""".split()  # noqa: SIM905
+_PRIVATE_KEY = regex(r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----.{0,200}?[A-Za-z0-9+/]{40}")
+
+
+def is_secret_path(relative: PurePath, allow: Iterable[str] = ()) -> bool:
+    """Whether the name of the file, or of a folder on the way to it, says so."""
+    allowed = [*_HARMLESS, *allow]
+    return any(matches(part, _SECRET) and not matches(part, allowed) for part in relative.parts)
+
+
+def holds_private_key(text: str) -> bool:
+    """A key file may have any name, as a service account's has."""
+    return bool(_PRIVATE_KEY.search(text))
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns)
