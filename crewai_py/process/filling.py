@@ -17,6 +17,7 @@ from crewai_py.llm.images import Image, ImageSource
 from crewai_py.process.advice import Advice, add_advice
 from crewai_py.process.casting import Casting
 from crewai_py.process.declaration import CrewDeclaration
+from crewai_py.process.image_inputs import filled_image
 from crewai_py.process.output_files import output_file, refuse_shared_files
 from crewai_py.prompts import DEFAULT_PROMPTS, render
 from crewai_py.run.launch import Inputs
@@ -112,7 +113,7 @@ def _job(
     agent = casting.assigned[index]
     where = f"The task {name!r}"
     trained = casting.trial == "train" and casting.crew.training
-    own_images = [fill(x, inputs, where) if isinstance(x, str) else x for x in task.images]
+    own_images = [filled_image(each, inputs, f"An image of {name!r}") for each in task.images]
     return Job(
         task,
         name,
