@@ -50,7 +50,8 @@ def parse_url(url: str) -> Target:
         return _parse(url.strip())
     raise ConfigError(
         "The URL has no valid host and port. Write it like https://example.com:8443/path, "
-        "with an IPv6 address in brackets and a password percent-encoded."
+        "with an IPv6 address in brackets, a password percent-encoded, and a name that has ß or ς "
+        "in its xn-- form."
     )
 
 
@@ -94,6 +95,8 @@ def ascii_host(host: str) -> str:
         host = host.replace("%25", "%", 1)  # RFC 6874: the zone's mark is itself encoded.
         ipaddress.IPv6Address(host)
         return host
+    if set(host) & set("ßς\u200c\u200d"):  # Python's IDNA 2003 would name another host.
+        raise ValueError("write it in its xn-- form")
     host = host.encode("idna").decode().lower()
     if not _NAME.fullmatch(host):
         raise ValueError("not a host name")
