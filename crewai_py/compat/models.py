@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from crewai_py.errors import ConfigError, CrewError, ModelError, OutputError
 from crewai_py.llm.adapters import as_llm
 from crewai_py.llm.base import Prompt, as_messages
 from crewai_py.llm.direct import call_directly
+from crewai_py.llm.routing import from_environment, split_model
 from crewai_py.run.blocking import run_blocking
 from crewai_py.schema import Shape
 
@@ -178,6 +178,8 @@ def _connected(model: str, given: dict[str, Any], extra: dict[str, Any]) -> core
     if isinstance(thinking := options.get("thinking"), dict):
         options["thinking"] = thinking.get("budget_tokens") or thinking.get("type") != "disabled"
     kind = core.LLM(model, base_url=options.get("base_url"))
+    if "base_url" in options:
+        options.setdefault("api_key", _gateway_key(model, kind))
     if kind.provider != "azure":
         options.pop("api_version", None)
     if extra and isinstance(kind, core.OpenAI):
@@ -185,6 +187,15 @@ def _connected(model: str, given: dict[str, Any], extra: dict[str, Any]) -> core
     if extra and isinstance(kind, core.Ollama):
         extra = {"options": extra}
     return core.LLM(model, extra_body=extra, **options)
+
+
+def _gateway_key(model: str, client: core.LLM) -> str | None:
+    """CrewAI's projects name a provider's model at a gateway, whose key is in that variable."""
+    preset, name = split_model(model, has_url=True)
+    is_named = name != model.strip() or "/" not in model  # Unlike "Qwen/Qwen3-8B".
+    if is_named and preset.hosted and client.provider in (preset.name, "compatible"):
+        return from_environment(preset.key_variables) or None
+    return None
 
 
 def _number(given: Any) -> Any:
@@ -202,12 +213,14 @@ def declared_model(given: Any) -> Any:
 
 
 def default_model(retries: int) -> core.BaseLLM | None:
-    """The core's default, but that CrewAI also reads BASE_URL and API_BASE with no model named."""
-    named = any(map(os.environ.get, ("MODEL", "MODEL_NAME", "OPENAI_MODEL_NAME")))
-    urls = ("BASE_URL", "OPENAI_API_BASE", "OPENAI_BASE_URL", "API_BASE")
-    if not named and (url := next(filter(None, map(os.environ.get, urls)), None)):
-        key = os.environ.get("OPENAI_API_KEY")
-        return core_model(LLM(_DEFAULT_MODEL, base_url=url, api_key=key), retries)
+    """The core's default, but that CrewAI takes BASE_URL and API_BASE for the provider's own."""
+    name = from_environment(("MODEL", "MODEL_NAME", "OPENAI_MODEL_NAME"))
+    url = from_environment(("BASE_URL", "OPENAI_API_BASE", "OPENAI_BASE_URL", "API_BASE"))
+    if url and split_model(name or _DEFAULT_MODEL, has_url=True)[0].name == "openai":
+        key = from_environment(["OPENAI_API_KEY"])
+        return core_model(LLM(name or _DEFAULT_MODEL, base_url=url, api_key=key), retries)
+    if name and (url := from_environment(("BASE_URL", "API_BASE"))):
+        return core_model(LLM(name, base_url=url), retries)
     model = core.default_llm()
     return model and _Served(model, None, retries)
 

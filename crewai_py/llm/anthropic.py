@@ -13,7 +13,7 @@ from crewai_py.llm.presets import Preset
 from crewai_py.llm.provider import LLM
 from crewai_py.llm.streaming import Relay
 from crewai_py.llm.wire import messages
-from crewai_py.llm.wire.common import Call, Wire, search_request, understanding
+from crewai_py.llm.wire.common import Call, Wire, search_request
 
 _MAX_PAUSES = 8
 
@@ -55,6 +55,4 @@ class Anthropic(LLM):
 
     async def _search(self, query: str, limit: int) -> list[SearchHit]:
         call = Call(self.model, search_request(query, limit), self._options, self._preset)
-        reply = await self._answer(call.with_preset(body=messages.SEARCH), Relay(None))
-        with understanding(reply.text):
-            return messages.hits(reply)
+        return await self._search_by(call.with_preset(body=messages.SEARCH), messages.hits)

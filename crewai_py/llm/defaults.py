@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from crewai_py.llm.presets import PRESETS
 from crewai_py.llm.provider import LLM
 from crewai_py.llm.routing import from_environment, split_model
@@ -16,10 +18,10 @@ def default_llm() -> LLM | None:
         return _for_a_key()
     url = from_environment(_URL_VARIABLES)
     preset, _ = split_model(model, has_url=bool(url))
-    if preset.name == "openai":  # The key goes with the URL, whoever's address that is.
-        key = from_environment(preset.key_variables)
-        return LLM(model, base_url=url or None, api_key=key or None)
-    if preset.hosted:  # Another provider's key must not go to an address meant for OpenAI.
+    if preset.name == "openai" and url in map(os.environ.get, preset.url_variables):
+        key = from_environment(preset.key_variables)  # It was set beside that address.
+        return LLM(model, base_url=url, api_key=key or None)
+    if preset.hosted:  # Another provider's requests must not go to an address meant for OpenAI.
         url = from_environment(("BASE_URL", "API_BASE"))
     return LLM(model, base_url=url or None)
 

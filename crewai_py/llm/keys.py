@@ -23,7 +23,7 @@ class Key:
     `_reject(token)`, which hears that the server refused a token.
     """
 
-    __slots__ = ("_source", "variables")
+    __slots__ = ("_given", "_source", "variables")
 
     def __init__(self, source: KeySource | None, variables: tuple[str, ...]) -> None:
         if reveal := getattr(source, "get_secret_value", None):  # pydantic's SecretStr
@@ -33,8 +33,13 @@ class Key:
                 f"api_key= must be a text or a function that returns one, "
                 f"not {type(source).__name__}."
             )
+        self._given = source
         self._source = source or from_environment(variables)
         self.variables = variables
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A key from the environment stays out of a pickle, and is read where that is loaded."""
+        return Key, (self._given, self.variables)
 
     def __bool__(self) -> bool:
         return callable(self._source) or bool(self._text())

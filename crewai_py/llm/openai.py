@@ -10,9 +10,8 @@ from crewai_py.llm.failures import Failure
 from crewai_py.llm.hits import SearchHit
 from crewai_py.llm.presets import Preset
 from crewai_py.llm.provider import LLM
-from crewai_py.llm.streaming import Relay
 from crewai_py.llm.wire import completions, responses
-from crewai_py.llm.wire.common import Call, Wire, search_request, understanding
+from crewai_py.llm.wire.common import Call, Wire, search_request
 
 
 class OpenAI(LLM):
@@ -62,9 +61,7 @@ class OpenAI(LLM):
             return None
         call = Call(self.model, search_request(query, limit), self._options, self._preset)
         call = call.with_preset(api="responses", body=responses.SEARCH)
-        reply = await self._answer(call, Relay(None))
-        with understanding(reply.text):
-            return responses.hits(reply)
+        return await self._search_by(call, responses.hits)
 
 
 class XAI(OpenAI):

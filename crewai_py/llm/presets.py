@@ -23,6 +23,8 @@ class Preset:
     url_variables: tuple[str, ...] = ()
     hosted: bool = True
     """Whether a call to `url` needs a key."""
+    may_use_key: bool = True
+    """False at an address that is not the provider's, where `key_variables` are not read."""
     client: str = "OpenAI"
     """The public class that serves it."""
     api: Api = "completions"

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 from crewai_py._checks import expect_count
@@ -15,6 +16,7 @@ from crewai_py._lazy import regex
 from crewai_py.errors import ConfigError
 from crewai_py.llm import routing
 from crewai_py.llm.base import BaseLLM
+from crewai_py.llm.direct import call_directly
 from crewai_py.llm.failures import Failure
 from crewai_py.llm.hits import SearchHit
 from crewai_py.llm.keys import KeySource
@@ -23,7 +25,7 @@ from crewai_py.llm.options import Options, stop_texts
 from crewai_py.llm.presets import COMPATIBLE, PRESETS, Preset
 from crewai_py.llm.streaming import Relay, receive
 from crewai_py.llm.transport import Endpoint, log
-from crewai_py.llm.wire.common import Call, Wire
+from crewai_py.llm.wire.common import Call, Wire, understanding
 from crewai_py.run.context import running_step
 
 if TYPE_CHECKING:
@@ -145,6 +147,21 @@ class LLM(BaseLLM):
         """For `search_web`: the provider's hits, unchecked, or None if it has no search."""
         with self._endpoint.explaining(self.model):
             return await self._search(query, limit)
+
+    async def _search_by(
+        self, call: Call, read: Callable[[Reply], list[SearchHit]]
+    ) -> list[SearchHit]:
+        """The model does the search, so in a run it counts as any other call does."""
+
+        async def complete(_: Request) -> Reply:
+            with self._endpoint.explaining(self.model):
+                reply = await self._answer(call, Relay(None))
+                with understanding(reply.text):
+                    hits = [[hit.title, hit.url, hit.snippet] for hit in read(reply)]
+            return Reply(json.dumps(hits), usage=reply.usage)
+
+        found = json.loads(await call_directly(self.model, complete, call.request))
+        return [SearchHit(*hit) for hit in found]
 
     async def _answer(self, call: Call, relay: Relay) -> Reply:
         """Ask, giving up whatever the server objects to. What it then accepts is remembered."""

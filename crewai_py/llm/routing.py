@@ -64,11 +64,9 @@ def locate(
     """The preset, made exact for this address and model, and the URL that paths are added to."""
     if not isinstance(base_url, str | None):
         raise ConfigError(f"base_url= must be a str, not {type(base_url).__name__}.")
-    url = (base_url or from_environment(preset.url_variables) or preset.url).strip()
-    if url and preset.api == "ollama" and "://" not in url:
-        url = _ollama_host(url)
+    url = _as_url(preset, base_url or from_environment(preset.url_variables) or preset.url)
     if url:
-        preset = _preset_at(preset, _host(url), configured_together=not base_url)
+        preset = _preset_at(preset, url)
     preset = for_model(preset, model)
     if api_version and preset.name != "azure":
         raise ConfigError('api_version= is for Azure alone: write model="azure/DEPLOYMENT".')
@@ -77,6 +75,11 @@ def locate(
     if preset.name == "azure" and url:
         return _on_azure(preset, model, address, query, api_version)
     return preset, f"{address}?{query}" if query else address
+
+
+def _as_url(preset: Preset, given: str) -> str:
+    url = given.strip()
+    return _ollama_host(url) if url and preset.api == "ollama" and "://" not in url else url
 
 
 def _host(url: str) -> str:
@@ -93,19 +96,31 @@ def _host(url: str) -> str:
     )
 
 
-def _preset_at(preset: Preset, host: str, *, configured_together: bool) -> Preset:
-    """An address that we know brings its own quirks and key; a gateway may need no key."""
-    if not preset.url or host == _host(preset.url):
+def _preset_at(preset: Preset, url: str) -> Preset:
+    """An address that we know brings its own quirks and key; a gateway may need no key.
+
+    A provider's key goes to its own host, and to the server that its own variable names.
+    """
+    host = _host(url)
+    if not preset.url or (preset.hosted and host == _host(preset.url)):
         return preset
+    named = (_as_url(preset, from_environment([name])) for name in preset.url_variables)
+    configured = any(_server(each) == _server(url) for each in [preset.url, *named])
     if preset.name not in ("openai", "ollama"):
-        return replace(preset, hosted=False)
+        # What people run themselves, such as vLLM, has no host of its own.
+        return replace(preset, hosted=False, may_use_key=configured or not preset.hosted)
     same_format = (each for each in PRESETS.values() if each.hosted and each.url)
     for known in same_format:
         if _host(known.url) == host and _PATHS.get(known.api) == _PATHS.get(preset.api):
             # Whoever points OPENAI_BASE_URL at Groq has put Groq's key in OPENAI_API_KEY.
-            extra = preset.key_variables if configured_together else ()
+            extra = preset.key_variables if configured else ()
             return replace(known, key_variables=(*known.key_variables, *extra))
-    return COMPATIBLE if preset.name == "openai" else preset
+    return replace(COMPATIBLE if preset.name == "openai" else preset, may_use_key=configured)
+
+
+def _server(url: str) -> list[str]:
+    """Its scheme, host and port."""
+    return re.split(r"[/?#]", url.lower())[:3]
 
 
 def _ollama_host(host: str) -> str:

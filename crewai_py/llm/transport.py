@@ -65,7 +65,7 @@ class Endpoint:
             )
         self.timeout = timeout or 600.0
         self.max_retries = max_retries
-        self.key = Key(api_key, preset.key_variables)
+        self.key = Key(api_key, preset.key_variables if preset.may_use_key else ())
         self._preset = preset
         self._ssl = ssl_context
         parts = urlsplit(url)
@@ -217,6 +217,9 @@ class Endpoint:
         preset = self._preset
         local_ollama = preset.name == "ollama"
         match failure.reason:
+            case "auth" if not preset.may_use_key:
+                variable = preset.key_variables[0]
+                return f"Pass this server's key as api_key=. {variable} is not sent to it."
             case "auth":
                 return f"Check the API key, in api_key= or {self.key.variables[0]}."
             case "not_found" if local_ollama:

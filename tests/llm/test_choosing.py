@@ -8,10 +8,11 @@ import sys
 import pytest
 
 import crewai_py.llm
-from crewai_py.errors import ConfigError
-from crewai_py.llm import LLM, XAI, Anthropic, BaseLLM, Ollama, OpenAI, default_llm
+from crewai_py.compat.models import LLM as CrewAILLM
+from crewai_py.errors import ConfigError, ModelError
+from crewai_py.llm import LLM, XAI, Anthropic, BaseLLM, Embedder, Ollama, OpenAI, default_llm
 from tests.support.model_server import model_server
-from tests.support.server import trusting_context
+from tests.support.server import Response, serve, trusting_context
 from tests.support.shared import ROOT
 
 OPENAI = "https://api.openai.com/v1"
@@ -150,12 +151,57 @@ def test_a_class_needs_a_model_and_a_provider():
         type("Mine", (LLM,), {})("m")
 
 
-def test_a_key_of_one_provider_is_never_sent_to_another(environment):
-    environment(OPENAI_API_KEY="sk-of-openai")
+def keys_seen(server):
+    return ["sk-of" in str(each.headers) for each in server.requests]
+
+
+@pytest.mark.parametrize("name", ["m", "Qwen/m", "openai/m", "anthropic/m", "groq/m", "ollama/m"])
+def test_a_providers_key_goes_to_no_other_server(environment, name):
+    for provider in ("OPENAI", "ANTHROPIC", "GROQ", "OLLAMA"):
+        environment(**{f"{provider}_API_KEY": f"sk-of-{provider}"})
+    environment(OPENAI_BASE_URL="http://127.0.0.1:1/v1")  # The same host, but another server.
     with model_server(lambda request: "Hi") as server:
-        for prefix in ("groq", "anthropic", "ollama", "xai", "vllm", "openai"):
-            LLM(f"{prefix}/m", base_url=server.url).call("Hi")
-    assert ["sk-of" in str(each.headers) for each in server.requests] == [False] * 5 + [True]
+        LLM(name, base_url=server.url).call("Hi")
+        environment(MODEL=name, BASE_URL=server.url)
+        default_llm().call("Hi")
+    assert keys_seen(server) == [False, False]
+
+
+def test_an_embedder_gets_no_key_of_another_server_and_the_refusal_says_so(environment):
+    environment(OPENAI_API_KEY="sk-of-openai")
+    refusing = serve(Response(status=401))
+    with refusing as server, pytest.raises(ModelError, match="OPENAI_API_KEY is not sent"):
+        Embedder("openai/e", base_url=server.url).embed("Hi")
+    assert keys_seen(server) == [False]
+
+
+def test_a_key_goes_to_the_server_that_was_set_beside_it_or_that_it_is_for(environment):
+    with model_server(lambda request: "Hi") as server:
+        environment(OPENAI_API_KEY="sk-of-gateway", OPENAI_BASE_URL=server.url)
+        LLM("Qwen/m").call("Hi")
+        LLM("m", base_url=server.url).call("Hi")
+        environment(VLLM_API_KEY="sk-of-vllm")
+        LLM("vllm/m", base_url=server.url).call("Hi")
+    assert keys_seen(server) == [True] * 3
+
+
+def test_crewais_projects_keep_their_gateways(environment):
+    environment(OPENAI_API_KEY="sk-of-gateway")
+    with model_server(lambda request: "Hi") as server:
+        for name in ("openai/m", "gpt-4o", "Qwen/m"):
+            CrewAILLM(name, base_url=server.url).call("Hi")
+    assert keys_seen(server) == [True, True, False]
+
+
+def test_a_key_from_the_environment_stays_out_of_a_pickle(environment):
+    environment(OPENAI_API_KEY="sk-of-openai")
+    pickled = pickle.dumps(LLM("m"))
+    assert b"sk-of" not in pickled
+    pickle.loads(pickled).check()
+
+
+def test_a_known_address_needs_its_own_key(environment):
+    environment(OPENAI_API_KEY="sk-of-openai")
     with pytest.raises(ConfigError, match="GROQ_API_KEY"):
         OpenAI("m", base_url="https://api.groq.com/openai/v1").check()
 
@@ -169,7 +215,8 @@ def test_openais_variables_may_point_at_another_provider(environment):
 
 def test_a_key_may_be_set_after_the_model_is_declared(environment):
     with model_server(["Hi"]) as server:
-        llm = LLM("anthropic/c", base_url=server.url)
+        environment(ANTHROPIC_BASE_URL=server.url)
+        llm = LLM("anthropic/c")
         environment(ANTHROPIC_API_KEY=" late-key\n")
         llm.call("Hi")
     assert server.requests[0].headers["x-api-key"] == "late-key"

@@ -2,9 +2,12 @@ import asyncio
 
 import pytest
 
+from crewai_py import Agent, LimitExceeded, Limits
 from crewai_py.errors import ConfigError, ModelError
 from crewai_py.llm import LLM, BaseLLM, Fallback, SearchHit, search_web, search_web_async
 from crewai_py.net import AddressGuard
+from crewai_py.testing import MockLLM, ToolCall
+from crewai_py.tools import WebSearchTool
 from tests.llm.test_recordings import recordings, response
 from tests.support.model_server import error, model_server
 from tests.support.server import Response, serve
@@ -35,6 +38,22 @@ def test_recorded_searches_give_their_pages(prefix, file, mark, tool):
             assert hits[0].title
     assert [each["type"] for each in server.requests[0].json["tools"]] == [tool]
     assert b"news" in server.requests[0].body
+
+
+def test_a_search_counts_towards_a_runs_usage_and_limits():
+    row = next(row for row in recordings("responses") if '"url_citation"' in row["body"])
+
+    def research(**options):
+        search = WebSearchTool(LLM("openai/m", base_url=server.url), guard=GUARD)
+        llm = MockLLM([ToolCall("web_search", {"query": "news"}), "Done."])
+        return Agent("Reader", llm=llm, tools=[search]).kickoff("News?", **options)
+
+    with serve(response(row)) as server:
+        usage = research().token_usage
+        assert (usage.successful_requests, usage.prompt_tokens > 1000) == (3, True)
+        with pytest.raises(LimitExceeded):
+            research(limits=Limits(model_calls=1))
+    assert len(server.requests) == 1
 
 
 def test_cited_pages_come_before_those_that_were_only_seen():

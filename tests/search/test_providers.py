@@ -234,7 +234,10 @@ def test_a_key_comes_from_the_environment_or_a_function_and_a_missing_one_is_nam
         with pytest.raises(ConfigError, match=f"{KEYED[kind]}_API_KEY"):
             make(kind, server.url, api_key=None)
         monkeypatch.setenv(f"{KEYED[kind]}_API_KEY", "from-environment\n")
-        make(kind, server.url, api_key=None).search(QUERY)
+        with pytest.raises(ConfigError, match="not sent to another base_url"):
+            make(kind, server.url, api_key=None)
+        monkeypatch.setattr(kind, "base_url", server.url)
+        make(kind, "", api_key=None).search(QUERY)
         make(kind, server.url, api_key=lambda: "from-function").search(QUERY)
     assert "from-environment" in str(server.requests[0])
     assert "from-function" in str(server.requests[1])

@@ -71,7 +71,8 @@ class BraveSearchTool(BaseTool):
     n_results: int = 10
 
     def _run(self, query: str) -> str:
-        hits = Brave(base_url=self.base_url).search(query, self.n_results)
+        brave = Brave(os.environ.get("BRAVE_API_KEY"), base_url=self.base_url)
+        hits = brave.search(query, self.n_results)
         return json.dumps([{"url": h.url, "title": h.title, "snippet": h.snippet} for h in hits])
 
 
