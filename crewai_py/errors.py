@@ -34,7 +34,8 @@ class CrewError(Exception):
 
     run_id: str | None = None
     partial: Any = None
-    _quotes_crash = False
+    _public_message: str | None = None
+    """What others read in place of its message."""
 
 
 class ConfigError(CrewError):
@@ -173,7 +174,12 @@ def described(error: BaseException) -> str:
 def crashed(kind: type[E], who: str, crash: BaseException, advice: str = "") -> E:
     """The error for a crash in the user's code. It quotes the crash, so it is never public."""
     error = kind(f"{who} raised {masked(repr(crash))}. {advice}".rstrip())
-    error._quotes_crash = True
+    return told_as("", error)
+
+
+def told_as(public: str, error: E) -> E:
+    """`error`, whose own message is for the developer alone."""
+    error._public_message = public
     return error
 
 
@@ -183,8 +189,10 @@ def public_message(error: BaseException, *, trusted: bool = False) -> str:
     Any other message may hold a host, a path or a password. A `trusted` caller, who runs the
     program, also reads the library's other errors, but nobody reads the user's own exceptions.
     """
-    if not isinstance(error, CrewError) or error._quotes_crash:
+    if not isinstance(error, CrewError):
         return ""
+    if error._public_message is not None:
+        return error._public_message
     # What is wrong with an answer often quotes it, and that answer was never published.
     if isinstance(error, GuardrailError) and error.feedback:
         return str(error).partition(f": {error.feedback}")[0] + "."
@@ -193,6 +201,11 @@ def public_message(error: BaseException, *, trusted: bool = False) -> str:
     if isinstance(error, _PUBLIC):
         return str(error)
     return message_of(error) if trusted else ""
+
+
+def is_public(error: BaseException) -> bool:
+    """Whether its public message explains it. If not, its cause belongs in the log."""
+    return isinstance(error, (*_PUBLIC, OutputError)) and error._public_message is None
 
 
 def public_description(error: BaseException, *, trusted: bool = False) -> str:

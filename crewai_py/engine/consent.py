@@ -38,7 +38,11 @@ async def run_with_consent(
                 return outcome, arguments, step
         if not can_wait(step):
             what = "gave no result" if outcome.cause else "timed out"
-            step.warn(f"The tool {tool.name!r} {what}, so its outcome is unknown.", outcome.cause)
+            warning = f"The tool {tool.name!r} {what}, so its outcome is unknown."
+            if call.attrs.get("remote") and outcome.cause:  # It names the remote agent's host.
+                step.warn_of(warning, CrewError(outcome.cause))
+            else:
+                step.warn(warning, outcome.cause)
             return outcome, arguments, step
         # Not under the tool's own step, whose timeout is a stop that holds for all below it.
         decision = await ask(call, "in_doubt", tool=tool.name, arguments=arguments.json)

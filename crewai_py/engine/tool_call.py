@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from logging import WARNING
 from typing import Any, Protocol
 
 from crewai_py._frozen import frozen
+from crewai_py._logging import log_error
 from crewai_py.engine.tool_values import Question, as_result, as_text, draining
 from crewai_py.errors import (
     ConfigError,
@@ -17,6 +19,7 @@ from crewai_py.errors import (
     StopRun,
     ToolError,
     described,
+    is_public,
     public_description,
     public_message,
 )
@@ -78,8 +81,11 @@ async def run_tool(step: Step, worker: Caller, tool: Tool, arguments: Arguments)
     try:
         outcome = await step.gate(run.work, KEEP_OUTCOME)
     except OutcomeUnknown as error:
-        told = f"{render(worker.prompts.tool_in_doubt, name=tool.spec.name)} ({error})"
-        return Outcome(told, failed=True, in_doubt=True, cause=str(error))
+        if not is_public(error):
+            log_error(step.scope.logger, f"The tool {tool.name!r} gave no result.", error, WARNING)
+        cause = public_message(error)
+        told = f"{render(worker.prompts.tool_in_doubt, name=tool.spec.name)} ({cause})"
+        return Outcome(told, failed=True, in_doubt=True, cause=cause)
     except BaseException as error:
         if timeout is None or error is not timeout:
             if run.abandoned and not tool.idempotent:
@@ -158,7 +164,7 @@ class _ToolRun:
 
     async def _failure(self, step: Step, error: Exception) -> Outcome:
         step.ending, step.error = "failed", type(error).__name__
-        if not isinstance(error, ToolError | StopRun):
+        if not (isinstance(error, ToolError | StopRun) and is_public(error)):
             self._crash = described(error)
             step.warn_of(f"The tool {self._tool.name!r} raised {step.error}.", error)
         try:
@@ -173,7 +179,7 @@ class _ToolRun:
         if isinstance(error, StopRun):
             raise error
         if isinstance(error, ToolError):
-            return str(error)
+            return public_message(error)
         if isinstance(tool.on_error, str):
             return tool.on_error
         what = f"tool {tool.name!r} failed, and its"

@@ -34,7 +34,8 @@ class EventLog:
         extra = {"run_id": event.run_id, "event": event.to_dict()}
         self.logger.info("%s %s", event.type, event.step, extra=extra)
         if event.content and self.logger.isEnabledFor(logging.DEBUG):
-            self.logger.debug("%s %s %s", event.type, event.step, event.content, extra=extra)
+            content = masked(str(event.content))
+            self.logger.debug("%s %s %s", event.type, event.step, content, extra=extra)
 
 
 class RedactingFilter(logging.Filter):

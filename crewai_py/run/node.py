@@ -26,7 +26,14 @@ from typing import Any, Protocol, Self
 
 from crewai_py._frozen import changed, frozen
 from crewai_py._logging import log_error
-from crewai_py.errors import CrewError, LimitExceeded, RunPaused, described, public_message
+from crewai_py.errors import (
+    CrewError,
+    LimitExceeded,
+    RunPaused,
+    described,
+    is_public,
+    public_message,
+)
 from crewai_py.run.blocking import BlockingCall
 from crewai_py.run.events import Event, StepKind
 from crewai_py.run.guests import Guests
@@ -280,10 +287,10 @@ class Node:
 
     def warn_of(self, text: str, error: BaseException) -> None:
         """Add a warning about `error`. Callers read warnings, so a private cause is logged."""
-        if message := public_message(error):
-            self.warn(text, message)
+        if is_public(error):
+            self.warn(text, public_message(error))
             return
-        self.remark(f"{text} The log has the cause.")
+        self.remark(" ".join(filter(None, [text, public_message(error), "The log has the cause."])))
         log_error(self.scope.logger, text, error, logging.WARNING, run_id=self.scope.run_id)
         self._emit_warning(text, described(error))
 

@@ -17,6 +17,7 @@ from crewai_py.errors import (
     ConfigError,
     RunCancelled,
     RunPaused,
+    is_public,
     public_description,
     public_message,
 )
@@ -181,7 +182,8 @@ class _Channel(Generic[R]):
         if isinstance(self.outcome, RunPaused):
             return Event(type="paused", pending=self.outcome.pending, **common)
         assert self.outcome is not None
-        if not (text := public_message(self.outcome)):  # The event may go to a browser.
+        text = public_message(self.outcome) if is_public(self.outcome) else ""
+        if not text:  # The event may go to a browser.
             text = f"The run failed with {public_description(self.outcome)}. The log has the cause."
             log_error(LOGGER, "A streamed run failed.", self.outcome, run_id=self._run_id)
         return Event(type="error", error=type(self.outcome).__name__, text=text, **common)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from crewai_py._checks import expect
 from crewai_py._keywords import suggestion
-from crewai_py.errors import ConfigError, ModelError
+from crewai_py.errors import ConfigError, ModelError, told_as
 from crewai_py.llm import LLM, BaseLLM, SearchHit, search_web_async
 from crewai_py.net import AddressGuard
 from crewai_py.search.base import SearchError, SearchFailure, SearchProvider
@@ -34,7 +34,8 @@ class _ModelSearch(SearchProvider):
         try:
             return await search_web_async(self._llm, query, limit, guard=_Unchecked())
         except ModelError as error:
-            raise SearchError(str(error), reason=_REASONS.get(error.reason, "failed")) from error
+            failure = SearchError(str(error), reason=_REASONS.get(error.reason, "failed"))
+            raise told_as(f"The search failed ({error.reason}).", failure) from error
 
 
 class _Unchecked(AddressGuard):

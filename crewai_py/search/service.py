@@ -7,13 +7,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import quote_plus, urlencode
+from urllib.parse import quote_plus, urlencode, urlsplit
 
 from crewai_py._checks import expect_count, expect_positive, expect_text
 from crewai_py._html import html_to_text
 from crewai_py._keywords import strict_keywords
 from crewai_py._text import excerpt
-from crewai_py.errors import ConfigError, ModelError
+from crewai_py.errors import ConfigError, ModelError, told_as
 from crewai_py.llm.hits import SearchHit
 from crewai_py.llm.keys import Key, KeySource, scrub
 from crewai_py.net import NetError, request
@@ -52,10 +52,14 @@ class Service(SearchProvider):
     ) -> None:
         parse_url(base_url or self.base_url)
         expect_positive(timeout, f"{self.name}(timeout=)")
+        is_own = not base_url or urlsplit(base_url).hostname == urlsplit(self.base_url).hostname
         self.base_url, self.timeout = (base_url or self.base_url).rstrip("/"), timeout
-        self._key = Key(api_key, (self._variable,) if self._variable else ())
+        self._key = Key(api_key, (self._variable,) if self._variable and is_own else ())
         if self._variable and not self._key:
-            raise ConfigError(f"{self.name} needs a key. Set {self._variable}, or pass api_key=.")
+            fix = f"Set {self._variable}, or pass api_key=."
+            if not is_own:
+                fix = f"Pass api_key=: {self._variable} is not sent to another base_url."
+            raise ConfigError(f"{self.name} needs a key. {fix}")
 
     async def search_async(self, query: str, limit: int = 5) -> list[SearchHit]:
         expect_text(query, "search(query=)", required=True)
@@ -65,7 +69,8 @@ class Service(SearchProvider):
             status, text = await self._send(self._query(query, limit, key))
         except (NetError, ModelError) as error:  # The second is from an api_key= function.
             reason: SearchFailure = "failed" if isinstance(error, NetError) else "auth"
-            raise SearchError(f"The {self.name} search failed. {error}", reason=reason) from error
+            failed = f"The {self.name} search failed."
+            raise told_as(failed, SearchError(f"{failed} {error}", reason=reason)) from error
         secrets = (key, quote_plus(key))
         hits = [hit for hit in self._hits(status, text, secrets) if hit[1]][:limit]
         return [SearchHit(*(scrub(part, secrets) for part in hit)) for hit in hits]

@@ -1,6 +1,7 @@
 """An exception's message reaches the developer, masked, and no model, caller or browser."""
 
 import logging
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -17,7 +18,7 @@ from crewai_py import (
 )
 from crewai_py.flow import Flow, start
 from crewai_py.journal import SQLiteJournal
-from crewai_py.mcp import MCPApp, MCPServerHTTP
+from crewai_py.mcp import MCPApp, MCPServerHTTP, MCPServerStdio
 from crewai_py.testing import MockLLM, ToolCall
 
 PRIVATE = "db7.internal refused swordfish"  # No pattern could know this for a secret.
@@ -151,6 +152,15 @@ def test_an_mcp_caller_gets_the_class():
             with pytest.raises(ToolError, match=kind) as caught:
                 MCPServerHTTP(url=url).call_tool(name)
             assert PRIVATE not in str(caught.value)
+
+
+def test_an_mcp_servers_log_reaches_the_developer_and_no_caller(caplog):
+    dying = MCPServerStdio(command=sys.executable, args=["-c", f"exit({PRIVATE!r})"], name="db")
+    agent = Agent("Clerk", llm=MockLLM(), mcps=[dying])
+    with MCPApp([agent]).serving() as url, pytest.raises(ToolError, match="'db'") as caught:
+        MCPServerHTTP(url=url).call_tool("clerk", {"message": "Go."})
+    assert PRIVATE not in str(caught.value)
+    assert PRIVATE in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from crewai_py.errors import OutcomeUnknown, ToolError
+from crewai_py._secrets import masked
+from crewai_py.errors import OutcomeUnknown, ToolError, told_as
 from crewai_py.mcp.client.connection import Connection
 from crewai_py.mcp.client.errors import Fault, MCPError
 from crewai_py.mcp.client.home import at_home
@@ -184,11 +185,14 @@ class Session:
                 self._connections.remove(connection)
 
     def _explained(self, fault: Fault, in_doubt: bool) -> ToolError:
-        quote = self.secrets.hide_in_error(fault.quote).strip()
+        quote = masked(self.secrets.hide_in_error(fault.quote)).strip()
         if len(quote) > _QUOTED:  # A page says it at its start, and a log at its end.
             quote = f"{quote[: _QUOTED // 3]} … {quote[-_QUOTED * 2 // 3 :]}"
-        message = f"The MCP server {self.name!r} {fault.what} {quote}".rstrip()
-        return OutcomeUnknown(message) if in_doubt else MCPError(message, code=fault.code)
+        ours = f"The MCP server {self.name!r} {fault.what}"
+        message = f"{ours} {quote}".rstrip()
+        error = OutcomeUnknown(message) if in_doubt else MCPError(message, code=fault.code)
+        # A JSON-RPC error is the server's answer to the model. A log or a network error is not.
+        return told_as(ours.rstrip(":.") + ".", error) if quote and fault.code is None else error
 
 
 def _silence(what: str, transport: Transport) -> Fault:

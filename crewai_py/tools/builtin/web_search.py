@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 from crewai_py._checks import expect_count, expect_instance
 from crewai_py._text import excerpt
-from crewai_py.errors import ToolError
+from crewai_py.errors import ToolError, is_public
 from crewai_py.facts import Fact
 from crewai_py.llm.base import BaseLLM
 from crewai_py.llm.web_search import permitted_hits
@@ -46,7 +46,8 @@ class WebSearchTool(AsyncTool):
         try:
             hits, refused = await self._search(query.strip())
         except SearchError as error:
-            if context:  # Else only the model would know, and it may answer from memory.
+            # Else only the model would know. The run itself reports an error that is not public.
+            if context and is_public(error):
                 context.warn(str(error))
             raise
         entries = []
