@@ -11,6 +11,7 @@ from typing import Any, Unpack
 from crewai_py._checks import as_list, expect, expect_text
 from crewai_py._logging import log_error
 from crewai_py.agent import Agent, MessageOptions
+from crewai_py.engine.recall import private_memory
 from crewai_py.errors import (
     ConfigError,
     CrewError,
@@ -20,8 +21,8 @@ from crewai_py.errors import (
     RunDiverged,
     RunNotFound,
     RunPaused,
+    is_public,
     public_description,
-    public_message,
 )
 from crewai_py.journal.base import Journal
 from crewai_py.llm.base import Prompt, as_messages
@@ -65,6 +66,7 @@ class Conversation:
         if journal and options.get("run_id"):
             raise ConfigError("Each turn is a run: give run_id= to send(), or id= to Conversation.")
         self._log = TurnLog()
+        self._unstored_key = f"conversation:{os.urandom(12).hex()}"
         self.key: str | None = None
         """The id that the journal keeps it under, for `journal.delete` and `runs(batch=)`."""
         if id is not None:
@@ -147,7 +149,7 @@ class Conversation:
             if turns.unfinished():
                 raise
             dropped = "The turn before this one was dropped."
-            if not public_message(error):
+            if not is_public(error):
                 log_error(LOGGER, dropped, error, logging.WARNING)
             return [f"{dropped} {public_description(error)}"]
         return []
@@ -178,7 +180,8 @@ class Conversation:
         if "run_id" in asked:
             options |= {"run_id": asked["run_id"], "inputs": loaded_inputs(asked["inputs"])}
         messages = [*self._opening, *turns.history(), as_message(asked)]
-        return await message_run(self.partner, messages, options, self.key).run(sink)
+        with private_memory(self.key or self._unstored_key):
+            return await message_run(self.partner, messages, options, self.key).run(sink)
 
     def _journal_of(self, options: MessageOptions) -> object:
         return options.get("journal") or getattr(self.partner, "journal", None)

@@ -19,6 +19,7 @@ from urllib.parse import quote, unquote
 from crewai_py._logging import log_error
 from crewai_py.a2a import wire
 from crewai_py.a2a.wire import Json
+from crewai_py.engine.recall import private_memory
 from crewai_py.errors import (
     ConfigError,
     CrewError,
@@ -301,7 +302,7 @@ class Tasks:
         self._nested.pop(id, None)
         last = self._stalls.pop(id, None)
         try:
-            with noting_requests() as noted:
+            with noting_requests() as noted, private_memory():
                 await self._offer.run(inputs, options)
         except RunPaused:
             self._remember(id, {k: each for k, each in noted.items() if each.pending.run_id != id})

@@ -5,9 +5,11 @@ Each look-up is recorded, so a resumed task is told the same although the stores
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 from crewai_py.engine.cast import Team, Worker
@@ -15,11 +17,27 @@ from crewai_py.engine.memorize import answer_id
 from crewai_py.engine.transcript import Brief
 from crewai_py.prompts import render
 from crewai_py.run.context import RunContext, call_function
+from crewai_py.run.record import digest
 from crewai_py.run.step import PLAIN_EFFECT, Step
 
 if TYPE_CHECKING:
     from crewai_py.knowledge.base import Knowledge
     from crewai_py.memory.base import Memory
+
+_private_to: contextvars.ContextVar[str | None] = contextvars.ContextVar(
+    "crewai_py.private_to", default=None
+)
+
+
+@contextlib.contextmanager
+def private_memory(conversation: str = "") -> Iterator[None]:
+    """Runs in here speak with somebody. With no owner to say who, each keeps its memories to
+    itself, or to `conversation`."""
+    token = _private_to.set(conversation)
+    try:
+        yield
+    finally:
+        _private_to.reset(token)
 
 
 async def prepare_recall(step: Step, team: Team) -> None:
@@ -34,9 +52,34 @@ async def prepare_recall(step: Step, team: Team) -> None:
         return
     scopes = {memory: await _scope(memory, step) for memory in memories}
     for worker in workers:
-        worker.memory_scope = scopes[worker.memory] if worker.memory else ""
+        if memory := worker.memory:
+            private = _private_scope(step) if _is_nobodys(memory, step) else ""
+            worker.memory_scope = private or scopes[memory]
     # A scope can come from `deps`. Resumed with other ones, a run would mix two users' memories.
-    step.compare(lambda: {f"memory scope of {w.role}": w.memory_scope for w in workers if w.memory})
+    step.compare(
+        lambda: {f"memory scope of {w.role}": scopes[w.memory] for w in workers if w.memory}
+    )
+
+
+def _is_nobodys(memory: Memory, step: Step) -> bool:
+    return memory.scope is None and step.scope.owner is None
+
+
+def _private_scope(step: Step) -> str:
+    """Empty for a run of the program's own, which is no row, turn or served call."""
+    from crewai_py.memory.scopes import PRIVATE
+
+    conversation, record = _private_to.get(), step.scope.record
+    rows = (each for each in step.lineage() if each.parent and each.parent.kind == "batch")
+    row = next(rows, None)
+    if conversation and not row:
+        return PRIVATE + conversation
+    # Only its header tells that a row which is resumed by itself is one.
+    if row or conversation is not None or (record and record.header.get("batch")):
+        return (
+            f"{PRIVATE}run:{digest([step.scope.nonce, row.key if row else '', conversation or ''])}"
+        )
+    return ""
 
 
 async def _scope(memory: Memory, step: Step) -> str:
@@ -78,7 +121,9 @@ async def recall_memories(
         return ""
 
     async def recall(step: Step) -> list[str]:
-        entries = await memory.recall_async(query, scope=worker.memory_scope, exclude=shown)
+        shared = [memory.scope_for()] if _is_nobodys(memory, step) else []
+        scopes = dict.fromkeys([worker.memory_scope, *shared])
+        entries = await memory._recall(query, scopes, memory.limit, memory.max_chars, set(shown))
         texts = list(dict.fromkeys(entry.content for entry in entries))
         step.attrs["found"], step.content["output"] = len(texts), texts
         return texts

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import time
 from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
@@ -32,7 +33,7 @@ class Memory:
     """Entries in a store, recalled by relevance. Each method has an `_async` form.
 
     A method works in the `scope=` that it is given, taken as it is, or else in
-    `scope_for(owner=owner)`. No call reads from two scopes.
+    `scope_for(owner=owner)`. No method reads from two scopes.
     """
 
     def __init__(
@@ -171,20 +172,30 @@ class Memory:
         max_chars = self.max_chars if max_chars is None else max_chars
         expect_count(limit, "limit=")
         expect_count(max_chars, "max_chars=", least=1)
-        query = storable(query.strip()[:_MAX_QUERY_CHARS])
-        wanted = dict.fromkeys(terms(query))
+        unwanted = set(as_list(exclude, "exclude=", str))
+        return await self._recall(query, [scope], limit, max_chars, unwanted)
+
+    async def _recall(
+        self, query: str, sources: Iterable[str], limit: int, max_chars: int, unwanted: set[str]
+    ) -> list[MemoryEntry]:
+        """The scopes in `sources` take turns, since the scores of two cannot be compared."""
         if not limit:
             return []
-        unwanted = set(as_list(exclude, "exclude=", str))
-        many = min(limit + len(unwanted), _MAX_HITS)
-        if query and self._vectors:
-            hits = await Meaning(self.store, scope, self._vectors).search(query, list(wanted), many)
-        elif query:
-            hits = await call(self.store.search, scope, list(wanted), many)
-        else:
-            hits = await call(self.store.entries, scope, limit=many)
-        hits = [hit for hit in hits if hit.id not in unwanted][:limit]
+        query = storable(query.strip()[:_MAX_QUERY_CHARS])
+        wanted, many = dict.fromkeys(terms(query)), min(limit + len(unwanted), _MAX_HITS)
+        found = [await self._search(scope, query, list(wanted), many) for scope in sources]
+        in_turn = itertools.chain.from_iterable(itertools.zip_longest(*found))
+        hits = [hit for hit in in_turn if hit and hit.id not in unwanted][:limit]
         return await in_thread(lambda: ranking.fit(hits, max_chars, wanted))
+
+    async def _search(
+        self, scope: str, query: str, words: list[str], limit: int
+    ) -> list[MemoryEntry]:
+        if query and self._vectors:
+            return await Meaning(self.store, scope, self._vectors).search(query, words, limit)
+        if query:
+            return await call(self.store.search, scope, words, limit)
+        return await call(self.store.entries, scope, limit=limit)
 
     @strict_keywords
     async def entries_async(
@@ -216,8 +227,14 @@ class Memory:
 
     @strict_keywords
     async def reset_async(self, *, scope: str | None = None, owner: str | None = None) -> int:
-        """Delete all of one scope's entries, and say how many there were."""
-        return await call(self.store.delete, self._resolve(scope, owner))
+        """Delete all of one scope's entries, and say how many there were.
+
+        The scope of no owner takes along those of its conversations, rows and served calls.
+        """
+        doomed = [self._resolve(scope, owner)]
+        if doomed == [scopes.OF_NO_OWNER]:
+            doomed += [s for s in await call(self.store.scopes) if s.startswith(scopes.PRIVATE)]
+        return sum([await call(self.store.delete, each) for each in doomed])
 
     @strict_keywords
     async def erase_async(

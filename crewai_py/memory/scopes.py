@@ -68,3 +68,5 @@ def as_name(value: object, where: str) -> str:
 
 OF_OWNER = Template("owner:{owner}")
 OF_NO_OWNER = "owner:"
+PRIVATE = "owner::"
+"""Starts the scope of a conversation, a batch's row or a served call that has no owner."""

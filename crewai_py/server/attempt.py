@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 
 from crewai_py._secrets import masked
 from crewai_py._trace_context import continue_trace
+from crewai_py.engine.recall import private_memory
 from crewai_py.errors import JournalError, ModelError, RunBusy, RunCancelled, RunPaused
 from crewai_py.llm.keys import scrub
 from crewai_py.net.host_exchange import log
@@ -92,7 +93,7 @@ class Attempt:
                 offer, inputs = await catalog.named(name), request["inputs"]
             else:
                 offer, inputs = catalog.defined(request, self._keys), {}
-            with continue_trace(about["trace"]):
+            with continue_trace(about["trace"]), private_memory():
                 return await self._run(offer, inputs, listeners)
         except RunCancelled:
             return _FOR_ANOTHER_WORKER if self._token.cancelled else {"status": "cancelled"}

@@ -9,6 +9,7 @@ import time
 from typing import Any, NamedTuple
 
 from crewai_py._logging import log_error
+from crewai_py.engine.recall import private_memory
 from crewai_py.errors import CrewError, RunBusy, RunCancelled, ToolError
 from crewai_py.integrations.agentfield.context import ExecutionContext, current
 from crewai_py.integrations.agentfield.functions import FunctionOffer
@@ -91,7 +92,8 @@ class Executions:
         current.set(context)
         started = time.monotonic()
         try:
-            answer = await self._run(offer, inputs, own, context, report)
+            with private_memory():
+                answer = await self._run(offer, inputs, own, context, report)
             result = packed(_value_of(answer, offer), as_object=report)
             ending = {"status": "succeeded", "result": result}
         except RunCancelled as error:

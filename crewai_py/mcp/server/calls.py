@@ -21,7 +21,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from crewai_py._logging import log_error
-from crewai_py.errors import ConfigError, RunNotFound, RunPaused, ToolError
+from crewai_py.engine.recall import private_memory
+from crewai_py.errors import ConfigError, RunNotFound, RunPaused, ToolError, is_public
 from crewai_py.journal.decisions import Pending
 from crewai_py.journal.records import RunInfo
 from crewai_py.mcp.server import forms
@@ -79,7 +80,7 @@ class ToolCall:
         except _BadState:
             raise
         except (Exception, SystemExit) as error:
-            if not isinstance(error, ToolError):
+            if not (isinstance(error, ToolError) and is_public(error)):
                 log_error(log, f"The call to {self.params['name']} failed.", error)
             result = failure(self._explanation(error))
         return result | ({"_meta": {META_RUN: self._run_id}} if self._run_id else {})
@@ -143,8 +144,9 @@ class ToolCall:
                 return self._input_required(waiting)
             for pending in list(waiting):
                 await self._decide(pending, await self._show(pending), waiting)
+            privacy = contextlib.nullcontext() if self.caller.is_local else private_memory()
             try:
-                with noting_requests() as self._requests:
+                with noting_requests() as self._requests, privacy:
                     answer = await self._offer.run(self._inputs, self._options(reporter))
             except RunPaused as pause:
                 if pause.run_id != self._run_id or not self._offer.journal:
