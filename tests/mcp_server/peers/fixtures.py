@@ -92,6 +92,8 @@ class Profile:
 
 def asking(kind):
     class Asking(Flow):
+        caller_inputs = ("message",)
+
         @start()
         def once(self):
             return f"state-ok: {self.ask(self.state.get('message', 'Well?'), kind)}"
