@@ -94,3 +94,13 @@ def test_a_run_has_its_owner_the_listeners_and_the_callers_trace(serve):
 def test_a_mistake_stops_the_start(mistake, cause, tmp_path):
     with pytest.raises(ConfigError, match=re.escape(cause)):
         create_app(**{"journal": SQLiteJournal(tmp_path / "runs.db"), "tokens": TOKENS} | mistake)
+
+
+def test_callers_with_no_owner_share_no_memories(serve):
+    llm = MockLLM(lambda request: "Noted.")
+    crews = {"host": Agent("Host", llm=llm, memory=True)}
+    client = serve(crews=crews, tokens=None, reviewers=None, insecure_dev=True)
+    for message in ("My PIN is 4921.", "What is my PIN?"):
+        client.until(client.kickoff({"inputs": {"message": message}}, "host"))
+    assert len(llm.requests) == 2
+    assert "4921" not in llm.requests[1].text
