@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import logging
 import mimetypes
 import posixpath
 import tempfile
@@ -14,7 +15,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from crewai_py._html import decode_page
-from crewai_py._text import excerpt
+from crewai_py._logging import log_error
 from crewai_py.knowledge.chunks import Chunk, chunks
 from crewai_py.knowledge.document import Block, Document, Unreadable, read_file
 from crewai_py.knowledge.readers import READERS, REVISIONS
@@ -24,6 +25,7 @@ from crewai_py.net import AddressGuard, NetError, request
 from crewai_py.net.url import parse_url
 from crewai_py.run.blocking import run_blocking
 from crewai_py.run.context import name_of
+from crewai_py.run.node import LOGGER
 from crewai_py.run.record import digest
 
 UserReader = Callable[[Path], str | Iterable[str]]
@@ -136,8 +138,12 @@ class Loader:
                 with tempfile.TemporaryDirectory() as folder:
                     (path := Path(folder, f"download{content.suffix}")).write_bytes(content.data)
                     result = _whole(reader(path))
+        except Unreadable:
+            raise
         except Exception as error:
-            raise Unreadable(f"Its reader raised {excerpt(repr(error))}.") from error
+            log_error(LOGGER, "A reader of knowledge raised.", error, logging.WARNING)
+            kind = type(error).__name__  # Callers may read this, as a run's warning.
+            raise Unreadable(f"Its reader raised {kind}. The log has the cause.") from error
         if isinstance(result, list):
             return (Block(text, "", "page", n, alone=True) for n, text in enumerate(result, 1))
         converted = Document(result.encode(errors="replace"), self.chunk_chars)
@@ -167,4 +173,4 @@ def _whole(result: Any) -> str | list[str]:
         pages = ["" if page is None else page for page in result]  # None is a page with no text.
         if all(isinstance(page, str) for page in pages):
             return pages
-    raise TypeError("a reader must return text, or a list with the text of each page")
+    raise Unreadable("A reader must return text, or a list with the text of each page.")

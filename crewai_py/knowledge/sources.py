@@ -13,6 +13,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from crewai_py._checks import as_list, expect, expect_text
+from crewai_py._secret_files import is_secret_path
 from crewai_py._text import excerpt
 from crewai_py.errors import ConfigError
 from crewai_py.knowledge.chunks import clean
@@ -147,6 +148,8 @@ class Listing:
                 status = os.stat(entry.path)  # noqa: PTH116 - On Windows, the entry's has no inode.
                 if entry.is_symlink() and not self._is_named(entry.path):
                     raise OSError(0, "It links to a place outside the sources. Add that to them")
+                if self._is_secret(entry):
+                    raise OSError(0, "It may hold credentials. If it is meant, add it by name")
                 if stat.S_ISDIR(status.st_mode):
                     yield from self._walk(entry.path, inner, status, depth + 1)
                 elif not stat.S_ISREG(status.st_mode):
@@ -155,6 +158,13 @@ class Listing:
                     yield Source(inner, "path", entry.path, False, _stamp(status))
             except OSError as error:
                 self.warnings.append(clean(f"Left out {inner}. {error.strerror}."))
+
+    def _is_secret(self, entry: os.DirEntry[str]) -> bool:
+        if not entry.is_symlink():
+            return is_secret_path(PurePath(entry.name))
+        target = Path(entry.path).resolve()
+        roots = filter(target.is_relative_to, self._named)
+        return all(is_secret_path(target.relative_to(root)) for root in roots)
 
     def _is_named(self, link: str) -> bool:
         return any(map(Path(link).resolve().is_relative_to, self._named))

@@ -5,6 +5,7 @@ import pytest
 from crewai_py import ToolError
 from crewai_py.compat.toolkit import files as crewai_files
 from crewai_py.compat.toolkit.rag import JSONSearchTool
+from crewai_py.knowledge import Knowledge
 from crewai_py.tools import FileListTool, FileReadTool, FileWriteTool
 
 SECRET = [".env", ".ENV.local", "app/.env", "prod.env", ".git/config", ".aws/credentials", ".npmrc"]
@@ -70,3 +71,14 @@ def test_crewais_tools_reach_only_the_secret_that_the_program_names(root):
     with pytest.raises(ToolError, match="may hold credentials"):
         JSONSearchTool().run(search_query="swordfish", json_path="credentials.json")
     assert crewai_files.FileReadTool(".env").run() == "swordfish"
+
+
+def test_a_folder_of_knowledge_leaves_them_out(tmp_path):
+    (tmp_path / ".env").write_text("swordfish")
+    (tmp_path / "credentials.json").write_text('{"password": "swordfish"}')
+    (tmp_path / "notes.txt").symlink_to(".env")
+    (tmp_path / "menu.txt").write_text("Grilled swordfish.")
+    knowledge = Knowledge(tmp_path)
+    assert str(knowledge.ingest().warnings).count("may hold credentials") == 2
+    assert [passage.text for passage in knowledge.search("swordfish")] == ["Grilled swordfish."]
+    assert Knowledge(tmp_path / "credentials.json").search("swordfish")
