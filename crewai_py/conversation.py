@@ -31,6 +31,7 @@ from crewai_py.llm.messages import Message
 from crewai_py.process.declaration import CrewDeclaration
 from crewai_py.process.message import message_run
 from crewai_py.process.turn_log import StoredTurnLog, TurnLog, Turns, as_message
+from crewai_py.process.turn_runs import run_id_for
 from crewai_py.run.blocking import run_blocking
 from crewai_py.run.launch import RunOptions, loaded_inputs, stored_inputs
 from crewai_py.run.node import LOGGER, Sink
@@ -124,6 +125,9 @@ class Conversation:
             asked = asked | {"inputs": stored_inputs(options.get("inputs") or {})}
             asked |= {"run_id": options["run_id"]} if options.get("run_id") else {}
         async with self._log.claimed() as turns:
+            if asked and "inputs" in asked and "run_id" not in asked:
+                speaker = self.key or options.get("owner")
+                asked = asked | {"run_id": await run_id_for(asked, turns, self.id or "", speaker)}
             if asked and "run_id" in asked and turns.has_answered(asked["run_id"]):
                 return await self._run(turns, asked, options, sink)  # Delivered twice.
             # The same message again goes on with its run, so that no tool does its work twice.
@@ -133,8 +137,6 @@ class Conversation:
             if asked is None:
                 raise ConfigError("This conversation has no unfinished turn to resume.")
             warnings = await self._finish(turns, options)
-            if "inputs" in asked:
-                asked = {"run_id": os.urandom(12).hex()} | asked
             output = await self._answer(turns, asked, options, sink)
             output.warnings = [*warnings, *output.warnings]
             return output

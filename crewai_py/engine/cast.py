@@ -49,6 +49,13 @@ class Worker:
     recall_tools: Sequence[Tool] = ()
     """Those of its memory and knowledge. It has them even where a task has its own tools."""
     source_tools: Sequence[Tool] = ()
+    former_roles: Sequence[str] = ()
+    """Those that it had in earlier attempts at this run, oldest first."""
+
+    @property
+    def roles(self) -> list[str]:
+        """The first names its steps, so that their keys outlast a rewording."""
+        return [*self.former_roles, self.role]
 
     @property
     def tools(self) -> Sequence[Tool]:
@@ -64,6 +71,11 @@ class Worker:
         step = parent.child(kind, name, agent=self.role, **scope)
         if self.agent.verbose or self.agent.logger:
             set_reporting(step, self.agent.verbose, self.agent.logger)
+        return step
+
+    def delegation(self, parent: Step) -> Step:
+        step = self.step(parent, "delegation", self.roles[0])
+        step.name = self.role
         return step
 
     def given(self, tools: Sequence[Tool]) -> dict[str, Any]:
@@ -137,14 +149,21 @@ def roster(workers: Sequence[Worker], prompts: Prompts) -> str:
 
 
 def find_worker(role: str, workers: Sequence[Worker]) -> Worker | None:
-    """By role, whatever the case, quotes and spacing; or the only one that it is in or names."""
+    """By role, whatever the case, quotes and spacing; or the only one that it is in or names.
+
+    A recorded reply may have a role that has been reworded since.
+    """
     wanted = loose_name(role)
-    exact = [each for each in workers if loose_name(each.role) == wanted]
     words = {loose_name(word) for word in role.split()} - {"", "the"}
-    near = [each for each in workers if words and words <= set(map(loose_name, each.role.split()))]
-    named = [each for each in workers if _words(each.role) in _words(role)]
-    found = exact or near or named
-    return found[0] if len(found) == 1 else None
+    tests: list[Callable[[str], bool]] = [
+        lambda own: loose_name(own) == wanted,
+        lambda own: bool(words) and words <= set(map(loose_name, own.split())),
+        lambda own: _words(own) in _words(role),
+    ]
+    for test in tests:
+        if found := [each for each in workers if any(map(test, each.roles))]:
+            return found[0] if len(found) == 1 else None
+    return None
 
 
 def _words(text: str) -> str:

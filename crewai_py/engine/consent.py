@@ -16,6 +16,7 @@ from crewai_py.journal.decisions import Decision
 from crewai_py.prompts import render
 from crewai_py.run.asking import ask, ask_until_usable, can_wait
 from crewai_py.run.context import call_function
+from crewai_py.run.node import label
 from crewai_py.run.step import PLAIN, Step
 from crewai_py.tools.base import Tool
 from crewai_py.tools.signature import Arguments
@@ -76,6 +77,12 @@ async def _needs_approval(call: Step, tool: Tool, arguments: Arguments) -> bool:
     # A request that was made stands, even if the tool has since been set to need none.
     if record and not record.rehearsal and record.was_asked(f"{call.key}/decision:approval#1"):
         return True
+    if (
+        record
+        and not record.rehearsal
+        and f"{call.key}/{label('tool', tool.name)}#1" in record.intents
+    ):
+        return False  # And a call that needed none has been made, whatever it needs today.
     if not callable(rule):
         return bool(rule)
 

@@ -75,7 +75,7 @@ class Delegate(AgentTool):
             return Outcome(told, failed=True)
         context = [(asker.role, arguments["context"])] if arguments.get("context") else []
         brief = Brief(arguments["request"], context=context)
-        delegation = coworker.step(step, "delegation", coworker.role)
+        delegation = coworker.delegation(step)
         delegation.content["request"] = brief.description
         work = functools.partial(self._work, coworker, brief)
         try:

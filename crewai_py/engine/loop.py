@@ -199,21 +199,32 @@ class AgentLoop:
     async def _continue(self, begun: str) -> Answer | CrewError:
         """Ask for the rest of an answer. The history keeps the whole, and none of the parts."""
         for _ in range(MAX_CONTINUATIONS):
-            with self._transcript.digression():
-                self._transcript.add(Message("assistant", begun))
-                self.tell(render(self._prompts.go_on, last_words=last_words(begun)))
-                turn = await self._turn(None, tools=False, streamed=False)
-            match turn.decision:
-                case Answer(text) if whole := continued(begun, text):
-                    return self._answered(Answer(whole))
-                case Unfinished(_, text):
-                    begun = continued(begun, text) or begun
+            told = render(self._prompts.go_on, last_words=last_words(begun))
+            rest = await self._ask_aside(told, after=begun)
+            if isinstance(rest, Answer) and (whole := continued(begun, rest.text)):
+                return self._answered(Answer(whole))
+            if not (isinstance(rest, Unfinished) and (longer := continued(begun, rest.said))):
+                break
+            begun = longer
+        # It is not shown what it wrote, or its reply might be only the rest of that.
+        brief = await self._ask_aside(render(self._prompts.cut_off))
+        if isinstance(brief, Answer):
+            self._step.warn(
+                f"{self._who} was cut off by the token limit, and answered more briefly."
+            )
+            return self._answered(brief)
         return OutputError(
-            f"{self._who} was cut off by the token limit, and did not finish its answer when asked "
-            f"{MAX_CONTINUATIONS} more times. Raise the model's max_tokens, or ask for less. "
-            "What it wrote is in this error's `raw`.",
+            f"{self._who} was cut off by the token limit, and could neither finish its answer nor "
+            "give a shorter one. Raise the model's max_tokens, or ask for less. What it wrote is "
+            "in this error's `raw`.",
             raw=begun,
         )
+
+    async def _ask_aside(self, told: str, after: str = "") -> Decision:
+        with self._transcript.digression():
+            self._transcript.add(Message("assistant", after))
+            self.tell(told)
+            return (await self._turn(None, tools=False, streamed=False)).decision
 
     def _answered(self, answer: Answer, provider_data: Mapping[str, Any] | None = None) -> Answer:
         self._transcript.add(Message("assistant", answer.text, provider_data=provider_data))

@@ -39,7 +39,7 @@ async def memorize(parent: Step, task: Step, job: Job, team: Team, output: TaskO
     if parent.is_only_read() or task.is_inherited():
         return
     everyone = [*filter(None, [job.worker]), *team.coworkers, *team.workers.values()]
-    by_role = {worker.role: worker for worker in reversed(everyone)}
+    by_role = {role: worker for worker in reversed(everyone) for role in worker.roles}
     notes = [each for each in task.findings() if isinstance(each, Note) and each.task == task.key]
     author = by_role.get(output.agent)
     if author and author.memory and author.memory.save_outputs and output.raw.strip():

@@ -57,7 +57,7 @@ async def prepare_recall(step: Step, team: Team) -> None:
             worker.memory_scope = private or scopes[memory]
     # A scope can come from `deps`. Resumed with other ones, a run would mix two users' memories.
     step.compare(
-        lambda: {f"memory scope of {w.role}": scopes[w.memory] for w in workers if w.memory}
+        lambda: {f"memory scope of {w.roles[0]}": scopes[w.memory] for w in workers if w.memory}
     )
 
 

@@ -34,11 +34,13 @@ class ToolMemory:
         if self._caches(tool) and not outcome.failed:
             self._add(_key(tool, arguments), outcome)
 
-    def relearn(self, traces: Iterable[ToolTrace], role: str, tools: Sequence[Tool]) -> None:
+    def relearn(
+        self, traces: Iterable[ToolTrace], roles: Sequence[str], tools: Sequence[Tool]
+    ) -> None:
         """From a task that the journal restored whole, so that a resume repeats no cached call."""
         by_name = {tool.name: tool for tool in tools}
         for trace in traces:
-            if trace.agent == role and (tool := by_name.get(trace.tool)):
+            if trace.agent in roles and (tool := by_name.get(trace.tool)):
                 outcome = Outcome(trace.output, trace.failed, tool.result_as_answer)
                 self.remember(tool, trace.arguments, outcome)
 

@@ -20,11 +20,11 @@ from crewai_py.flow.state import declared_type
 from crewai_py.journal.decisions import Decision
 from crewai_py.run.asking import ask_until_usable
 from crewai_py.run.blocking import run_blocking
-from crewai_py.run.context import enclosing_step
 from crewai_py.run.forks import forked
 from crewai_py.run.launch import Inputs, Launch, RunOptions, launch_of
 from crewai_py.run.node import Sink
 from crewai_py.run.stream import RunStream
+from crewai_py.run.threads import enclosing_step
 from crewai_py.schema import Shape
 
 State = TypeVar("State")

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from crewai_py._keywords import suggestion
 from crewai_py.engine.tool_values import as_text
-from crewai_py.errors import ConfigError, LimitExceeded, RunDiverged, RunPaused
+from crewai_py.errors import ConfigError, LimitExceeded, RunPaused
 from crewai_py.flow.graph import Declared, Graph
 from crewai_py.flow.holder import Holder
 from crewai_py.flow.links import links_in, relinked
@@ -20,7 +19,7 @@ from crewai_py.flow.outputs import FlowOutput, StepTrace
 from crewai_py.flow.parts import parts_of, put
 from crewai_py.flow.settings import Settings
 from crewai_py.flow.state import made_from, updated
-from crewai_py.flow.stored_steps import Done, StoredSteps, Unstorable, state_key
+from crewai_py.flow.stored_steps import Done, StoredSteps, Unstorable, state_key, step_key
 from crewai_py.flow.triggers import label_text
 from crewai_py.flow.walk import Ready, Signal, Walk, signals_of
 from crewai_py.run.asking import require_person
@@ -73,18 +72,17 @@ class FlowRun:
 
     async def _run_waves(self, step: Step) -> None:
         await self._keep_first_state(step)
-        recorded, walk = _recorded_waves(step), Walk(self._graph)
+        walk, number = Walk(self._graph), 0
         wave = walk.first_wave()
-        for number in itertools.count(1):
-            if not wave and number not in recorded:
-                break
+        while wave:
+            number += 1
             await self._take_edits(step, number)
-            wave = walk.next_wave(await self._run_wave(step, wave, number, recorded))
+            wave = walk.next_wave(await self._run_wave(step, wave, number))
         failures = [trace.error for trace in self._traces if trace.error]
         if len(failures) == len(self._traces):
-            for key in _recorded_waves(step).get(1, ()):
-                assert step.scope.record
-                step.scope.record.add_setback(key)  # A resume gives them a new attempt.
+            if record := step.scope.record:
+                for trace in self._traces:  # A resume gives them a new attempt.
+                    record.add_setback(step.key + step_key(trace.name, 1))
             raise failures[0]  # With no step done, there is no result to give.
         for name in walk.stranded() if not failures else ():
             if all(leaf.name in self._graph.steps for leaf in self._graph.steps[name].leaves()):
@@ -104,15 +102,10 @@ class FlowRun:
             edits = await step.child("state", str(number)).keep(self._stored.state, {})
             updated(self._holder.state, edits)
 
-    async def _run_wave(
-        self, parent: Step, wave: Sequence[Ready], number: int, recorded: dict[int, set[str]]
-    ) -> list[Signal]:
+    async def _run_wave(self, parent: Step, wave: Sequence[Ready], number: int) -> list[Signal]:
         workers = self._settings.max_workers
         group = wave_step(parent, len(wave), workers)
         steps = [self._step_for(group, ready, number) for ready in wave]
-        for key in sorted(recorded.get(number, set()) - {step.key for step in steps}):
-            assert parent.scope.record
-            raise parent.end_run(parent.scope.record.gone(key))
         traces: dict[int, StepTrace] = {}
         jobs = [
             functools.partial(self._settle, ready, step, len(wave) == 1, traces)
@@ -136,6 +129,11 @@ class FlowRun:
             )
         step = group.child("step", ready.step.name)
         step.attrs["wave"] = number
+        # Its recorded changes were made to the state as it was before that wave.
+        record = step.scope.record
+        if record and (entry := record.finished.get(step.key)) and entry["attrs"]["wave"] != number:
+            message = f"The recorded step {step.key} now comes after other steps than before."
+            raise step.end_run(record.divergence(message, step=step.key))
         return step
 
     async def _settle(
@@ -210,8 +208,7 @@ class FlowRun:
             if not parent.scope.record:
                 raise
             message = f"The recorded changes do not fit the state: {error!r}."
-            message += f" {parent.scope.record.advice}"
-            raise parent.end_run(RunDiverged(message, field="state")) from error
+            raise parent.end_run(parent.scope.record.divergence(message, field="state")) from error
         for conflict in conflicts:
             parent.warn(f"{conflict}. The later one has won, since this run was recorded so.")
         return results
@@ -231,15 +228,6 @@ class FlowRun:
         )
         self.output._keep(history_of(step))
         return with_findings(self.output, step)
-
-
-def _recorded_waves(flow: Step) -> dict[int, set[str]]:
-    """By wave, the keys of this flow's own finished steps."""
-    waves: dict[int, set[str]] = {}
-    for key, entry in flow.scope.record.finished.items() if flow.scope.record else ():
-        if entry["kind"] == "step" and key.rpartition("/")[0] == flow.key:
-            waves.setdefault(entry["attrs"]["wave"], set()).add(key)
-    return waves
 
 
 def _trace(step: Step, done: Done, status: Any) -> StepTrace:

@@ -8,9 +8,10 @@ from crewai_py._checks import expect
 from crewai_py.errors import ConfigError, ModelError
 from crewai_py.llm.base import BaseLLM
 from crewai_py.llm.messages import Reply, Request
-from crewai_py.run.context import call_function, enclosing_step
+from crewai_py.run.context import call_function
 from crewai_py.run.node import Scope
 from crewai_py.run.step import Step
+from crewai_py.run.threads import enclosing_step
 
 
 def as_llm(given: Any, where: str) -> BaseLLM | None:

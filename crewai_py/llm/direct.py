@@ -9,9 +9,12 @@ from crewai_py._text import shortened
 from crewai_py.errors import OutputError
 from crewai_py.llm.messages import Reply, Request, unless_refused
 from crewai_py.llm.metering import count_reply
-from crewai_py.run.context import call_function, running_step
+from crewai_py.run.context import call_function
+from crewai_py.run.node import label
+from crewai_py.run.places import Arrival
 from crewai_py.run.record import digest
 from crewai_py.run.step import Keep, Step
+from crewai_py.run.threads import running_step
 
 _PROMPT_KEPT = 4000  # Characters of a message: a loop may send one growing text over and over.
 
@@ -31,8 +34,8 @@ async def call_directly(
         return _text_of(reply, model)
 
     # By what it asks, since calls from several threads come in no fixed order.
-    step = parent.guest("llm_call", digest([(m.role, m.content) for m in request.messages]), model)
-    step.name = model
+    asked = label("llm_call", digest([(each.role, each.content) for each in request.messages]))
+    step = parent.guest("llm_call", Arrival(model, asked, model, parent.scope.owner))
     for budget, _ in step.scope.budgets:
         budget.require_price(model)
     if step.scope.record:

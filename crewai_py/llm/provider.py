@@ -26,7 +26,7 @@ from crewai_py.llm.presets import COMPATIBLE, PRESETS, Preset
 from crewai_py.llm.streaming import Relay, receive
 from crewai_py.llm.transport import Endpoint, log
 from crewai_py.llm.wire.common import Call, Wire, understanding
-from crewai_py.run.context import running_step
+from crewai_py.run.threads import running_step
 
 if TYPE_CHECKING:
     import ssl

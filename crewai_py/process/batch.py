@@ -103,7 +103,7 @@ class Batch:
         self._journal: Journal | None = None
 
     async def run(self) -> BatchOutput:
-        step = open_run(self._launch, self._casting.crew.name, "batch", self._casting.identity)
+        step = open_run(self._launch, self._casting.crew.name, "batch", self._casting)
         self._result.run_id = step.scope.run_id
         self._budget = set_limits(step, self._options.get("limits"))
         self._casting.check_ready(step, self._launch)

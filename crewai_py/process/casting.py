@@ -132,6 +132,20 @@ class Casting:
     def identity(self) -> list[str]:
         return [*self._templates(), *(model.model for model in self.models.values())]
 
+    @property
+    def is_lone_agent(self) -> bool:
+        """Whether it is an agent's own kickoff, which is named after the agent's role."""
+        return [task.description for task in self.schedule.tasks] == ["{message}"] and (
+            [agent.role.strip() for agent in self.coworkers] == [self.crew.name]
+        )
+
+    def has_tool(self, name: str) -> bool:
+        """Whether any agent may have it. A server's tools are not known until it is connected."""
+        owners: list[Task | Agent] = [*self.schedule.tasks, *self.agents]
+        is_open = any(agent.mcps or agent._remote or agent.knowledge for agent in self.agents)
+        named = (tool.name == name for each in owners for tool in each.tools or ())
+        return is_open or bool(self.crew.knowledge) or any(named)
+
     def memory_of(self, agent: Agent) -> Memory | None:
         memory = self.crew.memory if agent.memory is None else agent.memory
         return None if isinstance(memory, bool) else memory

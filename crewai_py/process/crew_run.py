@@ -18,8 +18,11 @@ from crewai_py.llm.messages import Message
 from crewai_py.process.bookends import after_kickoff, before_kickoff
 from crewai_py.process.casting import Casting
 from crewai_py.process.filling import missing_value, refuse_ragged_row, team_and_jobs
+from crewai_py.process.roles import recall_roles
 from crewai_py.process.scheduler import Scheduler
-from crewai_py.process.stored_tasks import is_under_way
+from crewai_py.process.stored_tasks import compare_tasks, is_under_way
+from crewai_py.run.context import name_of
+from crewai_py.run.events import StepKind
 from crewai_py.run.findings import with_findings
 from crewai_py.run.history import history_of
 from crewai_py.run.launch import Inputs, Launch, as_listeners
@@ -61,7 +64,7 @@ class CrewRun:
         launch = await as_recorded(launch)
         if not crew.before_kickoff_callbacks:
             self._cast(launch.inputs)
-        step = self._step = open_run(launch, crew.name, identity=self.casting.identity)
+        step = self._step = open_run(launch, crew.name, declared=self.casting)
         work = functools.partial(self._work, set_limits(step, crew.limits))
         self.casting.check_ready(step, launch)
         await conduct(step, launch, work, lambda: self._result(step), self._watch(step))
@@ -90,6 +93,7 @@ class CrewRun:
 
     async def _work(self, budget: Budget | None, step: Step) -> None:
         crew = self.casting.crew
+        step.expect(self._steps_with_effects())
         if crew.before_kickoff_callbacks:
             step.rescope(inputs=await before_kickoff(step, crew.before_kickoff_callbacks))
         scheduler = self._scheduler or self._cast(step.scope.inputs)
@@ -97,6 +101,8 @@ class CrewRun:
         if missing and not is_under_way(step, scheduler.jobs):  # Else it goes on as it began.
             raise missing
         team, planner = scheduler.team, self.casting.planner
+        recall_roles(step, team, scheduler.jobs)
+        compare_tasks(step, scheduler.jobs)
         await prepare_recall(step, team)
         async with self._connections(step, scheduler):
             if planner:
@@ -108,6 +114,12 @@ class CrewRun:
             final.raw = await after_kickoff(step, crew.after_kickoff_callbacks, self._result(step))
         step.check()
         step.content["answer"] = final.raw
+
+    def _steps_with_effects(self) -> Iterator[tuple[StepKind, str]]:
+        crew = self.casting.crew
+        yield from (("task", name) for name in self.casting.schedule.names)
+        for callback in (*crew.before_kickoff_callbacks, *crew.after_kickoff_callbacks):
+            yield "hook", name_of(callback)
 
     def _connections(self, step: Step, scheduler: Scheduler) -> AbstractAsyncContextManager[None]:
         if not any(agent.mcps for agent in self.casting.agents):

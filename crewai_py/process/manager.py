@@ -99,7 +99,7 @@ class Manager:
         wave = wave_step(step, len(shares), self.max_workers)
         memories, jobs = [], []
         for worker, instructions in shares.items():
-            delegation = worker.step(wave, "delegation", worker.role)
+            delegation = worker.delegation(wave)
             delegation.content["request"] = instructions or brief.description
             memories.append(memory.branch())
             task = functools.partial(work, worker, memories[-1])
@@ -166,7 +166,7 @@ class Manager:
             return Verdict(review.approved, feedback, advisory=self.on_max_reviews == "accept")
 
         check = Check(
-            self.worker.role, judge, self.max_reviews, self.worker, keep=_KEEP_REVIEW, fix=_FIX
+            self.worker.roles[0], judge, self.max_reviews, self.worker, keep=_KEEP_REVIEW, fix=_FIX
         )
         return check if self.max_reviews else None
 

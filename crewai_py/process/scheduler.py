@@ -24,7 +24,7 @@ from crewai_py.errors import CrewError, RunPaused
 from crewai_py.process.casting import Casting
 from crewai_py.process.schedule import Group
 from crewai_py.process.stand_ins import StandIns
-from crewai_py.process.stored_tasks import given_to, keep_output, refuse_lost_tasks
+from crewai_py.process.stored_tasks import given_to, keep_output
 from crewai_py.run.context import call_back, name_of
 from crewai_py.run.findings import with_findings
 from crewai_py.run.outputs import TaskOutput
@@ -68,7 +68,6 @@ class Scheduler:
 
     async def run(self, step: Step) -> TaskOutput | None:
         """Returns the output that is the crew's answer."""
-        refuse_lost_tasks(step, self.jobs)
         step.rescope(earlier=self._committed)
         for group in self._schedule.groups:
             if group.stage:
@@ -225,7 +224,7 @@ class Scheduler:
         """What a task that the journal restored whole would have left behind by running."""
         traces = with_findings(output, step).tool_traces
         for worker in self.team.workers.values() if traces else ():
-            memory.relearn(traces, worker.role, [*worker.tools, *job.tools_of(worker)])
+            memory.relearn(traces, worker.roles, [*worker.tools, *job.tools_of(worker)])
         if output.status == "completed" and not job.may_stand_in:
             self._stream_whole(step, job, output)
 

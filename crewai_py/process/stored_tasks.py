@@ -25,11 +25,12 @@ def task_key(name: str) -> str:
     return f"/{label('task', name)}#1"
 
 
-def refuse_lost_tasks(step: Step, jobs: Sequence[Job]) -> None:
-    if record := step.scope.record:
-        declared = {step.key + task_key(job.name) for job in jobs}
-        for key in sorted(record.tasks_under.get(step.key, set()) - declared):
-            raise step.end_run(record.gone(key))
+def compare_tasks(step: Step, jobs: Sequence[Job]) -> None:
+    """Find a changed task at once, and not only after those before it have made new effects."""
+    if (record := step.scope.record) and record.unreached:
+        for job in jobs:
+            if record.was_asked(key := step.key + task_key(job.name)):
+                step.compare(functools.partial(given_to, job), key)
 
 
 def is_under_way(step: Step, jobs: Sequence[Job]) -> bool:

@@ -40,6 +40,9 @@ class Turns:
                 return asked
         return None
 
+    def asked(self) -> list[Body]:
+        return [each for each in self._entries if each["type"] == "asked"]
+
     def has_answered(self, run_id: str) -> bool:
         return any(asked.get("run_id") == run_id for asked, _ in self._answered())
 

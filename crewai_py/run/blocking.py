@@ -16,9 +16,10 @@ import functools
 import inspect
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterator
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 from crewai_py._keywords import strict_keywords
 from crewai_py._threads import Job
@@ -71,12 +72,31 @@ def waiting_caller() -> BlockingCall[Any] | None:
     return None
 
 
+class Origin(NamedTuple):
+    """Where the user's code is running."""
+
+    runner: object
+    """Its task, or outside a loop its thread."""
+    thread: threading.Thread
+    handling: BaseException | None
+    """The exception whose `except` or `finally` block it is in."""
+
+
+def origin() -> Origin:
+    """In the coroutine of a blocking call, that of the call."""
+    call, task, thread = _current.get(), _blocked_task(), threading.current_thread()
+    if call and task and task is call._task:
+        return call.origin
+    return Origin(task or thread, thread, sys.exception())
+
+
 class BlockingCall(Generic[T]):
     """One coroutine on a borrowed loop, and the jobs that it has for the calling thread."""
 
     def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
         self.loop = _borrow_loop()
         self.finished = threading.Event()
+        self.origin = origin()
         self._thread = threading.get_ident()
         self._served = False
         self._task: asyncio.Task[T]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -13,24 +12,15 @@ from typing import Any, Generic, TypeVar
 from crewai_py._threads import in_thread, on_worker
 from crewai_py.errors import CrewError, RunPaused, StopRun, crashed
 from crewai_py.facts import Fact, distinct
+from crewai_py.run.blocking import origin
 from crewai_py.run.guests import Guests
 from crewai_py.run.outputs import TaskOutput, ToolTrace
 from crewai_py.run.parallel import is_waited_for
 from crewai_py.run.record import digest
 from crewai_py.run.step import Step
+from crewai_py.run.threads import enclosing_step, follow_threads, keeps_its_threads
 
 Deps = TypeVar("Deps")
-
-enclosing_step: contextvars.ContextVar[Step | None] = contextvars.ContextVar(
-    "crewai_py.step", default=None
-)
-"""The step whose function is running. A crew kicked off there joins its run."""
-
-
-def running_step() -> Step | None:
-    """Work that a tool left running in the background is on its own once the tool has returned."""
-    step = enclosing_step.get()
-    return step if step and (step.duration is None or step.stopped) else None
 
 
 class RunContext(Generic[Deps]):
@@ -144,13 +134,20 @@ def _allow_another_try(step: Step, guests: Guests, error: Exception) -> None:
 
 
 async def _call(step: Step, function: Callable[..., Any], /, *args: Any) -> Any:
+    def call() -> Any:
+        if step.scope.record:
+            step.origin = origin()
+        return function(*args)
+
+    if keeps_its_threads(step):
+        follow_threads()
     token = enclosing_step.set(step)
     try:
         if is_async(function):
-            return await function(*args)
+            return await call()
         caller = step.scope.caller if step.scope.alone else None
         submit = caller.submit if caller else on_worker
-        result = await in_thread(functools.partial(function, *args), submit)
+        result = await in_thread(call, submit)
         return await result if inspect.isawaitable(result) else result
     except StopRun as stop:
         step.end_run(stop)

@@ -19,6 +19,7 @@ StepKind = Literal[
     "flow",
     "step",  # of a flow
     "state",  # a flow's, as it began or as a fork edited it; it has no events
+    "turn",  # names the run of a conversation's turn that a step has sent; it has no events
     "batch",
     "stage",
     "wave",  # tasks, or a turn's tool calls, that run side by side

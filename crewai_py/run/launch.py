@@ -20,12 +20,12 @@ from crewai_py._frozen import frozen
 from crewai_py._keywords import suggestion
 from crewai_py.errors import ConfigError
 from crewai_py.run.cancel import CancelToken
-from crewai_py.run.context import enclosing_step
 from crewai_py.run.events import Event
 from crewai_py.run.node import Sink
 from crewai_py.run.record import Body
 from crewai_py.run.step import Step
 from crewai_py.run.tape import Tape
+from crewai_py.run.threads import enclosing_step
 from crewai_py.schema import InvalidValue, to_json
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import field
 from typing import Any, Protocol, Self
 
@@ -34,11 +34,13 @@ from crewai_py.errors import (
     is_public,
     public_message,
 )
-from crewai_py.run.blocking import BlockingCall
+from crewai_py.journal.decisions import Pending
+from crewai_py.run.blocking import BlockingCall, Origin, origin
 from crewai_py.run.events import Event, StepKind
 from crewai_py.run.guests import Guests
 from crewai_py.run.limits import Budget
 from crewai_py.run.outputs import TaskOutput
+from crewai_py.run.places import Arrival, Displaced, FreePlaces
 from crewai_py.run.rates import RateLimit
 from crewai_py.run.record import Record
 from crewai_py.run.trail import store_findings
@@ -110,13 +112,27 @@ class Node:
     usage: Usage | None = None
     duration: float | None = None
     """None until it has ended."""
+    request: Pending | None = None
+    """What a decision asks of a person."""
     replayed = False
     stopped: CrewError | None = None
     guests: Guests | None = None
     """While a function of the user's runs in this step."""
     _deadline: tuple[float, LimitExceeded] | None = None
-    _taken: set[str] | None = None
-    """The keys of its guests."""
+    _places: FreePlaces | None = None
+
+    # For `divergence`, in a journalled run.
+    expected: Collection[str] = ()
+    """The labels of children that it is sure to make."""
+    origin: Origin | None = None
+    """Where its own function runs; or, if it has none, where it was started."""
+    is_concurrent = False
+    """It is a guest that its host started in another thread or task."""
+    was_stopped = False
+    """It ended by a pause or a cancel, and not by a failure of its own."""
+    has_come_to_gate = False
+    has_new_work = has_gone_ahead = False
+    """A new effect at or below it has come to the gate; has been let through."""
 
     def __init__(
         self, scope: Scope, kind: StepKind, name: str, key: str, parent: Self | None = None
@@ -144,27 +160,42 @@ class Node:
         scope = changed(self.scope, **changes) if changes else self.scope
         return self._adopt(scope, kind, name, f"{owner.prefix}/{part}#{occurrence}")
 
-    def guest(self, kind: StepKind, name: str, identity: str) -> Self:
-        """A child that the user's code starts, perhaps in another order when it is resumed.
-
-        Among those of one name, it takes back the place that one with its `identity` had.
-        """
-        stem, record = f"{self.prefix}/{label(kind, name)}", self.scope.record
-        recorded = record.places(stem, identity) if record else ()
+    def guest(self, kind: StepKind, guest: Arrival) -> Self:
+        """A child that the user's code starts, perhaps in another order when it is resumed."""
+        record = self.scope.record
         with _placing:
-            own = self._occurrences.setdefault(f"{stem} {identity}", iter(recorded))
-            fresh = self._occurrences.setdefault(stem, itertools.count(1))
-            keys = (f"{stem}#{number}" for number in itertools.chain(own, fresh))
-            taken = self._taken = self._taken or set()
-            key = next(key for key in keys if key not in taken)
-            taken.add(key)
-        if record:
-            record.add_place(key, identity)
-        return self._adopt(self.scope, kind, name, key)
+            recorded = record.places.under(self.prefix) if record else ()
+            places = self._places = self._places or FreePlaces(self.prefix, recorded)
+            try:
+                key = places.take(guest, self.scope.owner)
+            except Displaced as displaced:
+                assert record, "only a recorded place can be taken"
+                message = (
+                    f"The recorded step {displaced} is that of {guest.name!r}, but another agent "
+                    "came first with the same request, and was taken to be that one reworded."
+                )
+                raise self.refuse_guest(record.divergence(message, step=str(displaced))) from None
+            step = self._adopt(self.scope, kind, guest.name, key)
+            if record:
+                step.origin, home = origin(), self.origin
+                step.is_concurrent = not home or home.runner is not step.origin.runner
+                handling = step.origin.handling
+                in_handler = handling is not None and not (home and home.handling is handling)
+                unreached = record.unreached.branches_of(self.prefix)
+                ahead = any(each not in places.taken for each in unreached)
+                record.add_place(key, guest, ahead=ahead, in_handler=in_handler)
+        return step
+
+    def refuse_guest(self, error: CrewError) -> CrewError:
+        """End the run. The guest counts as failed, so its host's result is never stored."""
+        self.child("kickoff")
+        return self.end_run(error)
 
     def _adopt(self, scope: Scope, kind: StepKind, name: str, key: str) -> Self:
         step = type(self)(scope, kind, name, key, self)
         self.trail.append(step)
+        if scope.record and scope.record.unreached.leads_to_one(key):
+            scope.record.live[key] = step
         return step
 
     def rescope(self, **changes: Any) -> None:

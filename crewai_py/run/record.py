@@ -10,21 +10,23 @@ import asyncio
 import concurrent.futures
 import contextlib
 import json
-import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from crewai_py.errors import JournalError, RunDiverged
 from crewai_py.journal.decisions import Decision, Pending
+from crewai_py.run.effects import Effect, UnreachedEffects, ancestry, label_in, parent_of
+from crewai_py.run.places import Arrival, Places
 
 Body = dict[str, Any]
+
+WAYS_ON = "Undo the change, fork the run to go on with it, or cancel the run."
 
 # Retuning an agent must not strand its paused runs, but a test should notice.
 _TESTS_ONLY = ("agent", "tools", "context")
 _FAILED_TASK = ("task", "failed")
-_WHOLE = ("tool", "llm_call", "publish", "delegation", "kickoff", "flow", "batch")
-_EFFECTS = ("llm_call", "tool", "decision", "recall", "task", "step")
+_REHEARSED = ("llm_call", "tool", "decision", "recall", "task", "step")
 _canonical = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
@@ -54,8 +56,13 @@ class Record:
         self.finished: dict[str, Body] = {}
         self.intents: set[str] = set()
         """Tools that were about to start."""
-        self.tasks_under: dict[str, set[str]] = {}
-        """By the key of a kickoff, its tasks that have completed or have started a tool."""
+        self.places = Places()
+        self.live: dict[str, Any] = {}
+        """By key, this attempt's steps that lead to an effect which had yet to be reached."""
+        self.rosters: dict[str, list[list[str]]] = {}
+        """By the key of a kickoff, each agent's roles, oldest first."""
+        self.agents_at_work: dict[str, dict[str, set[str]]] = {}
+        """By the key of a kickoff, the roles in earlier attempts and the tools that each called."""
         self.wasted: dict[str, list[Any]] = {}
         """By step, the usage of replies that were paid for and not kept."""
         self.pending: dict[str, Pending] = {}
@@ -67,15 +74,16 @@ class Record:
         self.status_before: Body = {"status": "interrupted"}
         self._given: dict[str, Body] = {}
         self._texts: dict[str, Body] = {}
-        self._places: dict[tuple[str, str], list[int]] = {}
-        self._placed: set[str] = set()
+        self._effects: dict[str, Effect] = {}
+        self._attempt = self._position = 0
         self._setbacks: set[str] = set()
         self._paid_for: list[Body] = []
-        self._reached: set[str] = set()
         self._opened = time.monotonic()
-        for entry in writer.entries:
+        for self._position, entry in enumerate(writer.entries):
             with reading(entry):
                 self._load(entry)
+        self._attempt = self._position
+        self.unreached = UnreachedEffects(self._effects_to_reach())
 
     def _load(self, entry: Body) -> None:
         key = entry.get("step", "")
@@ -94,8 +102,47 @@ class Record:
                 self._forgive()
             case {"type": "status", "status": "paused" | "interrupted" as status}:
                 self.status_before = {"status": status}
+            case {"type": "roster", "roles": roles}:
+                self.rosters[key] = roles
             case _:
                 self._note(entry)
+                self._load_work(key, entry)
+
+    def _load_work(self, key: str, entry: Body) -> None:
+        if entry["type"] == "withdrawn":
+            self._effects.pop(key, None)
+        if entry["type"] not in ("intent", "finished"):
+            return
+        kind, name = entry["kind"], entry.get("name", "")
+        if self._is_effect(key, entry):
+            effect = Effect(key, self._position, kind, name, entry.get("arguments"))
+            self._effects.setdefault(key, effect)
+        if kind in ("llm_call", "tool") and "agent" in entry:
+            kickoff = key.rpartition("/task:")[0]
+            tools = self.agents_at_work.setdefault(kickoff, {}).setdefault(entry["agent"], set())
+            tools.update([name] if kind == "tool" else [])
+
+    def _is_effect(self, key: str, entry: Body) -> bool:
+        """Whether the run may not go on without it. A model's reply is only paid for again."""
+        kind = entry["kind"]
+        if self.rehearsal:
+            return entry["type"] == "finished" and kind in _REHEARSED and "/publish#" not in key
+        if kind == "task":
+            return not parent_of(key) and entry.get("ending", "completed") == "completed"
+        return is_effect(kind, key)
+
+    def _effects_to_reach(self) -> Iterator[Effect]:
+        for effect in self._effects.values():
+            places = [
+                place for key in ancestry(effect.key) if (place := self.places.by_key.get(key))
+            ]
+            for place in places:
+                place.effects.append(effect)
+            # What a step did about its own failure need not happen in an attempt that succeeds.
+            if not any(each.in_handler and parent_of(each.key) in self.wasted for each in places):
+                yield effect
+        for key, agents in self.agents_at_work.items():
+            self.places.guess_name(key, next(iter(agents)))
 
     def _note(self, entry: Body) -> None:
         """Also for new entries: a second attempt at a tool replays the crews inside the first."""
@@ -104,29 +151,21 @@ class Record:
             case {"type": "given"}:
                 self._given.setdefault(key, {}).update(entry["digests"])
                 self._texts.setdefault(key, {}).update(entry.get("texts", {}))
-            case {"type": "joined", "identity": identity}:
-                stem, _, number = key.rpartition("#")
-                self._places.setdefault((stem, identity), []).append(int(number))
-                self._placed.add(key)
+            case {"type": "joined"}:
+                self.places.note(entry, self._position)
             case {"type": "intent"}:
                 self.intents.add(key)
-                self._note_work(key)
             case {"type": "withdrawn"}:
                 self.intents.discard(key)
             case {"type": "finished"}:
                 self.finished[key] = entry
-                if entry["kind"] == "task" and entry.get("ending", "completed") == "completed":
-                    self._note_work(key)
             case {"type": "pending"}:
                 self.pending[entry["pending"]["id"]] = Pending(**entry["pending"])
-
-    def _note_work(self, key: str) -> None:
-        for task in re.finditer("/task:[^/]*", key):
-            self.tasks_under.setdefault(key[: task.start()], set()).add(key[: task.end()])
 
     def _forgive(self) -> None:
         for key in self._setbacks:
             self.finished.pop(key, None)
+            self._effects.pop(key, None)
         self.forgiven |= self._setbacks
         self._setbacks = set()
 
@@ -165,19 +204,16 @@ class Record:
         if key not in self._setbacks:
             self.add({"type": "setback", "step": key})
 
-    def add_place(self, key: str, identity: str) -> None:
-        if key not in self._placed:
-            self.add({"type": "joined", "step": key, "identity": identity})
-
-    def places(self, stem: str, identity: str) -> Sequence[int]:
-        """The occurrences of the key `stem` that guests with this identity have had."""
-        return self._places.get((stem, identity), ())
+    def add_place(self, key: str, guest: Arrival, **facts: bool) -> None:
+        """One that failed is noted again, to show which guests ran beside it in this attempt."""
+        if not self.places.is_held_by(key, guest) or key in self.wasted:
+            entry = self.places.entry_for(key, guest, self._attempt)
+            self.add(entry | {name: True for name, holds in facts.items() if holds})
 
     # Comparing
 
     def compare(self, key: str, given: Mapping[str, Any]) -> None:
         """Record what the user supplied to a step, or raise if it is not what was recorded."""
-        self._reached.add(key)
         known = self._given.get(key, {})
         new = {name: value for name, value in given.items() if name not in known}
         for name, value in given.items():
@@ -189,37 +225,19 @@ class Record:
             texts = {"texts": new} if self.for_tests else {}
             self.add({"type": "given", "step": key, "digests": digests, **texts})
 
-    def recall(self, key: str) -> Body | None:
-        self._reached.add(key)
-        return self.finished.get(key)
-
     def was_asked(self, key: str) -> bool:
         return key in self._given
 
-    def not_recorded(self, key: str) -> RunDiverged:
-        message = f"The step {key} is not in the recorded run, which is finished. {self.advice}"
-        return RunDiverged(message, step=key, field="step")
+    def divergence(self, message: str, *, step: str = "", field: str = "step") -> RunDiverged:
+        advice = "If the change is meant, record the run again." if self.rehearsal else WAYS_ON
+        return RunDiverged(f"{message} {advice}", step=step, field=field)
 
-    def check_all_reached(self) -> None:
-        """In a rehearsal, work that no longer happens is a divergence too."""
-        whole = tuple(f"{key}/" for key in self._reached if self._replays_whole(key))
-        for key, entry in self.finished.items():
-            if entry["kind"] in _EFFECTS and key not in self._reached and not key.startswith(whole):
-                raise self.gone(key)
 
-    def gone(self, key: str) -> RunDiverged:
-        """Under a new name, a step that has done its work would do it again."""
-        message = f"The recorded step {key} no longer happens. {self.advice}"
-        return RunDiverged(message, step=key, field="step")
-
-    def _replays_whole(self, key: str) -> bool:
-        return self.finished.get(key, {}).get("kind") in _WHOLE
-
-    @property
-    def advice(self) -> str:
-        if self.rehearsal:
-            return "If the change is meant, record the run again."
-        return "Undo the change, or fork the run to go on with it."
+def is_effect(kind: str, key: str) -> bool:
+    """Whether a step runs code of the user's that may act on the world, and must do so once."""
+    if kind == "hook":  # A kickoff's callbacks, and not the hooks that vet a tool call.
+        return not label_in(parent_of(key)).startswith("call")
+    return kind in ("tool", "step", "publish", "turn")
 
 
 @contextlib.contextmanager
@@ -242,7 +260,7 @@ def diverged(key: str, field: str, before: Any, now: Any) -> RunDiverged:
     """`before` is `...` when only its digest was kept."""
     where = f"the step {key}" if key else "the run"
     if before is ...:
-        detail = " Undo the change, or fork the run to go on with it."
+        detail = f" {WAYS_ON}"
     else:
         detail = "\n" + "\n".join(_diff(_lines(before), _lines(now)))
     return RunDiverged(f"In {where}, {field!r} is not as recorded.{detail}", step=key, field=field)

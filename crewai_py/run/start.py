@@ -7,7 +7,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from crewai_py._frozen import changed
 from crewai_py.errors import (
@@ -21,21 +21,33 @@ from crewai_py.errors import (
 )
 from crewai_py.journal.decisions import Pending
 from crewai_py.run.asking import paused
-from crewai_py.run.blocking import waiting_caller
-from crewai_py.run.context import running_step
+from crewai_py.run.blocking import origin, waiting_caller
 from crewai_py.run.events import Event, StepKind
 from crewai_py.run.launch import Launch, as_listeners, loaded_inputs, stored_inputs
 from crewai_py.run.limits import Budget, Limits
 from crewai_py.run.listeners import Listener
-from crewai_py.run.node import Scope
+from crewai_py.run.node import Scope, label
+from crewai_py.run.places import Arrival
 from crewai_py.run.record import Body, Record, digest, diverged
 from crewai_py.run.step import Step
 from crewai_py.run.tape import Tape
+from crewai_py.run.threads import refuse_stray_kickoff, running_step
 
 T = TypeVar("T")
 
 RAW_IN_LISTING = 2000
 _OUTSIDE = Scope(run_id="")
+
+
+class Declared(Protocol):
+    """What tells a crew from others that a step may kick off."""
+
+    @property
+    def digests(self) -> list[str]: ...
+    @property
+    def is_lone_agent(self) -> bool: ...
+    def identity(self) -> list[str]: ...
+    def has_tool(self, name: str) -> bool: ...
 
 
 async def as_recorded(launch: Launch) -> Launch:
@@ -57,11 +69,11 @@ async def as_recorded(launch: Launch) -> Launch:
 
 
 def open_run(
-    launch: Launch, name: str, kind: StepKind = "kickoff", identity: Callable[[], Any] = str
+    launch: Launch, name: str, kind: StepKind = "kickoff", declared: Declared | None = None
 ) -> Step:
     """The step of a kickoff: a new run's root, or a child of the step that it was called in.
 
-    There, `identity` tells apart crews that have the same name and inputs.
+    There, `declared` tells apart crews that have the same name and inputs.
     """
     options = launch.options
     parent = launch.batch or _joinable(launch)
@@ -83,15 +95,30 @@ def open_run(
     )
     # The rows of a batch are runs of their own, unless the batch itself is inside a run.
     if parent and (parent.kind != "batch" or parent.parent):
-        asked = digest([name, sorted(map(str, launch.inputs.items()))])
-        step = parent.guest(kind, asked, digest([identity(), scope.owner]))
-        step.scope, step.name = scope, name
+        step = parent.guest(kind, _arrival(launch, name, kind, declared))
+        step.scope = scope
     else:
+        if not (parent or options.get("run_id") or running_step()):
+            refuse_stray_kickoff(origin().thread)
         run_id, nonce = options.get("run_id") or os.urandom(12).hex(), os.urandom(12).hex()
         step = Step(changed(scope, run_id=run_id, nonce=nonce, record=None), kind, name, "", parent)
     if launch.sink:
         add_listener(step, launch.sink.put)
     return step
+
+
+def _arrival(launch: Launch, name: str, kind: StepKind, declared: Declared | None) -> Arrival:
+    inputs, owner = sorted(map(str, launch.inputs.items())), launch.owner
+
+    def label_as(name: str) -> str:
+        return label(kind, digest([name, inputs]))
+
+    identity = digest([declared.identity() if declared else "", owner])
+    arrival = Arrival(name, label_as(name), identity, owner)
+    if not declared:
+        return arrival
+    renamed = label_as if declared.is_lone_agent else None
+    return changed(arrival, tasks=declared.digests, label_as=renamed, has_tool=declared.has_tool)
 
 
 def _joinable(launch: Launch) -> Step | None:
@@ -171,8 +198,6 @@ async def _conduct(
         _start_budgets(step, record.seconds_before if record else 0)
         with token._watching(step) if token else contextlib.nullcontext():
             result = await step.gate(work)
-        if record and record.rehearsal:
-            record.check_all_reached()
     except BaseException as error:
         waiting = [item for item in step.findings() if isinstance(item, Pending)]
         if isinstance(error, RunPaused) and waiting:  # Work beside the first may have added more.
@@ -197,6 +222,7 @@ def _header(step: Step, launch: Launch) -> Body:
         "batch": launch.part_of,
         "inputs": stored_inputs(launch.inputs),
         "nonce": step.scope.nonce,
+        **({"ties_turns": True} if step.kind == "flow" else {}),
         **launch.header,
     }
 

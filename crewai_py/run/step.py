@@ -14,7 +14,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
 from crewai_py._frozen import changed, frozen
@@ -29,10 +29,11 @@ from crewai_py.errors import (
     message_of,
     rebuilt,
 )
-from crewai_py.journal.decisions import Pending
+from crewai_py.run.divergence import catch_up, check_ended, check_expected
+from crewai_py.run.events import StepKind
 from crewai_py.run.guests import Guests
-from crewai_py.run.node import GROUPS, Node, watchers
-from crewai_py.run.record import Body, Record, reading
+from crewai_py.run.node import GROUPS, Node, label, watchers
+from crewai_py.run.record import Body, Record, is_effect, reading
 from crewai_py.run.trail import fields_of, load_findings, store_findings
 from crewai_py.schema import InvalidValue
 
@@ -66,8 +67,7 @@ class Step(Node):
     started: float | None = None
     """By `time.perf_counter`."""
     result: Any = None
-    """For the run's report, as are the next two."""
-    request: Pending | None = None
+    """For the run's report, as is the next."""
     prompt: Sequence[str] = ()
     """What a model is told that no other entry of the journal holds."""
     _succeeded = _committed = False
@@ -90,15 +90,17 @@ class Step(Node):
             return await self._pass(work, keep)
 
     async def _pass(self, work: Callable[[Step], Awaitable[T]], keep: Keep[T] | None) -> T:
+        self.has_come_to_gate = True
         if self.scope.sink:
             await self.scope.sink.room()
         self.check()
         record = self.scope.record
         if record and (entry := record.finished.get(self.key)) and "raised" in entry:
-            record.recall(self.key)
             raise self._noted(self._restore(entry, _KEEP_ERROR))
         if record and keep and (entry := self._recall(record, keep)):
             return self._restore(entry, keep)
+        if record and record.unreached:
+            await self._catch_up(record)
         if record and self.kind != "tool":  # A tool's intent takes along all that is unsaved.
             await self.save()
         if self.kind in _COUNTERS:
@@ -107,6 +109,7 @@ class Step(Node):
         self.emit(f"{self.kind}_started")
         try:
             result = await (self._interruptibly(work) if self._is_interruptible() else work(self))
+            self._check_ended()
             if keep and keep.by_itself:
                 if not self.is_whole():
                     self.check()  # The work caught a stop, so its result is not the real one.
@@ -130,6 +133,12 @@ class Step(Node):
         self.duration = self.elapsed()
         cause = error if isinstance(error, Exception) else self.stop_reason() or error
         self.error, self.content["error"] = type(cause).__name__, message_of(cause)
+        self.was_stopped = isinstance(cause, RunPaused | RunCancelled | asyncio.CancelledError)
+        if self.kind == "wave" and self.scope.record and not self.was_stopped:
+            # The failure cut their replay short, and would have done so whatever had changed.
+            for child in (each for each in self.trail if isinstance(each, Step)):
+                if child.was_stopped or child.started is None:
+                    self.scope.record.unreached.settle(child.key)
         if isinstance(cause, RunPaused):
             self.emit(f"{self.kind}_paused")
             return
@@ -147,7 +156,7 @@ class Step(Node):
         host, record = self.parent, self.scope.record
 
         def record_it() -> None:
-            if record and not self.replayed:
+            if record and not self.replayed and not record.unreached.leads_to_one(self.key):
                 self.ending, self.error = "failed", type(error).__name__
                 record.add(self._finished(_KEEP_ERROR.store(error)) | {"raised": True})
 
@@ -207,16 +216,44 @@ class Step(Node):
 
     # The journal
 
-    def compare(self, given: Callable[[], Mapping[str, Any]]) -> None:
-        """Hold what the user supplied to this step to what it was when the run was recorded."""
+    def compare(self, given: Callable[[], Mapping[str, Any]], key: str | None = None) -> None:
+        """Hold what the user supplied to this step, or to `key`, to what was recorded."""
         try:
             if self.scope.record:
-                self.scope.record.compare(self.key, given())
+                self.scope.record.compare(key or self.key, given())
         except RunDiverged as error:
             raise self.end_run(error) from None
 
+    def expect(self, children: Iterable[tuple[StepKind, str]]) -> None:
+        """Give the kinds and names of the children that may have effects, before any is made."""
+        if (record := self.scope.record) and record.unreached:
+            self.expected = {label(kind, name) for kind, name in children}
+            check_expected(self, record)
+
+    async def _catch_up(self, record: Record) -> None:
+        """Before work that is not in the journal: hold a new effect to the rule of a resume."""
+        if self.kind == "tool":
+            record.unreached.set_aside(self.key)
+        if self.kind == "llm_call" and self.parent and self.key not in record.places.by_key:
+            # A reply that is given without them would be replayed once the change is undone.
+            check_ended(self.parent, record)
+        is_new_request = self.request and self.request.id not in record.pending
+        if not self.is_only_read() and (is_new_request or is_effect(self.kind, self.key)):
+            began, deadline, self._deadline = time.monotonic(), self._deadline, None
+            await catch_up(self, record)
+            # The wait is no part of a tool's own time.
+            self._deadline = deadline and (deadline[0] + time.monotonic() - began, deadline[1])
+
+    def _check_ended(self) -> None:
+        if (record := self.scope.record) and record.unreached.leads_to_one(self.prefix):
+            if self.parent:
+                self.parent.check()  # A stop from above, and not a change, may have cut it short.
+            check_ended(self, record)
+            record.unreached.settle(self.prefix)
+
     async def commit(self, keep: Keep[T], result: T) -> T:
         """Record `result`, and return it as a resume would have it."""
+        self._check_ended()
         if self.scope.record is None or self.is_only_read():
             return result
         stored = keep.store(result)
@@ -253,8 +290,11 @@ class Step(Node):
         """Record `value`, with no work and no event; or give what was recorded in its place."""
         self._succeeded = True
         record = self.scope.record
-        entry = record and record.recall(self.key)
-        return self._load(entry, keep) if entry else await self.commit(keep, value)
+        if record and (entry := record.finished.get(self.key)):
+            return self._load(entry, keep)
+        if record and record.unreached:
+            await self._catch_up(record)
+        return await self.commit(keep, value)
 
     async def commit_failure(self, keep: Keep[T], result: T, error: Exception) -> T:
         """After the gate has raised `error`: record that the run goes on with `result` instead."""
@@ -291,7 +331,10 @@ class Step(Node):
     def was_interrupted(self) -> bool:
         """Whether this tool was started before, and gave no result."""
         record = self.scope.record
-        return bool(record and self.key in record.intents and self.key not in record.finished)
+        if not record or self.key not in record.intents or self.key in record.finished:
+            return False
+        record.unreached.set_aside(self.key)  # A person will say whether it runs again.
+        return True
 
     def is_forgiven(self) -> bool:
         """Call it when retries have run out. True if that has failed the run before, and a resume
@@ -310,15 +353,18 @@ class Step(Node):
             raise
 
     def _recall(self, record: Record, keep: Keep[T]) -> Body | None:
-        entry = record.recall(self.key)
+        entry = record.finished.get(self.key)
         if self.will_replay(keep):
             return entry
         self.trail += load_findings(record.wasted.get(self.key, ()))
         if self.is_only_read() and keep.by_itself and (keep.effect or not record.rehearsal):
-            raise self.end_run(record.not_recorded(self.key))
+            message = f"The step {self.key} is not in the recorded run, which is finished."
+            raise self.end_run(record.divergence(message, step=self.key))
         return None
 
     def _load(self, entry: Body, keep: Keep[T]) -> T:
+        assert self.scope.record
+        self.scope.record.unreached.settle(self.key)
         try:
             with reading(entry):
                 self.trail = load_findings(entry.get("found", ()))

@@ -21,11 +21,11 @@ from crewai_py.memory import Memory
 from crewai_py.testing import MockLLM, ToolCall
 from tests.support.crews import crew_of
 
-CARD = "Your card is 4111 1111."
+CARD = "Your card is VISA-X."
 
 
 def no_card(output):
-    return "4111" not in output.raw
+    return "VISA" not in output.raw
 
 
 def frames(stream):
@@ -65,7 +65,7 @@ def test_an_answer_that_stands_in_is_published_only_as_the_crews_guardrail_leave
         return Crew([agent], guardrails=[rule], memory=memory, **shape(first))
 
     stream = crew(no_card).kickoff_stream(owner="ann")
-    assert "4111" not in frames(stream)
+    assert "VISA" not in frames(stream)
     with pytest.raises(GuardrailError):
         stream.result  # noqa: B018
     assert (file.exists(), called, memory.recall("card", owner="ann")) == (False, [], [])
@@ -121,7 +121,7 @@ CHECKS = {
     "guardrail": lambda: {"task": {"guardrail": no_card}},
     "crew": lambda: {"guardrails": [no_card]},
     "type": lambda: {"task": {"output_type": list[str]}},
-    "person": lambda: {"task": {"human_input": True}, "reviewer": lambda p: "4111" not in p.text},
+    "person": lambda: {"task": {"human_input": True}, "reviewer": lambda p: "VISA" not in p.text},
     "manager": reviewed,
     "evaluation": lambda: {
         "task": {
@@ -134,12 +134,12 @@ CHECKS = {
 @pytest.mark.parametrize("check", CHECKS.values(), ids=CHECKS)
 def test_a_stream_shows_a_checked_tasks_drafts_only_when_asked_to(check):
     def crew():
-        return crew_of([Reply(CARD, reasoning="It is 4111."), '["No."]'], **check())
+        return crew_of([Reply(CARD, reasoning="It is VISA."), '["No."]'], **check())
 
     events = list(crew().kickoff_stream())
-    assert "4111" not in frames(events)
+    assert "VISA" not in frames(events)
     assert tokens(events) == ['["No."]']
-    assert "4111" in "".join(tokens(crew().kickoff_stream(hold=False)))
+    assert "VISA" in "".join(tokens(crew().kickoff_stream(hold=False)))
 
 
 def test_a_stream_holds_what_coworkers_and_nested_agents_say_to_a_checked_task():
@@ -151,7 +151,7 @@ def test_a_stream_holds_what_coworkers_and_nested_agents_say_to_a_checked_task()
     llm = MockLLM([ask, ToolCall("look_up", {}), "I cannot say."])
     lead = Agent("Lead", llm=llm, allow_delegation=True, tools=[look_up])
     team = [lead, Agent("Clerk", llm=MockLLM([CARD]))]
-    assert "4111" not in frames(Crew(team, [Task("Answer.", guardrail=no_card)]).kickoff_stream())
+    assert "VISA" not in frames(Crew(team, [Task("Answer.", guardrail=no_card)]).kickoff_stream())
 
 
 def test_a_stream_holds_the_parts_of_a_checked_task_that_a_manager_splits():
@@ -160,7 +160,7 @@ def test_a_stream_holds_the_parts_of_a_checked_task_that_a_manager_splits():
     team = [Agent(role, llm=MockLLM([CARD])) for role in "AB"]
     keywords = {"process": Process.hierarchical, "manager_llm": manager, "max_reviews": 0}
     stream = Crew(team, [Task("Answer.", guardrail=no_card)], **keywords).kickoff_stream()
-    assert "4111" not in frames(stream)
+    assert "VISA" not in frames(stream)
     assert stream.result.raw == "I cannot say."
 
 
@@ -184,5 +184,5 @@ def test_what_is_wrong_with_a_rejected_answer_does_not_quote_it_to_a_stream(task
     agent = Agent("Writer", llm=MockLLM(lambda request: CARD if request.task == "a" else "Fine."))
     tasks = [Task("A", name="a", **task), Task("B")]
     sent = frames(Crew([agent], tasks, fail_fast=fail_fast).kickoff_stream())
-    assert "4111" not in sent
+    assert "VISA" not in sent
     assert "'a'" in sent

@@ -87,8 +87,15 @@ def test_a_cut_off_answer_that_is_not_soundly_continued_fails_and_publishes_noth
     file.write_text("Old.")
     task = {"output_file": file, "callback": called.append}
     with pytest.raises(OutputError, match="Raise the model's max_tokens") as caught:
-        crew_of([cut("The total is 1,2"), rest, rest, rest], task=task).kickoff()
+        crew_of([cut("The total is 1,2"), rest, cut("It is 1,")], task=task).kickoff()
     assert (caught.value.raw, file.read_text(), called) == ("The total is 1,2", "Old.", [])
+
+
+def test_a_model_that_cannot_continue_is_asked_for_a_shorter_answer_without_its_first():
+    llm = MockLLM([cut("The total is 1,2"), "50 euros.", "1,250."])
+    result = crew_of(llm).kickoff()
+    assert (result.raw, "1,2" in llm.requests[-1].text) == ("1,250.", False)
+    assert "answered more briefly" in result.warnings[0]
 
 
 def test_the_history_and_the_stream_hold_a_continued_answer_once():
@@ -102,7 +109,7 @@ def test_the_history_and_the_stream_hold_a_continued_answer_once():
 
 
 def test_a_resume_asks_afresh_for_an_answer_that_stayed_cut_off(journal):
-    llm = MockLLM([*[cut("The total is 1,2")] * 4, "1,250 euros."])
+    llm = MockLLM([*[cut("The total is 1,2")] * 3, "1,250 euros."])
     crew = crew_of(llm, journal=journal)
     with pytest.raises(OutputError):
         crew.kickoff(run_id="r")

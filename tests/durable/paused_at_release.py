@@ -1,10 +1,10 @@
 """Programs whose runs the first release left paused, in `samples/paused-1.db`.
 
-Each had gone on from something that is an error today, and waits for a person. The sample is never
-written again, so these programs must stay what it was recorded with.
+The sample is never written again, so with their default arguments these programs must stay what it
+was recorded with. Each waits for a person.
 """
 
-from crewai_py import Agent, Crew, Flow, Process, Task, tool
+from crewai_py import Agent, Conversation, Crew, Flow, Process, Task, ToolContext, tool
 from crewai_py.flow import and_, listen, start
 from crewai_py.llm import Reply
 from crewai_py.testing import MockLLM, ToolCall
@@ -56,4 +56,46 @@ def conflict(effects):
     return Bill()
 
 
-PROGRAMS = {each.__name__: each for each in (cut_off, max_iter, rejected, conflict)}
+def cashier(effects, role="Cashier"):
+    @tool
+    def charge(context: ToolContext) -> str:
+        """Charge the card."""
+        effects.append(context.owner)
+        return f"Charged {context.owner}."
+
+    def reply(request):
+        last = request.messages[-1]
+        return last.content if last.role == "tool" else ToolCall("charge", {})
+
+    return Agent(role, llm=MockLLM(reply, native_tools=True), tools=[charge])
+
+
+def asking_after(work):
+    class Order(Flow):
+        @start()
+        def settle(self):
+            answer = work()
+            return self.ask("Ship it?", bool) and answer
+
+    return Order()
+
+
+def in_a_step(effects, role="Cashier", message="Charge A7."):
+    return asking_after(lambda: cashier(effects, role).kickoff(message).raw)
+
+
+def for_owners(effects, owners=("ann", "bob")):
+    crew = reviewed(cashier(effects))
+    return asking_after(lambda: {who: crew.kickoff(owner=who).raw for who in owners})
+
+
+def delegated(effects, role="Cashier"):
+    ask = ToolCall("delegate_to_coworker", {"coworker": role, "request": "Charge A7."})
+    lead = Agent("Lead", llm=MockLLM([ask, "Settled."]), allow_delegation=True)
+    team = [lead, Agent("Porter", llm=MockLLM()), cashier(effects, role)]
+    return Crew(team, [Task("Settle A7.", human_input=True)])
+
+
+def in_conversation(effects, journal):
+    chat = Conversation(cashier(effects), id="ann", journal=journal)
+    return asking_after(lambda: [chat.send("Charge A7.").raw for _ in range(2)])

@@ -8,10 +8,10 @@ from decimal import Decimal
 
 import pytest
 
-from crewai_py import Conversation
+from crewai_py import Conversation, RunDiverged, RunPaused
 from crewai_py.journal import SQLiteJournal
 from crewai_py.testing import replay
-from tests.durable.paused_at_release import PROGRAMS
+from tests.durable import paused_at_release as paused
 from tests.durable.sampled import SAMPLES, Books, Closing, Receipt, greeter, greetings, shop
 from tests.journal_store.servers import Place
 
@@ -89,6 +89,15 @@ def test_hashes_are_as_the_manual_says(journal):
     assert previous == journal.verify("completed")
 
 
+@pytest.fixture
+def approved(tmp_path):
+    """The runs that the first release left paused, with every request approved."""
+    with SQLiteJournal(shutil.copy(SAMPLES / "paused-1.db", tmp_path)) as journal:
+        for run in journal.runs(status="paused"):
+            journal.decide(run.run_id, *run.pending, approve=True)
+        yield journal
+
+
 @pytest.mark.parametrize(
     ("run_id", "answer"),
     [
@@ -98,10 +107,40 @@ def test_hashes_are_as_the_manual_says(journal):
         ("conflict", "80"),
     ],
 )
-def test_a_paused_run_keeps_what_it_showed_a_person_under_older_rules(run_id, answer, tmp_path):
-    with SQLiteJournal(shutil.copy(SAMPLES / "paused-1.db", tmp_path)) as journal:
-        journal.decide(run_id, *journal.run(run_id).pending, approve=True)
-        program = PROGRAMS[run_id](effects := [])
-        result = program.kickoff(run_id=run_id, journal=journal)
+def test_a_paused_run_keeps_what_it_showed_a_person_under_older_rules(run_id, answer, approved):
+    program = getattr(paused, run_id)(effects := [])
+    result = program.kickoff(run_id=run_id, journal=approved)
     assert (str(result), effects) == (answer, [])
     assert getattr(program, "output", result).warnings
+
+
+@pytest.mark.parametrize("role", ["Cashier", "Senior teller"])
+@pytest.mark.parametrize(
+    ("run_id", "answer"), [("in_a_step", "Charged None."), ("delegated", "Settled.")]
+)
+def test_an_agent_of_a_paused_run_may_be_reworded(run_id, answer, role, approved):
+    program = getattr(paused, run_id)(effects := [], role)
+    assert (str(program.kickoff(run_id=run_id, journal=approved)), effects) == (answer, [])
+
+
+def test_a_paused_run_whose_effect_is_lost_diverges_until_that_is_undone(approved):
+    options = {"run_id": "in_a_step", "journal": approved}
+    with pytest.raises(RunDiverged, match="tool:charge#1 no longer happens"):
+        paused.in_a_step(effects := [], message="Bill A7.").kickoff(**options)
+    assert (paused.in_a_step(effects).kickoff(**options), effects) == ("Charged None.", [])
+
+
+def test_a_paused_runs_place_does_not_go_to_another_owner(approved):
+    options = {"run_id": "for_owners", "journal": approved}
+    with pytest.raises(RunDiverged):
+        paused.for_owners(effects := [], ["bob", "ann"]).kickoff(**options)
+    with pytest.raises(RunPaused):
+        paused.for_owners(effects).kickoff(**options)
+    result = paused.for_owners(effects, ["bob", "ann"]).kickoff(reviewer=lambda _: True, **options)
+    assert (result, effects) == ({"ann": "Charged ann.", "bob": "Charged bob."}, ["bob"])
+
+
+def test_a_paused_step_finds_the_turns_that_it_sent(approved):
+    flow = paused.in_conversation(effects := [], approved)
+    assert flow.kickoff(run_id="in_conversation", journal=approved) == ["Charged None."] * 2
+    assert (effects, len(Conversation(greeter(), id="ann", journal=approved).messages)) == ([], 4)

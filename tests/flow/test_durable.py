@@ -276,7 +276,7 @@ def test_a_recorded_flow_replays_todays_steps_with_no_model(tmp_path):
     flow = Writing(MockLLM([]))
     assert testing.replay(flow, path) == result
     assert (flow.ran, flow.state.id) == (recorded.ran, recorded.state.id)
-    with pytest.raises(RunDiverged, match="/step:write#2 no longer happens"):
+    with pytest.raises(RunDiverged, match="/step:publish#1 now comes after other steps"):
         testing.replay(Hasty(MockLLM([])), path)
 
 

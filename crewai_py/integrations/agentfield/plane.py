@@ -21,7 +21,7 @@ from crewai_py.net import NetError, request
 from crewai_py.net.jsonrpc import RPCError, parse_json
 from crewai_py.net.retry_after import seconds_to_wait
 from crewai_py.net.url import parse_url
-from crewai_py.run.context import running_step
+from crewai_py.run.threads import running_step
 
 MAX_REPLY_BYTES = 64 * 2**20
 

@@ -28,9 +28,9 @@ from crewai_py.integrations.loopgrid.evidence import (
 )
 from crewai_py.integrations.loopgrid.journalled import Queued, left_by_a_kill
 from crewai_py.run.blocking import run_blocking
-from crewai_py.run.context import running_step
 from crewai_py.run.events import Event
 from crewai_py.run.node import Node, watchers
+from crewai_py.run.threads import running_step
 
 Fields = Mapping[str, Any]
 

@@ -94,7 +94,7 @@ def tidy(span: Span) -> None:
             _as_tool(child)
         elif child.kind == "task" and not child.status:
             child.status = "skipped"
-        if child.kind in ("wave", "call", "state", "setback") or not child.status:
+        if child.kind in ("wave", "call", "state", "turn", "setback") or not child.status:
             shown += child.children
             found += [item for item in child.found if not isinstance(item, ToolTrace)]
         else:

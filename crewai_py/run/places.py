@@ -1,0 +1,174 @@
+"""Gives each guest back the place, and so the key, that it had in an earlier attempt.
+
+The user's code may start its guests in another order when it runs again, so a guest is known by
+what it is asked and for whom. A place never goes to another owner. An agent's texts and model may
+change: a guest that is otherwise the same as one that has not come back is taken to be that one.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from crewai_py._frozen import frozen
+from crewai_py.run.effects import Effect, label_in, parent_of
+
+Identity = tuple[str, str]
+"""An `Arrival`'s label and identity."""
+
+_UNKNOWN: Any = object()  # The first release stored an owner only as a part of the identity.
+
+
+@frozen(eq=False)
+class Arrival:
+    """What a guest is known by."""
+
+    name: str
+    label: str
+    """Its part of the key: its kind, and a digest of its name and of what it is asked."""
+    identity: str
+    """A digest of its declaration and its owner."""
+    owner: str | None
+    tasks: Sequence[str] = ()
+    """Digests of a crew's tasks."""
+    label_as: Callable[[str], str] | None = None
+    """For an agent, whose role may be reworded: the label that it has under another name."""
+    has_tool: Callable[[str], bool] = lambda name: True
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Place:
+    key: str
+    identities: list[Identity] = dataclasses.field(default_factory=list)
+    """Of those who have had it, oldest first."""
+    owner: str | None = _UNKNOWN
+    name: str = ""
+    tasks: Sequence[str] = ()
+    attempts: set[int | None] = dataclasses.field(default_factory=set)
+    """Some of the attempts in which it was taken."""
+    caught_up_at: int = 0
+    """All effects that its host had recorded before this entry were reached when it was taken."""
+    in_handler: bool = False
+    """It was started while its host was handling an exception."""
+    effects: list[Effect] = dataclasses.field(default_factory=list)
+    """Those of earlier attempts."""
+
+    def is_for_another_owner_than(self, other: Place) -> bool:
+        return _UNKNOWN not in (self.owner, other.owner) and self.owner != other.owner
+
+    def is_declared_like(self, other: Place) -> bool:
+        if _UNKNOWN in (self.owner, other.owner):
+            return bool({each for _, each in self.identities} & {x for _, x in other.identities})
+        return (self.name, self.tasks) == (other.name, other.tasks)
+
+    def has_run_beside(self, other: Place) -> bool:
+        """Then this is not `other` under another name."""
+        was_reached = bool(other.effects) and other.effects[0].position < self.caught_up_at
+        return bool(self.effects or self.attempts & other.attempts) or was_reached
+
+
+class Places:
+    """Those of a whole run."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[str, Place] = {}
+        self._by_host: dict[str, list[Place]] = {}
+
+    def note(self, entry: Mapping[str, Any], position: int) -> None:
+        """Take in a "joined" entry."""
+        key = entry["step"]
+        if not (place := self.by_key.get(key)):
+            place = self.by_key[key] = Place(key)
+            self._by_host.setdefault(parent_of(key), []).append(place)
+        identity = (entry.get("label") or label_in(key), entry["identity"])
+        place.identities = [*(each for each in place.identities if each != identity), identity]
+        place.attempts.add(entry.get("attempt"))
+        if "attempt" in entry:
+            place.owner, place.name = entry["owner"], entry["name"]
+            place.tasks, place.in_handler = entry.get("tasks", ()), entry.get("in_handler", False)
+            place.caught_up_at = place.caught_up_at if entry.get("ahead") else position
+
+    def entry_for(self, key: str, guest: Arrival, attempt: int) -> dict[str, Any]:
+        entry = {"type": "joined", "step": key, "identity": guest.identity, "attempt": attempt}
+        entry |= {"name": guest.name, "owner": guest.owner}
+        more = {"tasks": guest.tasks, "label": guest.label if guest.label != label_in(key) else ""}
+        return entry | {name: value for name, value in more.items() if value}
+
+    def is_held_by(self, key: str, guest: Arrival) -> bool:
+        """Whether the journal already says all that `entry_for` would."""
+        place = self.by_key.get(key)
+        if not place or place.owner is _UNKNOWN:
+            return False
+        return place.identities[-1] == (guest.label, guest.identity)
+
+    def guess_name(self, key: str, role: str) -> None:
+        """The first release stored no name for a place, but a lone agent's is its role."""
+        if (place := self.by_key.get(key)) and place.owner is _UNKNOWN:
+            place.name = role
+
+    def under(self, host: str) -> Sequence[Place]:
+        return self._by_host.get(host, ())
+
+
+class Displaced(Exception):
+    """A guest's place, whose key is the message, has gone to one that was taken to be it."""
+
+
+class FreePlaces:
+    """Those under one step that nobody has taken in this attempt. Finding one costs O(1)."""
+
+    def __init__(self, host: str, recorded: Sequence[Place]) -> None:
+        self._host = host
+        self._used = {place.key for place in recorded}
+        self._numbers: dict[str, Iterator[int]] = {}
+        self.taken: set[str] = set()
+        self._displaced: dict[Identity, str] = {}
+        self._names = dict.fromkeys(place.name for place in recorded if place.name)
+        self._by_identity: dict[Identity, deque[Place]] = {}
+        self._by_request: dict[tuple[str, object], deque[Place]] = {}
+        for place in recorded:
+            for identity in place.identities:
+                self._by_identity.setdefault(identity, deque()).append(place)
+            for label in dict.fromkeys(label for label, _ in place.identities):
+                self._by_request.setdefault((label, place.owner), deque()).append(place)
+
+    def take(self, guest: Arrival, host_owner: str | None) -> str:
+        """The key of the guest's own place, or of a new one."""
+        identity = (guest.label, guest.identity)
+        place = next(self._free(self._by_identity.get(identity)), None)
+        if not place and identity in self._displaced:
+            raise Displaced(self._displaced[identity])
+        place = place or next(self._alike(guest, host_owner), None)
+        if place:
+            earlier = itertools.takewhile(identity.__ne__, place.identities)
+            self._displaced |= dict.fromkeys(earlier, place.key)
+        key = place.key if place else self._new_key(guest.label)
+        self.taken.add(key)
+        return key
+
+    def _alike(self, guest: Arrival, host_owner: str | None) -> Iterator[Place]:
+        """The places of the same request for the same owner, whose agents have been edited."""
+        renamed = map(guest.label_as, self._names) if guest.label_as else ()
+        owners = [guest.owner, _UNKNOWN] if guest.owner == host_owner else [guest.owner]
+        for label, owner in itertools.product([guest.label, *renamed], owners):
+            for place in self._free(self._by_request.get((label, owner))):
+                called = (effect.name for effect in place.effects if effect.kind == "tool")
+                if _overlap(place.tasks, guest.tasks) and all(map(guest.has_tool, called)):
+                    yield place
+
+    def _free(self, places: deque[Place] | None) -> Iterator[Place]:
+        while places and places[0].key in self.taken:
+            places.popleft()
+        return (place for place in places or () if place.key not in self.taken)
+
+    def _new_key(self, label: str) -> str:
+        numbers = self._numbers.setdefault(label, itertools.count(1))
+        keys = (f"{self._host}/{label}#{number}" for number in numbers)
+        return next(key for key in keys if key not in self._used)
+
+
+def _overlap(recorded: Collection[str], given: Collection[str]) -> bool:
+    return not recorded or any(each in given for each in recorded)
