@@ -15,7 +15,7 @@ TOOLS = {
     "CurrentTimeTool": ("current_time", [], "timezone", True, True),
     "WordCountTool": ("word_count", [], "text", True, True),
     "HTTPFetchTool": ("http_fetch", [["*"]], "url start", True, True),
-    "FileReadTool": ("file_read", [], "path start_line line_count start_column", True, True),
+    "FileReadTool": ("file_read", [], "path start_line line_count", True, True),
     "FileWriteTool": ("file_write", [], "path content", True, False),
     "FileListTool": ("file_list", [], "path pattern", True, True),
     "JSONTool": ("json", [], "data path action overlay", True, True),

@@ -77,11 +77,9 @@ def test_the_edges_of_a_file_are_marked(root):
     (root / "b.txt").write_text("x" * 200_000 + "\nsecond")
     (root / "empty").touch()
     read = FileReadTool(root, max_chars=5)
-    assert (
-        read("b.txt") == "xxxxx\n[This line goes on. For more, use start_line=1, start_column=6.]"
-    )
-    assert FileReadTool(root)("b.txt", start_line=2) == "second"
-    assert "ends at line 2" in refusal(read, "b.txt", start_line=3)
+    assert read("b.txt") == "xxxxx\n[This line goes on. For more, use start_line=2.]"
+    assert FileReadTool(root)("b.txt", start_line=5) == "second"
+    assert "ends at line 5" in refusal(FileReadTool(root), "b.txt", start_line=6)
     assert read("empty") == "[The file is empty.]"
 
 
@@ -95,7 +93,6 @@ def test_following_the_marks_reads_lines_longer_than_a_page(root, size):
         whole += page
         place = {name: int(n) for name, n in re.findall(r"(\w+)=(\d+)", "".join(mark))}
     assert whole == text
-    assert "ends before that column" in refusal(read, "b.txt", start_column=8)
 
 
 def test_a_read_makes_a_fact(root):

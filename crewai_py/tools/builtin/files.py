@@ -22,7 +22,6 @@ from crewai_py.tools.builtin.base import BuiltinTool
 from crewai_py.tools.context import ToolContext
 
 _MAX_WRITTEN, _MAX_LISTED = 10 * 2**20, 1000
-_PIECE = 2**16
 
 
 class _FileTool(BuiltinTool):
@@ -95,7 +94,6 @@ class FileReadTool(_FileTool):
         path: str,
         start_line: int = 1,
         line_count: int | None = None,
-        start_column: int = 1,
         *,
         context: ToolContext[Any] | None = None,
     ) -> str:
@@ -105,7 +103,6 @@ class FileReadTool(_FileTool):
             path: The file's name, or its path from the current folder.
             start_line: The first line to read.
             line_count: How many lines to read. Leave it out for all.
-            start_column: Only to go on in a line that was too long.
         """
         with self._inside(path) as real, real.open("rb") as file:
             encoding = encoding_of(start := file.peek(), self.encoding)
@@ -116,8 +113,7 @@ class FileReadTool(_FileTool):
                 raise ToolError(f"{path!r} has NUL bytes, like a binary file. Save it as UTF-8.")
             try:
                 with io.TextIOWrapper(file, encoding) as stream:
-                    place = max(start_line, 1), max(start_column, 1)
-                    text, mark = self._page(stream, *place, line_count)
+                    text, mark = self._page(stream, max(start_line, 1), line_count)
             except UnicodeError:
                 raise ToolError(
                     f"{path!r} is not {encoding} text. If it was saved on Windows, save it as "
@@ -128,41 +124,30 @@ class FileReadTool(_FileTool):
             context.add_fact(Fact(excerpt(text), name, real.as_uri(), text))
         return text + mark
 
-    def _page(self, stream: TextIO, first: int, column: int, count: int | None) -> tuple[str, str]:
-        """Whole lines from that place on, or a part of a long one; and a mark if there is more."""
-        if (passed := _skip_lines(stream, first - 1)) == first - 1:
-            _skip_columns(stream, column - 1)
+    def _page(self, stream: TextIO, first: int, count: int | None) -> tuple[str, str]:
+        """Whole lines from `first` on, and a mark if there are more."""
         kept: list[str] = []
-        room, number = self.max_chars, first
-        while line := stream.readline(self.max_chars + 1):
+        room, number = self.max_chars, 0
+        for number, line in enumerate(_lines(stream, self.max_chars), 1):
+            if number < first:
+                continue
             if kept and (len(line) > room or len(kept) == count):
-                return "".join(kept), f"[The file goes on. For more, use start_line={number}.]"
-            if len(line.removesuffix("\n")) > room:
-                place = f"start_line={number}, start_column={column + room}"
-                return line[:room], f"\n[This line goes on. For more, use {place}.]"
+                what = "[The file" if kept[-1].endswith("\n") else "\n[This line"
+                return "".join(kept), f"{what} goes on. For more, use start_line={number}.]"
             kept.append(line)
-            room, number = room - len(line), number + 1
-        if passed and not kept:
-            raise ToolError(f"The file ends at line {passed}. Give an earlier start_line.")
+            room -= len(line)
+        if number and not kept:
+            raise ToolError(f"The file ends at line {number}. Give an earlier start_line.")
         return "".join(kept), "" if kept else "[The file is empty.]"
 
 
-def _skip_lines(stream: TextIO, count: int) -> int:
-    """How many there were. It reads in pieces, so that memory use does not depend on the file."""
-    for passed in range(count):
-        if not (piece := stream.readline(_PIECE)):
-            return passed
-        while piece and not piece.endswith("\n"):
-            piece = stream.readline(_PIECE)
-    return count
-
-
-def _skip_columns(stream: TextIO, count: int) -> None:
-    while count > 0:
-        piece = stream.readline(min(count, _PIECE))
-        if not piece or piece.endswith("\n"):
-            raise ToolError("The line ends before that column. Give a smaller start_column.")
-        count -= len(piece)
+def _lines(stream: TextIO, longest: int) -> Iterator[str]:
+    """A longer line counts as several, so that all of it can be read in bounded memory."""
+    rest = ""
+    while line := rest + stream.readline(longest + 1 - len(rest)):
+        cut = len(line) if line.endswith("\n") else longest
+        yield line[:cut]
+        rest = line[cut:]
 
 
 class FileWriteTool(_FileTool):
