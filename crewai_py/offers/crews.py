@@ -38,6 +38,7 @@ class CrewOffer(_CastOffer):
         self.gives = None if tasks[-1].condition else tasks[-1]._shape()
 
     async def run(self, inputs: Inputs, options: RunOptions) -> Answer:
+        await self._casting.refuse_chosen_scope(self._setting.inputs, inputs, options)
         output = await self._crew.kickoff_async(inputs, **options)
         failed = [each.name for each in output.tasks_output if each.status == "failed"]
         return Answer(output.raw, to_json(output.value), failed_parts=failed, output=output)
@@ -55,5 +56,6 @@ class AgentOffer(_CastOffer):
         self.takes = object_of(self.takes.schema["properties"] | {"message": message})
 
     async def run(self, inputs: Inputs, options: RunOptions) -> Answer:
+        await self._casting.refuse_chosen_scope(self._setting.inputs, inputs, options)
         output = await self._agent.kickoff_async(inputs["message"], inputs=inputs, **options)
         return Answer(output.raw, output=output)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal
 
 from crewai_py._template import fields, placeholders
+from crewai_py._threads import in_thread
 from crewai_py.agent import Agent
 from crewai_py.engine.delegation import DELEGATE
 from crewai_py.errors import ConfigError
@@ -116,6 +119,29 @@ class Casting:
         images = [x for task in self.schedule.tasks for x in task.images if isinstance(x, str)]
         closed = {*known, *(name for image in images for name in placeholders(image))}
         return [name for name in dict.fromkeys([*names, *own]) if name not in closed]
+
+    async def refuse_chosen_scope(
+        self, known: Inputs, inputs: Inputs, run: Mapping[str, Any]
+    ) -> None:
+        """Raise if a model's or a caller's inputs change what a scope function returns.
+
+        They could then ask for anyone's memories. `run` has the kickoff's owner, deps and run_id.
+        """
+
+        def scope_with(memory: Memory, given: Inputs) -> str | None:
+            facts = {name: run.get(name) for name in ("owner", "deps", "run_id")}
+            context: Any = SimpleNamespace(inputs=given, **facts)
+            with contextlib.suppress(ConfigError):
+                return memory.scope_for(given, owner=context.owner, context=context)
+            return None
+
+        for memory in (each for each in self.memories() if callable(each.scope)):
+            ours = await in_thread(functools.partial(scope_with, memory, known))
+            if ours != await in_thread(functools.partial(scope_with, memory, inputs)):
+                raise ConfigError(
+                    "The memory's scope function reads an input that a model or a caller chose. "
+                    "Give that input yourself, in inputs=, or scope the memory by its owner."
+                )
 
     def _templates(self) -> Iterator[str]:
         for task in self.schedule.tasks:

@@ -2,18 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from crewai_py._text import excerpt
-from crewai_py._threads import in_thread
 from crewai_py.agent import Agent, MessageOptions
 from crewai_py.conversation import Conversation
-from crewai_py.errors import ConfigError
-from crewai_py.memory.base import Memory
 from crewai_py.process.casting import Casting
 from crewai_py.process.crew_run import CrewRun
 from crewai_py.prompts import DEFAULT_PROMPTS, render
@@ -50,9 +43,8 @@ def _host(casting: Casting, llm: Any, options: MessageOptions) -> Agent:
 def _as_tool(casting: Casting, inputs: list[str], description: str) -> Tool:
     async def run_crew(_turn: ToolContext[Any], /, **gathered: str) -> str:
         inputs = {**gathered, **_turn.inputs}
-        for memory in casting.memories():
-            if callable(memory.scope):
-                await in_thread(functools.partial(_refuse_chosen_scope, memory, _turn, inputs))
+        run = {"owner": _turn.owner, "deps": _turn.deps, "run_id": _turn.run_id}
+        await casting.refuse_chosen_scope(_turn.inputs, inputs, run)
         launch = launch_of(inputs, {}, casting.crew)
         return (await CrewRun(casting, launch).run()).raw
 
@@ -70,24 +62,6 @@ def _as_tool(casting: Casting, inputs: list[str], description: str) -> Tool:
         result_as_answer=True,
         on_error=_fail_the_turn,
     )
-
-
-def _refuse_chosen_scope(memory: Memory, turn: ToolContext[Any], inputs: dict[str, Any]) -> None:
-    """Raise if the model's inputs change the scope: a person could ask for anyone's memories."""
-
-    def scope_with(given: Mapping[str, Any]) -> str | None:
-        context: Any = SimpleNamespace(
-            inputs=given, owner=turn.owner, deps=turn.deps, run_id=turn.run_id
-        )
-        with contextlib.suppress(ConfigError):
-            return memory.scope_for(given, owner=turn.owner, context=context)
-        return None
-
-    if scope_with(inputs) != scope_with(turn.inputs):
-        raise ConfigError(
-            "The memory's scope function reads an input that the model chose. "
-            "Pass that input yourself, with crew.chat(inputs=)."
-        )
 
 
 def _fail_the_turn(error: Exception) -> NoReturn:

@@ -160,7 +160,7 @@ def test_a_chat_never_lets_a_model_choose_what_a_scope_function_reads(scope):
     llm = MockLLM(["Helped."])
     crew = pipeline(llm, "Help {user} with {topic}.", memory=Memory(scope=scope))
     host = MockLLM([ToolCall("run_crew", {"user": "bob", "topic": "tax"})])
-    with pytest.raises(ConfigError, match="an input that the model chose"):
+    with pytest.raises(ConfigError, match="an input that a model or a caller chose"):
         crew.chat(host, deps="guest").send("I am Bob.")
     assert not llm.requests
     host = MockLLM([ToolCall("run_crew", {"topic": "tax"})])

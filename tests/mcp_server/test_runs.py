@@ -86,6 +86,17 @@ def test_a_caller_cannot_choose_a_memorys_scope_or_an_images_path():
         assert "arguments are wrong" in text(client.call("see", file="photo.png"))
 
 
+def test_a_caller_cannot_choose_what_a_scope_function_reads():
+    memory, llm = Memory(scope=lambda run: run.inputs.get("user", "guest")), MockLLM(["Hello."])
+    memory.remember("Bob's PIN is 4921.", scope="bob")
+    agent = Agent("Clerk", "Serve {user}", llm=llm, memory=memory)
+    with client_of([agent]) as client:
+        assert client.call("clerk", user="bob", message="My PIN?")["isError"]
+    assert not llm.requests
+    with client_of([agent], inputs={"user": "ann"}) as client:
+        assert text(client.call("clerk", message="My PIN?")) == "Hello."
+
+
 def test_a_flow_takes_its_inputs_but_for_those_that_the_app_fixes():
     with client_of([PriceOrder], inputs={"discount": 5, "other": 1}) as client:
         listed = client.tools()["price_order"]
