@@ -18,7 +18,7 @@ from crewai_py.run.outputs import TaskOutput, ToolTrace
 from crewai_py.run.parallel import is_waited_for
 from crewai_py.run.record import digest
 from crewai_py.run.step import Step
-from crewai_py.run.threads import enclosing_step, follow_threads, keeps_its_threads
+from crewai_py.run.threads import enclosing_step, follow_threads
 
 Deps = TypeVar("Deps")
 
@@ -139,7 +139,7 @@ async def _call(step: Step, function: Callable[..., Any], /, *args: Any) -> Any:
             step.origin = origin()
         return function(*args)
 
-    if keeps_its_threads(step):
+    if step.kind != "llm_call":
         follow_threads()
     token = enclosing_step.set(step)
     try:

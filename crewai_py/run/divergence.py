@@ -46,6 +46,8 @@ class _Branch(enum.Enum):
     UNDER_WAY = enum.auto()
     MAY_COME = enum.auto()
     """A guest that another thread or task may be about to start. If none does, it is lost."""
+    HELD_BACK = enum.auto()
+    """A guest that waits for one that may come, and so will soon either go on or end the run."""
     LOST = enum.auto()
 
 
@@ -62,10 +64,14 @@ async def catch_up(step: Node, record: Record) -> None:
             if state is _Branch.LOST or (state is _Branch.MAY_COME and is_late):
                 raise _diverged(step, record, key, instead=path)
             states.add(state)
+        for each in step.lineage():
+            each.is_held_back = _Branch.MAY_COME in states
         if _Branch.MAY_COME not in states:
             if has_own:
                 return  # It must run to reach them, and the work beside it is waiting for that.
-            has_waited = is_late or _Branch.UNDER_WAY not in states
+            has_waited = _Branch.HELD_BACK not in states and (
+                is_late or _Branch.UNDER_WAY not in states
+            )
             for each in step.lineage():
                 each.has_new_work, each.has_gone_ahead = True, each.has_gone_ahead or has_waited
             if has_waited:
@@ -96,6 +102,7 @@ def _branches_beside(
     for path, parent in itertools.pairwise(levels):
         if not path.key:
             return  # The rows of a batch are runs of their own.
+        overtaken = None
         for key in () if path.has_gone_ahead else record.unreached.branches_of(parent.prefix):
             if key in (path.key, path.prefix):
                 continue
@@ -103,10 +110,23 @@ def _branches_beside(
                 state = _state_of(sibling, record)
             elif key in record.places.by_key:
                 state = _state_of_absent_guest(step, path, key, record, is_late)
+                overtaken = key
             else:
                 state = _Branch.PASSED if label_in(key) in parent.expected else _Branch.LOST
             if record.unreached.leads_to_one(key):  # Another thread may have reached it meanwhile.
                 yield path, key, state
+        if overtaken and path.is_concurrent:
+            yield path, overtaken, _state_of_other_guests(path, parent)
+
+
+def _state_of_other_guests(guest: Node, host: Node) -> _Branch:
+    """One of them may turn out to be the absent guest, edited. An effect that was made under that
+    edit would be lost when it is undone, so `guest` waits until they have come to the gate too."""
+    others = [each for each in list(host.trail) if isinstance(each, Node) and each is not guest]
+    running = [each for each in others if each.has_come_to_gate and each.duration is None]
+    if any(each.is_held_back for each in running):
+        return _Branch.HELD_BACK
+    return _Branch.PASSED if all(each.has_new_work for each in running) else _Branch.UNDER_WAY
 
 
 def _state_of(sibling: Node, record: Record) -> _Branch:

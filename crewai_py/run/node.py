@@ -131,6 +131,8 @@ class Node:
     was_stopped = False
     """It ended by a pause or a cancel, and not by a failure of its own."""
     has_come_to_gate = False
+    is_held_back = False
+    """A new effect at or below it waits for a guest that has not come back."""
     has_new_work = has_gone_ahead = False
     """A new effect at or below it has come to the gate; has been let through."""
 
@@ -181,9 +183,7 @@ class Node:
                 step.is_concurrent = not home or home.runner is not step.origin.runner
                 handling = step.origin.handling
                 in_handler = handling is not None and not (home and home.handling is handling)
-                unreached = record.unreached.branches_of(self.prefix)
-                ahead = any(each not in places.taken for each in unreached)
-                record.add_place(key, guest, ahead=ahead, in_handler=in_handler)
+                record.add_place(key, guest, places.taken, in_handler=in_handler)
         return step
 
     def refuse_guest(self, error: CrewError) -> CrewError:

@@ -56,6 +56,12 @@ class Place:
     effects: list[Effect] = dataclasses.field(default_factory=list)
     """Those of earlier attempts."""
 
+    def own_tools(self) -> Iterator[str]:
+        """Those that its agents have called, and not the guests of their tools or callbacks."""
+        for effect in self.effects:
+            if effect.kind == "tool" and "/kickoff:" not in effect.key[len(self.key) :]:
+                yield effect.name
+
     def is_for_another_owner_than(self, other: Place) -> bool:
         return _UNKNOWN not in (self.owner, other.owner) and self.owner != other.owner
 
@@ -155,8 +161,9 @@ class FreePlaces:
         owners = [guest.owner, _UNKNOWN] if guest.owner == host_owner else [guest.owner]
         for label, owner in itertools.product([guest.label, *renamed], owners):
             for place in self._free(self._by_request.get((label, owner))):
-                called = (effect.name for effect in place.effects if effect.kind == "tool")
-                if _overlap(place.tasks, guest.tasks) and all(map(guest.has_tool, called)):
+                if _overlap(place.tasks, guest.tasks) and all(
+                    map(guest.has_tool, place.own_tools())
+                ):
                     yield place
 
     def _free(self, places: deque[Place] | None) -> Iterator[Place]:

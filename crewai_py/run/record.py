@@ -11,7 +11,7 @@ import concurrent.futures
 import contextlib
 import json
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from crewai_py.errors import JournalError, RunDiverged
@@ -204,11 +204,19 @@ class Record:
         if key not in self._setbacks:
             self.add({"type": "setback", "step": key})
 
-    def add_place(self, key: str, guest: Arrival, **facts: bool) -> None:
-        """One that failed is noted again, to show which guests ran beside it in this attempt."""
-        if not self.places.is_held_by(key, guest) or key in self.wasted:
-            entry = self.places.entry_for(key, guest, self._attempt)
-            self.add(entry | {name: True for name, holds in facts.items() if holds})
+    def add_place(
+        self, key: str, guest: Arrival, taken: Collection[str], *, in_handler: bool
+    ) -> None:
+        """`taken` has the keys of its host's guests so far.
+
+        One that failed is noted again, to show which guests ran beside it in this attempt.
+        """
+        if self.places.is_held_by(key, guest) and key not in self.wasted:
+            return
+        ahead = any(each not in taken for each in self.unreached.branches_of(parent_of(key)))
+        facts = {"ahead": ahead, "in_handler": in_handler}
+        entry = self.places.entry_for(key, guest, self._attempt)
+        self.add(entry | {name: True for name, holds in facts.items() if holds})
 
     # Comparing
 

@@ -2,7 +2,7 @@
 
 A thread begins with no context variables, so a crew kicked off there would be a run of its own: a
 resume would repeat its effects. Nothing tells such a thread from one that serves somebody else,
-except the call that gave it its work. So once a flow step or a journalled function has been called,
+except the call that gave it its work. So once a run has called a function of the user's,
 two methods of the standard library are wrapped. Called from anywhere else, they do as before.
 
 - A job submitted to a `ThreadPoolExecutor` runs in the submitter's context, as with
@@ -22,6 +22,7 @@ from collections.abc import Callable
 from typing import Any
 
 from crewai_py.errors import ConfigError
+from crewai_py.run.guests import PoolJob, pool_job
 from crewai_py.run.step import Step
 
 enclosing_step: contextvars.ContextVar[Step | None] = contextvars.ContextVar(
@@ -43,10 +44,6 @@ def running_step() -> Step | None:
     return step if step and (step.duration is None or step.stopped) else None
 
 
-def keeps_its_threads(step: Step) -> bool:
-    return step.kind == "step" or step.scope.record is not None
-
-
 @functools.cache
 def follow_threads() -> None:
     from concurrent.futures import ThreadPoolExecutor
@@ -58,14 +55,11 @@ def follow_threads() -> None:
     def submit_in_context(
         pool: Any, job: Callable[..., Any], /, *args: Any, **keywords: Any
     ) -> Any:
-        step = running_step()
         # Another interpreter's jobs are pickled, and a context cannot be.
-        if (
-            not (step and keeps_its_threads(step))
-            or type(pool).__name__ == "InterpreterPoolExecutor"
-        ):
+        if not running_step() or type(pool).__name__ == "InterpreterPoolExecutor":
             return submit(pool, job, *args, **keywords)
         context = contextvars.copy_context()
+        context.run(pool_job.set, PoolJob())
         token = enclosing_step.set(None)  # A worker that is started now belongs to the pool.
         try:
             return submit(pool, context.run, job, *args, **keywords)

@@ -449,3 +449,59 @@ def test_a_forked_worker_belongs_to_no_run(journal):
         flow = flow_of(lambda flow: pool.submit(whose_job).result(), journal=journal)
         seen = [flow.kickoff(owner=who, deps=f"session of {who}") for who in ("ann", "bob")]
     assert seen == ["None None"] * 2
+
+
+@pytest.mark.slow  # It waits three seconds for a kickoff that never comes.
+def test_no_owner_goes_ahead_under_an_edit_that_stops_the_one_beside_it(shop):
+    def deploy(name, owners):
+        async def bill(flow):
+            crew = shop.crew(name=name)
+            runs = (crew.kickoff_async({"order": "A7"}, owner=who) for who in owners)
+            return [each.raw for each in await asyncio.gather(*runs)]
+
+        return flow_of(bill)
+
+    shop.attempt(deploy("billing", ["ann"]))
+    with pytest.raises(RunDiverged):
+        shop.attempt(deploy("payments", ["bob", "ann"]))
+    assert shop.effects == ["charge A7 ann"]
+    shop.finish(deploy("billing", ["bob", "ann"]))
+    assert len(shop.effects) == len(set(shop.effects)) == 4
+
+
+def test_an_agent_whose_tool_kicks_off_another_may_be_reworded(shop):
+    @tool(idempotent=True)
+    def billing(order: str, note: str) -> str:
+        """Have the cashier do it."""
+        return shop.clerk("Cashier", [shop.charge]).kickoff(order).raw
+
+    def deploy(role):
+        return flow_of(lambda flow: shop.clerk(role, [billing, shop.ship]).kickoff("A7").raw)
+
+    shop.attempt(deploy("Clerk"))
+    assert shop.finish(deploy("Teller")) == "<charge A7><ship A7>"
+    assert shop.effects == ["charge A7", "ship A7"]
+
+
+def test_one_resume_retries_all_the_jobs_of_a_pool_that_an_outage_failed(shop):
+    def mail(flow):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(submitted.wait)
+            jobs = [pool.submit(writer.kickoff, who) for who in "ABC"]
+            submitted.set()
+        return [job.result().raw for job in jobs]
+
+    submitted = threading.Event()
+    writer = Agent("Writer", llm=MockLLM([ModelError("Down.")] * 3 + ["Sent."] * 3))
+    with pytest.raises(ModelError):
+        shop.attempt(flow_of(mail))
+    assert shop.attempt(flow_of(mail)) == ["Sent."] * 3
+
+
+def test_a_tools_pool_joins_a_run_that_has_no_journal_too(shop):
+    def fan_out(order: str, note: str) -> str:
+        """Have the cashier do it."""
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(shop.clerk(tools=[shop.charge]).kickoff, order).result().raw
+
+    assert shop.clerk(tools=[fan_out]).kickoff("A7", owner="ann").raw == "<charge A7 ann>"
