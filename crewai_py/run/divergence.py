@@ -64,18 +64,16 @@ async def catch_up(step: Node, record: Record) -> None:
             if state is _Branch.LOST or (state is _Branch.MAY_COME and is_late):
                 raise _diverged(step, record, key, instead=path)
             states.add(state)
+        is_held_back = _Branch.MAY_COME in states
+        if has_own and not is_held_back:
+            return  # It must run to reach them, and the work beside it is waiting for that.
+        states -= {_Branch.PASSED, _Branch.UNDER_WAY} if is_late else {_Branch.PASSED}
         for each in step.lineage():
-            each.is_held_back = _Branch.MAY_COME in states
-        if _Branch.MAY_COME not in states:
-            if has_own:
-                return  # It must run to reach them, and the work beside it is waiting for that.
-            has_waited = _Branch.HELD_BACK not in states and (
-                is_late or _Branch.UNDER_WAY not in states
-            )
-            for each in step.lineage():
-                each.has_new_work, each.has_gone_ahead = True, each.has_gone_ahead or has_waited
-            if has_waited:
-                return
+            each.is_held_back = is_held_back
+            each.has_new_work |= not is_held_back
+            each.has_gone_ahead |= not states
+        if not states:
+            return
         await asyncio.sleep(_POLL_SECONDS)
 
 
@@ -161,10 +159,10 @@ def _state_of_absent_guest(
 
 
 def _calls_on_other_inputs(step: Node, guest: Node, absent: Place) -> bool:
-    """Whether the call `step` has a value from its guest's inputs where `absent` had another.
+    """Whether `absent` had another value wherever the call `step` has one from its guest's inputs.
 
-    `charge(order="B2")` for the order B2 is not `charge(order="A7")` again. But a call that differs
-    only in a model's wording may be, although a reworded message has changed the inputs.
+    `charge(order="B2")` for the order B2 is not `charge(order="A7")` again. But a call for A7 that
+    differs in a model's wording, or in a time that is among the inputs too, may be.
     """
     tool, arguments = step.name, step.content.get("arguments")
     if step.request:
@@ -174,13 +172,13 @@ def _calls_on_other_inputs(step: Node, guest: Node, absent: Place) -> bool:
     if not (recorded and isinstance(arguments, Mapping)):
         return False
     own = [name for name, value in arguments.items() if _is_in(inputs, value)]
-    return all(
-        any(name in old and not _is_in(inputs, old[name]) for name in own) for old in recorded
-    )
+    others = (name in old and not _is_in(inputs, old[name]) for old in recorded for name in own)
+    return bool(own) and all(others)
 
 
 def _is_in(text: str, value: Any) -> bool:
-    return bool(re.search(rf"(?<!\w){re.escape(str(value))}(?!\w)", text, re.IGNORECASE))
+    whole_word = rf"(?<!\w){re.escape(str(value))}(?!\w)"
+    return value != "" and bool(re.search(whole_word, text, re.IGNORECASE))
 
 
 def _diverged(step: Node, record: Record, key: str, instead: Node | None = None) -> CrewError:

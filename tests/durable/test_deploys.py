@@ -505,3 +505,13 @@ def test_a_tools_pool_joins_a_run_that_has_no_journal_too(shop):
             return pool.submit(shop.clerk(tools=[shop.charge]).kickoff, order).result().raw
 
     assert shop.clerk(tools=[fan_out]).kickoff("A7", owner="ann").raw == "<charge A7 ann>"
+
+
+def test_a_time_in_the_inputs_that_reaches_the_tool_does_not_make_it_another_order(shop):
+    def deploy(now):
+        llm = MockLLM([ToolCall("charge", {"order": "A7", "note": now}), "Paid."])
+        clerk = Agent("Clerk", llm=llm, tools=[shop.charge])
+        return flow_of(lambda flow: [clerk.kickoff(f"A7, at {now}"), flow.ask("Ship it?", bool)])
+
+    shop.attempt(deploy("12:00"))
+    shop.diverges(deploy("12:05"), "with other inputs")
