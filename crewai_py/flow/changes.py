@@ -1,170 +1,134 @@
-"""A step works on its own copy of the state. This makes the copy, and finds what changed.
+"""What a step did to one container: how to find that, and how to do it again.
 
-Only containers are copied: dicts, lists, sets, deques, tuples, dataclasses and pydantic models. Any
-other object, such as a connection, is shared.
-
-Copying and comparing visit the whole state at each step. So what holds only numbers and texts is
-copied and compared in bulk, with no call of ours for each item.
+A change is to an object and not to a place, so it shows wherever that object is held.
 """
 
 from __future__ import annotations
 
-import copy
 import itertools
 import operator
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from crewai_py.errors import ConfigError
-from crewai_py.flow.parts import is_record, parts_of, put
-
-Path = tuple[Any, ...]
-
-ATOMS = frozenset({str, int, float, bool, type(None)})
-_LONG_TEXT = 200
+from crewai_py.flow.parts import assign, contents, remove
 
 
 class Change(NamedTuple):
-    action: Literal["set", "delete", "append", "add", "extend"]
-    path: Path
+    action: Literal["set", "delete", "append", "splice", "add", "discard"]
+    target: Any
+    name: Any = None
+    """To set or delete: a key, a field or an index. To splice: the start and the stop."""
     value: Any = None
-    """To append to a list or add to a set: a list of the new items. To extend a text: its end."""
+    """To set: the new value. Otherwise a list of the items."""
 
 
-class Draft:
-    """A copy of `base`, in `value`."""
+def between(target: Any, before: Any, after: Any) -> Iterator[Change]:
+    """What makes `target`, whose `contents` were `before`, hold what `after` holds."""
+    now = contents(after)
+    if _is_identical(before, now):
+        return iter(())
+    if isinstance(now, dict):
+        return _in_parts(target, before, now)
+    return (_in_set if isinstance(target, set) else _in_sequence)(target, before, now)
 
-    def __init__(self, base: Any) -> None:
-        self._base = base
-        self._copies: dict[int, Any] = {}
-        self._comparing: set[int] = set()
-        self._alone = False
-        self.has_twins = False
-        """Whether some object was met in two places."""
-        self.value = self.copy_of(base)
 
-    def changes(self, *, alone: bool) -> list[Change]:
-        """Beside other steps, a text that grew is a write like any other, and may conflict."""
-        self._alone = alone
-        if type(self.value) is not type(self._base):
-            raise ConfigError(f"A step must leave self.state a {type(self._base).__name__}.")
-        return list(self._in_parts(self._base, self.value, ()))
-
-    def copy_of(self, value: Any) -> Any:
-        """What it shares with `base`, the copy shares with `self.value`."""
-        if type(value) in ATOMS:
-            return value
-        if id(value) in self._copies:
-            self.has_twins = True
-            return self._copies[id(value)]
-        if _is_flat(value):
-            made: Any = value.copy()
-        elif isinstance(value, dict) or is_record(type(value)):
-            made = self._copies[id(value)] = copy.copy(value)
-            for name, held in parts_of(value).items():
-                if type(held) not in ATOMS:
-                    put(made, name, self.copy_of(held))
-        elif isinstance(value, tuple) and (type(value) is tuple or hasattr(value, "_make")):
-            made = getattr(value, "_make", tuple)(map(self.copy_of, value))
-        elif isinstance(value, list | deque | set | bytearray):
-            made = self._copies[id(value)] = copy.copy(value)
-            if isinstance(made, list | deque):
-                made.clear()
-                made.extend(map(self.copy_of, value))
+def apply(changes: Iterable[Change]) -> None:
+    for action, target, name, value in changes:
+        if action == "set":
+            assign(target, name, value)
+        elif action == "delete":
+            remove(target, name)
+        elif action == "append":
+            target.extend(value)
+        elif action == "add":
+            target.update(value)
+        elif action == "discard":
+            target.difference_update(value)
+        elif isinstance(target, deque):
+            items = list(target)
+            items[slice(*name)] = value
+            target.clear()
+            target.extend(items)
         else:
-            return value
-        self._copies[id(value)] = made
-        return made
-
-    def _between(self, old: Any, new: Any, path: Path) -> Iterator[Change]:
-        in_a_cycle = id(old) in self._comparing
-        if old is new or in_a_cycle or _is_untouched(old, new):
-            return
-        self._comparing.add(id(old))
-        if type(old) is not type(new):
-            yield Change("set", path, new)
-        elif (isinstance(old, dict) and _keeps_order(old, new)) or (
-            is_record(type(old)) and self._is_copy(old, new)
-        ):
-            yield from self._in_parts(old, new, path)
-        elif isinstance(old, list):
-            yield from self._in_list(old, new, path)
-        elif isinstance(old, set) and old < new:
-            yield Change("add", path, list(new - old))
-        elif self._alone and type(old) is str and len(old) > _LONG_TEXT and new.startswith(old):
-            yield from [Change("extend", path, new[len(old) :])] * (new != old)
-        elif not self._is_same(old, new):
-            yield Change("set", path, new)
-        self._comparing.remove(id(old))
-
-    def _in_parts(self, old: Any, new: Any, path: Path) -> Iterator[Change]:
-        before, after = parts_of(old), parts_of(new)
-        yield from (Change("delete", (*path, name)) for name in before if name not in after)
-        for name, held in after.items():
-            if name not in before:
-                yield Change("set", (*path, name), held)
-            elif before[name] is not held:
-                yield from self._between(before[name], held, (*path, name))
-
-    def _in_list(self, old: list[Any], new: list[Any], path: Path) -> Iterator[Change]:
-        differing = itertools.compress(itertools.count(), map(operator.is_not, old, new))
-        pairs = [(index, old[index], new[index]) for index in differing]
-        replaced = {i for i, a, b in pairs if not (self._is_copy(a, b) or self._is_same(a, b))}
-        displaced = {id(self._copies.get(id(old[i]), old[i])) for i in replaced}
-        # Half of a sort or an insertion would be worse than none, so those are one change.
-        reordered = any(id(new[i]) in displaced for i in replaced)
-        if len(new) < len(old) or reordered or (replaced and len(new) > len(old)):
-            yield Change("set", path, new)
-            return
-        for index, before, after in pairs:
-            if index in replaced:
-                yield Change("set", (*path, index), after)
-            else:
-                yield from self._between(before, after, (*path, index))
-        if len(new) > len(old):
-            yield Change("append", path, new[len(old) :])
-
-    def copies(self) -> set[int]:
-        """The ids of the containers that it has made."""
-        return set(map(id, self._copies.values()))
-
-    def _is_copy(self, old: Any, new: Any) -> bool:
-        return self._copies.get(id(old), old) is new
-
-    def _is_same(self, old: Any, new: Any) -> bool:
-        """Other objects may compare in any way, so putting one in counts as a change."""
-        if old is new or type(old) is not type(new):
-            return old is new
-        if isinstance(old, tuple | deque):
-            inner = (c for a, b in zip(old, new, strict=False) for c in self._between(a, b, ()))
-            return len(old) == len(new) and not list(inner)
-        return isinstance(old, str | int | float | bytes | bytearray | set) and old == new
+            target[slice(*name)] = value
 
 
-def _is_flat(value: Any) -> bool:
-    if type(value) is dict:
-        return ATOMS.issuperset(map(type, value.values()))
-    return type(value) is list and ATOMS.issuperset(map(type, value))
-
-
-def _is_untouched(old: Any, new: Any) -> bool:
-    """A quick way out for most of a large state: a flat container whose copy was left alone."""
-    kind = type(old)
-    if kind is not type(new):
+def _is_identical(before: Any, now: Any) -> bool:
+    """A quick way out for most of a large state."""
+    if len(before) != len(now) or not all(map(operator.is_, before, now)):
         return False
-    if kind is list:
-        return len(old) == len(new) and all(map(operator.is_, old, new))
-    if kind is not dict:
-        return is_record(kind) and _is_untouched(parts_of(old), parts_of(new))
-    return list(old) == list(new) and all(map(operator.is_, old.values(), new.values()))
+    return type(now) is list or all(map(operator.is_, before.values(), now.values()))
 
 
-def _keeps_order(old: dict[Any, Any], new: dict[Any, Any]) -> bool:
-    kept = [name for name in old if name in new]
-    return kept == list(itertools.islice(new, len(kept)))
+def _is_same(old: Any, new: Any) -> bool:
+    """Other objects may compare in any way, so putting one in counts as a change."""
+    if old is new or type(old) is not type(new):
+        return old is new
+    if isinstance(old, tuple):
+        return len(old) == len(new) and all(map(_is_same, old, new))
+    if isinstance(old, float):
+        return repr(old) == repr(new)  # 0.0 is not -0.0.
+    return isinstance(old, str | int | bytes) and old == new
 
 
-def path_text(path: Path, root: str = "state") -> str:
-    plain = [f".{n}" if isinstance(n, str) and n.isidentifier() else f"[{n!r}]" for n in path]
-    return root + "".join(plain)
+def _in_parts(target: Any, before: dict[Any, Any], now: dict[Any, Any]) -> Iterator[Change]:
+    kept = _keys_in_order(before, now) if isinstance(target, dict) else before.keys() & now.keys()
+    yield from (Change("delete", target, name) for name in before if name not in kept)
+    for name, held in now.items():
+        if name not in kept or not _is_same(before[name], held):
+            yield Change("set", target, name, held)
+
+
+def _keys_in_order(before: dict[Any, Any], now: dict[Any, Any]) -> set[Any]:
+    """Those that can stay where they are. The rest are put at the end, in their new order."""
+    places = {name: (index, name) for index, name in enumerate(before)}
+    kept, last = set(), -1
+    for name in now:
+        index, old = places.get(name, (-1, None))
+        if index <= last or not _is_same(old, name):
+            break
+        kept.add(name)
+        last = index
+    return kept
+
+
+def _in_set(target: Any, before: list[Any], now: list[Any]) -> Iterator[Change]:
+    members = {each: each for each in before}
+    kept = {each for each in now if each in members and _is_same(members[each], each)}
+    if gone := [each for each in before if each not in kept]:
+        yield Change("discard", target, value=gone)
+    if added := [each for each in now if each not in kept]:
+        yield Change("add", target, value=added)
+
+
+def _in_sequence(target: Any, old: list[Any], new: list[Any]) -> Iterator[Change]:
+    replaced = list(_differences(old, new))
+    displaced = {id(old[index]) for index in replaced}
+    reordered = any(id(new[index]) in displaced for index in replaced)
+    # Half of a sort or an insertion would be worse than none, so those are one change.
+    if len(new) < len(old) or reordered or (replaced and len(new) > len(old)):
+        yield from _splices(target, old, new, replaced[0] if replaced else len(new))
+        return
+    yield from (Change("set", target, index, new[index]) for index in replaced)
+    if len(new) > len(old):
+        yield Change("append", target, value=new[len(old) :])
+
+
+def _splices(target: Any, old: list[Any], new: list[Any], start: int) -> Iterator[Change]:
+    """Neither the items before `start` nor a queue's remaining ones are written again."""
+    old, new = old[start:], new[start:]
+    taken = next((index for index, item in enumerate(old) if new and item is new[0]), len(old))
+    left = len(old) - taken
+    if 0 < left <= len(new) and next(_differences(old[taken:], new), None) is None:
+        yield Change("splice", target, (start, start + taken), [])
+        if new[left:]:
+            yield Change("append", target, value=new[left:])
+        return
+    end = next(_differences(old[::-1], new[::-1]), min(len(old), len(new)))
+    yield Change("splice", target, (start, start + len(old) - end), new[: len(new) - end])
+
+
+def _differences(old: list[Any], new: list[Any]) -> Iterator[int]:
+    others = itertools.compress(itertools.count(), map(operator.is_not, old, new))
+    return (index for index in others if not _is_same(old[index], new[index]))

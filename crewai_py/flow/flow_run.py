@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Sequence
@@ -11,10 +10,10 @@ from typing import Any
 from crewai_py._keywords import suggestion
 from crewai_py.engine.tool_values import as_text
 from crewai_py.errors import ConfigError, LimitExceeded, RunPaused
+from crewai_py.flow.changes_by_path import overwrite
 from crewai_py.flow.graph import Declared, Graph
 from crewai_py.flow.holder import Holder
-from crewai_py.flow.links import links_in, relinked
-from crewai_py.flow.merging import merge, overwrite
+from crewai_py.flow.merging import merge
 from crewai_py.flow.outputs import FlowOutput, StepTrace
 from crewai_py.flow.parts import parts_of, put
 from crewai_py.flow.settings import Settings
@@ -92,14 +91,14 @@ class FlowRun:
         """A default such as an id or the time must be the same when the run is resumed."""
         if step.scope.record:
             state = self._holder.state
-            stored = await step.child("state", "0").keep(self._stored.state, parts_of(state))
+            stored = await step.child("state", "0").keep(self._stored.state(0), parts_of(state))
             for name, value in stored.items():
                 if isinstance(state, dict) or hasattr(state, name):
                     put(state, name, value)
 
     async def _take_edits(self, step: Step, number: int) -> None:
         if step.scope.record and step.key + state_key(number) in step.scope.record.finished:
-            edits = await step.child("state", str(number)).keep(self._stored.state, {})
+            edits = await step.child("state", str(number)).keep(self._stored.state(number), {})
             updated(self._holder.state, edits)
 
     async def _run_wave(self, parent: Step, wave: Sequence[Ready], number: int) -> list[Signal]:
@@ -139,10 +138,10 @@ class FlowRun:
     async def _settle(
         self, ready: Ready, step: Step, alone: bool, traces: dict[int, StepTrace]
     ) -> Done:
-        done = Done()
+        done, keep = Done(), self._stored.done(ready, self._holder.root)
         status: Any = "stopped"
         try:
-            done = await step.gate(functools.partial(self._do, ready, alone), self._stored.done)
+            done = await step.gate(functools.partial(self._do, ready, alone), keep)
             status = "failed" if done.error else "completed"
         except Exception as error:
             stop = step.parent and step.parent.stop_reason()
@@ -155,7 +154,7 @@ class FlowRun:
                 raise
             kind = type(error).__name__
             step.warn_of(f"The step {step.name!r} failed with {kind}.", error)
-            await step.commit_failure(self._stored.done, done, error)
+            await step.commit_failure(keep, done, error)
         finally:
             traces[ready.step.index] = _trace(step, done, status)
         return done
@@ -167,7 +166,7 @@ class FlowRun:
         method = inspect.getattr_static(type(self._flow), declared.name).__get__(self._flow)
         # Where nobody needs to know what changed, the step works on the state itself.
         direct = alone and self._settings.fail_fast and not step.scope.record
-        with contextlib.nullcontext() if direct else self._holder.drafting(alone=alone) as draft:
+        with self._holder.lending() if direct else self._holder.drafting(alone=alone) as draft:
             given = [ready.argument] * declared.takes_result
             call = functools.partial(
                 method, *map(draft.copy_of, given) if draft else given, **context
@@ -175,9 +174,10 @@ class FlowRun:
             result = await outlasting_siblings(step, call_function(step, call))
         labels = self._labels(declared, result, step) if declared.routes else []
         step.attrs |= {"labels": labels} if labels else {}
-        changes = draft.changes(alone=alone) if draft else ()
-        links = links_in(draft, result, changes) if draft and alone else ()
-        return Done(result, labels, changes, links)
+        if not draft:
+            return Done(result, labels)
+        changes = draft.changes(alone=alone)
+        return Done(draft.with_originals(result), labels, changes, draft.reused)
 
     def _labels(self, router: Declared, result: Any, step: Step) -> list[str]:
         given = result if isinstance(result, list | tuple) else [] if result is None else [result]
@@ -196,14 +196,19 @@ class FlowRun:
 
     def _merge(self, parent: Step, done: Sequence[tuple[Ready, Done]]) -> list[Any]:
         """Returns the steps' results, as their listeners get them."""
-        state, conflicts = self._holder.state, []
-        by_step = [(ready.step.name, each.changes) for ready, each in done]
+        root, conflicts = self._holder.root, []
+        ended = [(ready.step.name, each) for ready, each in done if not each.error]
+        by_path = [(name, each.by_path) for name, each in ended if each.by_path]
         try:
-            if all(each.overwrites or each.error for _, each in done):
-                conflicts = overwrite(state, by_step)
+            if len(by_path) == len(ended):
+                conflicts = overwrite(root.state, by_path)
             else:
-                merge(state, self._holder.declared, by_step)
-            results = [relinked(state, each.result, each.links) for _, each in done]
+                by_step = [(name, each.changes_to(root)) for name, each in ended]
+                merge(root, self._holder.declared, by_step, [each.result for _, each in ended])
+            results = [
+                each.by_path.relinked(root.state, each.result) if each.by_path else each.result
+                for _, each in done
+            ]
         except (LookupError, AttributeError, TypeError) as error:
             if not parent.scope.record:
                 raise

@@ -45,7 +45,7 @@ def entries_before(
             for signal in signals_of(ready, None, stored["labels"])
         )
     if edits:
-        keep = StoredSteps().state
+        keep = StoredSteps().state(number)
         earlier = keep.load(entries.get(keys[-1], {}).get("value", {}))  # From a fork of a fork.
         entry = {"type": "finished", "step": keys[-1], "kind": "state"}
         entries[keys[-1]] = entry | {"value": keep.store({**earlier, **edits})}

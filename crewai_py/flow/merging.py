@@ -11,15 +11,18 @@ import enum
 import functools
 import inspect
 import typing
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from numbers import Number
 from typing import Any, Literal, NamedTuple
 
 from crewai_py._checks import expect
 from crewai_py.errors import ConfigError
-from crewai_py.flow.changes import Change, Draft, Path, path_text
-from crewai_py.flow.parts import assign, is_model, is_record, part, parts_of, put, remove
+from crewai_py.flow.changes import Change, apply, between
+from crewai_py.flow.drafts import Draft
+from crewai_py.flow.holder import Root
+from crewai_py.flow.parts import SEQUENCES, contents, is_model, is_record, parts_of, walk
+from crewai_py.flow.places import Path, Places, path_text, prefixes
 
 Combine = Callable[[Any, Any, Any], Any]
 ByStep = Sequence[tuple[str, Sequence[Change]]]
@@ -75,62 +78,190 @@ class Conflict(NamedTuple):
         return f"The steps {self.first!r} and {self.second!r} both changed {path_text(self.path)}"
 
 
-def merge(state: Any, declared: Any, by_step: ByStep) -> None:
+def merge(root: Root, declared: Any, by_step: ByStep, results: Sequence[Any]) -> None:
     """`declared` is the `State` of `Flow[State]`. After a conflict, the state is as it was."""
+    by_step = [(name, changes) for name, changes in by_step if changes]
     if len(by_step) > 1:
-        by_step, conflicts = _without_conflicts(
-            state, _with_merged_fields(state, declared, by_step)
-        )
-        if conflicts:
-            raise ConfigError(
-                f"{conflicts[0]}, side by side, so one write would be lost. Have one listen to the "
-                'other, or declare how the field merges, as in Annotated[int, Merge("add")].'
-            )
-    _apply(state, [change for _, changes in by_step for change in changes])
+        apply(_Wave(root, declared, by_step, results).merged())
+    elif by_step:
+        apply(by_step[0][1])
 
 
-def overwrite(state: Any, by_step: ByStep) -> list[Conflict]:
-    """Let the later step win each conflict, as the run that stored these changes has done."""
-    standing, conflicts = _without_conflicts(state, by_step)
-    _apply(state, [change for _, changes in standing for change in changes])
-    return conflicts
+class _InVersion(Change):
+    """Not made to its target, but a difference between that and a new version of it."""
 
 
-def _with_merged_fields(state: Any, declared: Any, by_step: ByStep) -> ByStep:
-    """The changes that several steps make to a field with a `Merge` become one, the last's."""
-    writers: dict[tuple[Path, Merge], dict[int, list[Change]]] = defaultdict(dict)
-    kept: list[list[Change]] = [[] for _ in by_step]
-    for index, (_, changes) in enumerate(by_step):
+class _Wave:
+    """Changes are compared by their paths: an object has one, however many places hold it."""
+
+    def __init__(self, root: Root, declared: Any, by_step: ByStep, results: Sequence[Any]) -> None:
+        self._root, self._declared, self._by_step = root, declared, by_step
+        self._places = Places(root)
+        self._written = [*results, *(each.value for _, changes in by_step for each in changes)]
+        self._versions: list[Change] = []
+        """Each puts a new version in the place of a container that another step changed too."""
+
+    def merged(self) -> list[Change]:
+        while self._compare_versions():
+            pass
+        by_step = self._without_conflicts(self._with_merged_fields(self._by_step))
+        changes = [change for _, own in by_step for change in own] + self._versions
+        made = [change for change in changes if not isinstance(change, _InVersion)]
+        return made + self._to_last_versions(changes)
+
+    def _slots(self, change: Change) -> list[tuple[Any, Any]]:
+        own = [(change.target, change.name)] if change.action in ("set", "delete") else []
+        return self._places.slots(change.target) + own
+
+    def _path(self, change: Change) -> Path:
+        return tuple(name for _, name in self._slots(change))
+
+    @functools.cached_property
+    def _holders(self) -> Counter[int]:
+        """By a container's id, how many places hold it: before the wave, or in what it wrote."""
+        return Counter(map(id, walk([self._root, *self._written])))
+
+    def _compare_versions(self) -> bool:
+        """`items = items + [new]` counts as an append, if another step has changed `items` too.
+
+        It does one level of `d = {**d, "items": d["items"] + [new]}`, and says if there was one.
+        """
+        writers: dict[Path, set[str]] = defaultdict(set)
+        for step, changes in self._by_step:
+            for change in changes:
+                for path in prefixes(self._path(change)):
+                    writers[path].add(step)
+        count, contested = len(self._versions), {p for p in writers if len(writers[p]) > 1}
+        self._by_step = [(step, self._compared(own, contested)) for step, own in self._by_step]
+        return len(self._versions) > count
+
+    def _compared(self, changes: Sequence[Change], contested: set[Path]) -> list[Change]:
+        edited = {id(change.target) for change in changes}
+        kept, differences, versioned = [], list[Change](), set()
         for change in changes:
-            if field := _field_with_merge(state, declared, change.path):
-                writers[field].setdefault(index, []).append(change)
+            if self._path(change) not in contested or not self._is_new_version(change):
+                kept.append(change)
+                continue
+            old = _held(change.target, change.name)
+            found = list(between(old, contents(old), change.value))
+            if self._field_with_merge(change):
+                kept += [change] if found else []
+            elif id(old) in edited and self._holders[id(old)] > 1:
+                kept.append(change)  # Its edits count twice: in the old version and in the new.
             else:
-                kept[index].append(change)
-    for (path, rule), changes_of in writers.items():
-        last = max(changes_of)
-        if len(changes_of) == 1:
-            kept[last] += changes_of[last]
-            continue
-        before = _value_after(state, path, [])
-        values = [_value_after(state, path, changes) for changes in changes_of.values()]
+                differences += map(_InVersion._make, found)
+                versioned.add(id(old))
+                self._versions.append(change)
+        return [change for change in kept if id(change.target) not in versioned] + differences
+
+    def _is_new_version(self, change: Change) -> bool:
+        if change.action != "set" or isinstance(change.target, SEQUENCES):
+            return False
+        old, new = _held(change.target, change.name), change.value
+        can_be = isinstance(old, dict | list | set) or change.target is self._root
+        return can_be and type(old) is type(new) and not self._places.has(new)
+
+    def _to_last_versions(self, changes: list[Change]) -> list[Change]:
+        """What gives the version that stays the changes of every step."""
+        to_target = defaultdict(list)
+        for change in changes:
+            to_target[id(change.target)].append(change)
+        found: list[Change] = []
+        for _, holder, name, last in {self._path(each): each for each in self._versions}.values():
+            whole = copy.copy(old := _held(holder, name))
+            apply(change._replace(target=whole) for change in to_target[id(old)])
+            found += between(last, contents(last), whole)
+        return found
+
+    def _with_merged_fields(self, by_step: ByStep) -> ByStep:
+        """The changes that several steps make to a field with a `Merge` become one, the last's."""
+        writers: dict[Path, dict[int, list[Change]]] = defaultdict(dict)
+        fields: dict[Path, tuple[Any, Merge]] = {}
+        kept: list[list[Change]] = [[] for _ in by_step]
+        for index, (_, changes) in enumerate(by_step):
+            for change in changes:
+                if field := self._field_with_merge(change):
+                    fields[field[0]] = field[1:]
+                    writers[field[0]].setdefault(index, []).append(change)
+                else:
+                    kept[index].append(change)
+        for path, changes_of in writers.items():
+            last, (holder, rule) = max(changes_of), fields[path]
+            if len(changes_of) == 1:
+                kept[last] += changes_of[last]
+                continue
+            conflict = Conflict(path, by_step[min(changes_of)][0], by_step[last][0])
+            kept[last] += self._combined(holder, rule, list(changes_of.values()), conflict)
+        return [(name, changes) for (name, _), changes in zip(by_step, kept, strict=True)]
+
+    def _field_with_merge(self, change: Change) -> tuple[Path, Any, Merge] | None:
+        """The outermost on the way to the change: its path, its holder and its rule."""
+        for depth, (holder, name) in enumerate(self._slots(change), 1):
+            is_typed_dict = holder is self._root.state and isinstance(holder, dict)
+            kind: Any = self._declared if is_typed_dict else type(holder)
+            if rule := _merges_of(kind).get(name):
+                return self._path(change)[:depth], holder, rule
+        return None
+
+    def _combined(
+        self, holder: Any, rule: Merge, by_step: list[list[Change]], conflict: Conflict
+    ) -> list[Change]:
+        """The rule works on copies. Those that end unchanged give way to their originals."""
+        name = conflict.path[-1]
+        drafts = [_field_after(holder, name, changes) for changes in ([], *by_step)]
+        before, *values = (draft.value.get(name) for draft in drafts)
         try:
             merged = functools.reduce(functools.partial(rule._combine, before), values)
         except Exception as error:
-            conflict = Conflict(path, by_step[min(changes_of)][0], by_step[last][0])
             raise ConfigError(f"{conflict}, and its Merge failed: {error!r}.") from error
-        kept[last].append(Change("set", path, merged))
-    return [(name, changes) for (name, _), changes in zip(by_step, kept, strict=True)]
+        old = _held(holder, name)
+        is_replaced = any(change.target is holder for own in by_step for change in own)
+        in_place = (
+            not is_replaced and type(merged) is type(old) and not isinstance(old, tuple | frozenset)
+        )
+        for draft in drafts:
+            split = (each for each in draft.detach_changed() if not (in_place and each is old))
+            if any(self._holders[id(each)] > 1 for each in split):
+                raise ConfigError(
+                    f"{conflict}, and its Merge would make two of an object that another place or "
+                    "a result holds too. Have one step listen to the other, or keep a copy there."
+                )
+            merged = draft.with_originals(merged)
+        if in_place:
+            return list(between(old, contents(old), merged))
+        return [Change("set", holder, name, merged)]
+
+    def _without_conflicts(self, by_step: ByStep) -> ByStep:
+        """Of two changes that agree, only the later one is left."""
+        replaced: dict[Path, tuple[str, Change]] = {}
+        touched: dict[Path, str] = {}
+        standing: list[tuple[str, list[Change]]] = []
+        for step, changes in reversed(by_step):
+            own: list[tuple[Path, Change]] = []
+            for change in changes:
+                path = self._path(change)
+                above = next((each for each in prefixes(path) if each in replaced), None)
+                if above is not None:
+                    later, other = replaced[above]
+                    if above != path or not _is_agreement(change, other):
+                        raise _lost_write(Conflict(above, step, later))
+                elif change.action not in ("append", "add") and path in touched:
+                    raise _lost_write(Conflict(path, step, touched[path]))
+                else:
+                    own.append((path, change))
+            for path, change in own:
+                touched |= dict.fromkeys(prefixes(path), step)
+                if change.action not in ("append", "add"):
+                    replaced[path] = (step, change)
+            standing.append((step, [change for _, change in own]))
+        return standing[::-1]
 
 
-def _field_with_merge(state: Any, declared: Any, path: Path) -> tuple[Path, Merge] | None:
-    """The outermost on the way to `path`."""
-    holder = state
-    for depth, name in enumerate(path, 1):
-        kind: Any = declared if holder is state and isinstance(state, dict) else type(holder)
-        if rule := _merges_of(kind).get(name):
-            return path[:depth], rule
-        holder = part(holder, name) if depth < len(path) else None
-    return None
+def _lost_write(conflict: Conflict) -> ConfigError:
+    return ConfigError(
+        f"{conflict}, side by side, so one write would be lost. Have one listen to the "
+        'other, or declare how the field merges, as in Annotated[int, Merge("add")].'
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -157,79 +288,28 @@ def _notes_on(hint: Any, module: str) -> Sequence[Any]:
     return getattr(hint, "__metadata__", ())
 
 
-def _value_after(state: Any, path: Path, changes: Sequence[Change]) -> Any:
-    """A copy of the field at `path` with `changes` made to it, or None if it is not there."""
-    name, parts = path[-1], parts_of(functools.reduce(part, path[:-1], state))
-    box = Draft({name: parts[name]} if name in parts else {}).value
-    _apply(box, [change._replace(path=change.path[len(path) - 1 :]) for change in changes])
-    return box.get(name)
+def _field_after(holder: Any, name: Any, changes: Sequence[Change]) -> Draft:
+    """A copy of a dict that has only this field, if it is there, with `changes` made to it."""
+    parts = parts_of(holder)
+    draft = Draft({name: parts[name]} if name in parts else {})
+    for action, target, place, value in changes:
+        copied = draft.value if target is holder else draft.copy_of(target)
+        apply([Change(action, copied, draft.copy_of(place), draft.copy_of(value))])
+    return draft
 
 
-def _without_conflicts(state: Any, by_step: ByStep) -> tuple[ByStep, list[Conflict]]:
-    """Where one step replaces what another changed, only the later one's change is left."""
-    replaced: dict[Path, tuple[str, Change]] = {}
-    touched: dict[Path, str] = {}
-    standing: list[tuple[str, list[Change]]] = []
-    conflicts: list[Conflict] = []
-    for step, changes in reversed(by_step):
-        own: list[Change] = []
-        for change in changes:
-            above = next((path for path in _prefixes(change.path) if path in replaced), None)
-            if above is not None:
-                later, other = replaced[above]
-                if not _is_agreement(state, change, other):
-                    conflicts.append(Conflict(above, step, later))
-            elif change.action in ("set", "delete") and change.path in touched:
-                conflicts.append(Conflict(change.path, step, touched[change.path]))
-            else:
-                own.append(change)
-        for change in own:
-            touched |= dict.fromkeys(_prefixes(change.path), step)
-            if change.action in ("set", "delete"):
-                replaced[change.path] = (step, change)
-        standing.append((step, own))
-    return standing[::-1], list(dict.fromkeys(conflicts))
+def _held(holder: Any, name: Any, missing: Any = None) -> Any:
+    return holder[name] if isinstance(holder, SEQUENCES) else parts_of(holder).get(name, missing)
 
 
-def _is_agreement(state: Any, one: Change, other: Change) -> bool:
+def _is_agreement(one: Change, other: Change) -> bool:
     """Equal values are not enough: two steps that each add 1 to a count both write 1."""
     value = one.value
     is_label = isinstance(value, bool | enum.Enum | str | None)
-    if one[:2] != other[:2] or not is_label or type(value) is not type(other.value):
+    if one.action != other.action or not is_label or type(value) is not type(other.value):
         return False
     if type(value) is str:
-        holder = functools.reduce(part, one.path[:-1], state)
-        name = one.path[-1]
-        before = holder[name] if isinstance(holder, list) else parts_of(holder).get(name, "")
+        before = _held(one.target, one.name, "")
         if isinstance(before, str) and value.startswith(before):
             return False  # Each may have appended the same text.
     return bool(value == other.value)
-
-
-def _prefixes(path: Path) -> Iterator[Path]:
-    return (path[:length] for length in range(1, len(path) + 1))
-
-
-def _apply(state: Any, changes: Sequence[Change]) -> None:
-    own: dict[Path, Any] = {(): state}
-    for action, path, value in changes:
-        if action == "set":
-            assign(_owned(path[:-1], own), path[-1], value)
-        elif action == "extend":
-            parent = _owned(path[:-1], own)
-            assign(parent, path[-1], part(parent, path[-1]) + value)
-        elif action == "delete":
-            remove(_owned(path[:-1], own), path[-1])
-        elif action == "append":
-            _owned(path, own).extend(value)
-        else:
-            _owned(path, own).update(value)
-
-
-def _owned(path: Path, own: dict[Path, Any]) -> Any:
-    """Copied before its first change, since another field or a step's result may hold it too."""
-    if path not in own:
-        parent = _owned(path[:-1], own)
-        own[path] = copy.copy(part(parent, path[-1]))
-        put(parent, path[-1], own[path])
-    return own[path]

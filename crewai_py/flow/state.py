@@ -11,7 +11,7 @@ from typing import Any
 
 from crewai_py._keywords import suggestion
 from crewai_py.errors import ConfigError
-from crewai_py.flow.changes import Draft
+from crewai_py.flow.drafts import Draft
 from crewai_py.flow.parts import is_model, is_record, put
 from crewai_py.schema import InvalidValue, Shape, to_json
 
@@ -29,6 +29,7 @@ def declared_type(flow: type, base: type) -> Any:
 
 def made_from(template: Any, values: Mapping[str, Any]) -> Any:
     """A new state. `template` is its class, or an instance to copy."""
+    values = Draft(dict(values)).value  # Steps must not edit the caller's own lists.
     kind = typing.get_origin(template) or template
     if not isinstance(kind, type):
         kind = type(template)
@@ -107,8 +108,7 @@ def _assign(state: Any, values: dict[str, Any]) -> None:
         state.__pydantic_validator__.validate_assignment(state, name, value)
 
 
-def _checked(kind: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    values = Draft(dict(given)).value  # Steps must not edit the caller's own lists.
+def _checked(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     if is_model(kind):
         names = list(_field_names(kind))
         takes_any = kind.model_config.get("extra") == "allow"
@@ -135,4 +135,6 @@ def _as_field(kind: Any, name: str, value: Any) -> Any:
         loaded = shape.load(data)
     except InvalidValue as invalid:
         raise ConfigError(f"The state's field {name!r} cannot take that: {invalid}.") from None
+    if data == value and repr(loaded) == repr(value):
+        return value  # Another field may hold it too.
     return loaded if data == value or type(loaded) is not type(value) else value

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from crewai_py.errors import ConfigError, CrewError, described
 from crewai_py.flow.changes import Change
-from crewai_py.flow.links import Link
-from crewai_py.flow.packing import Packer
+from crewai_py.flow.changes_by_path import ByPath, PathChange
+from crewai_py.flow.holder import Root
+from crewai_py.flow.places import Places
+from crewai_py.flow.references import Known, Reader, Writer
+from crewai_py.flow.walk import Ready
 from crewai_py.run.node import label
 from crewai_py.run.step import Keep
 from crewai_py.schema import InvalidValue
@@ -22,10 +27,14 @@ class Done:
     result: Any = None
     labels: Sequence[str] = ()
     changes: Sequence[Change] = ()
-    links: Sequence[Link] = ()
+    reused: Collection[int] = ()
+    """The ids of the objects in the result and the changes that were there before the step."""
     error: Exception | None = None
-    overwrites: bool = False
-    """It was stored when the later step won a conflict, and its run may have built on that."""
+    by_path: ByPath | None = None
+    """In place of `changes`, if that is how it was stored."""
+
+    def changes_to(self, root: Root) -> Sequence[Change]:
+        return self.by_path.to_objects(root.state) if self.by_path else self.changes
 
 
 class Unstorable(ConfigError):
@@ -42,40 +51,64 @@ def state_key(wave: int) -> str:
 
 
 class StoredSteps:
+    """One for each run."""
+
     def __init__(self) -> None:
-        self._packer = Packer()
-        self.state = Keep[Mapping[Any, Any]](self._store_state, self._packer.unpack, effect=True)
-        self.done = Keep(self._store, self._load)
+        self._known = Known()
 
-    def _store_state(self, parts: Mapping[Any, Any]) -> Any:
-        return self._pack(dict(parts), "state")
+    def state(self, wave: int) -> Keep[Mapping[Any, Any]]:
+        def store(parts: Mapping[Any, Any]) -> Any:
+            with _storing():
+                return Writer(self._known, [parts], Places()).pack(dict(parts), ("state",))
 
-    def _store(self, done: Done) -> dict[str, Any]:
+        def load(stored: Any) -> Any:
+            return Reader(self._known, state_key(wave)).unpack(stored)
+
+        return Keep(store, load, effect=True)
+
+    def done(self, ready: Ready, root: Root) -> Keep[Done]:
+        """It is stored and loaded before its wave is merged, so both see the same state."""
+        key, roots = (
+            step_key(ready.step.name, ready.occurrence),
+            (root, {"argument": ready.argument}),
+        )
+        return Keep(
+            functools.partial(self._store, roots), functools.partial(self._load, key, roots)
+        )
+
+    def _store(self, roots: Sequence[Any], done: Done) -> dict[str, Any]:
+        values = [done.result, *(part for each in done.changes for part in (each.name, each.value))]
+        writer = Writer(self._known, values, Places(*roots), done.reused)
         if done.error:
-            return {"error": described(done.error)}
-        changes = [
-            [action, self._pack(list(path), "a key"), self._pack(value, "state", path)]
-            for action, path, value in done.changes
-        ]
-        result = self._pack(done.result, "its result")
-        links = [[self._pack(list(path), "a key") for path in link] for link in done.links]
-        stored = {"result": result, "labels": list(done.labels), "changes": changes, "links": links}
-        return stored | {"overwrites": done.overwrites}
+            return {"error": described(done.error), "exception": writer.pack_error(done.error)}
+        with _storing():
+            edits = list(map(writer.pack_change, done.changes))
+            result = writer.pack(done.result, ("its result",))
+        return {"edits": edits, "result": result, "labels": list(done.labels)}
 
-    def _load(self, stored: dict[str, Any]) -> Done:
+    def _load(self, key: str, roots: Sequence[Any], stored: dict[str, Any]) -> Done:
+        reader = Reader(self._known, key, *roots)
+        unpack = reader.unpack
         if "error" in stored:
-            return Done(error=CrewError(stored["error"]))
-        unpack = self._packer.unpack
-        changes = [Change(a, tuple(unpack(p)), unpack(value)) for a, p, value in stored["changes"]]
-        links = [(tuple(place), tuple(source)) for place, source in unpack(stored["links"])]
-        result, overwrites = unpack(stored["result"]), stored.get("overwrites", True)
-        return Done(result, stored["labels"], changes, links, overwrites=overwrites)
+            error = unpack(stored.get("exception"))
+            is_whole = error is not None and type(error).__name__ == stored["exception"]["class"]
+            return Done(error=error if is_whole else CrewError(stored["error"]))
+        if "edits" in stored:
+            changes = list(map(reader.unpack_change, stored["edits"]))
+            return Done(unpack(stored["result"]), stored["labels"], changes)
+        by_path = ByPath(
+            [PathChange(a, tuple(unpack(path)), unpack(v)) for a, path, v in stored["changes"]],
+            [(tuple(place), tuple(source)) for place, source in unpack(stored["links"])],
+        )
+        return Done(unpack(stored["result"]), stored["labels"], by_path=by_path)
 
-    def _pack(self, value: Any, root: str, path: tuple[Any, ...] = ()) -> Any:
-        try:
-            return self._packer.pack(value, root, path)
-        except InvalidValue as invalid:
-            raise Unstorable(
-                f"The journal cannot store this: {invalid}. Use plain data, dataclasses or "
-                "pydantic models, and pass live objects as deps=."
-            ) from None
+
+@contextlib.contextmanager
+def _storing() -> Iterator[None]:
+    try:
+        yield
+    except InvalidValue as invalid:
+        raise Unstorable(
+            f"The journal cannot store this: {invalid}. Use plain data, dataclasses or "
+            "pydantic models, and pass live objects as deps=."
+        ) from None

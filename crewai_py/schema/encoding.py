@@ -37,10 +37,10 @@ def to_json(value: Any) -> Any:
     return _encode(value, (), set())
 
 
-def key_text(key: Any) -> str | None:
+def key_text(key: Any, enclosing: Iterable[int] = ()) -> str | None:
     """The property name that stands for a dict's key, if it can have one."""
     try:
-        name = to_json(key)
+        name = _encode(key, (), set(enclosing))
     except InvalidValue:
         return None
     return str(name) if type(name) in (str, int) else None
@@ -85,7 +85,7 @@ def _container(value: Any, path: tuple[Key, ...], enclosing: set[int]) -> Any:
     if (pairs := _pairs(value)) is not None:
         encoded = {}
         for key, item in pairs:
-            name = key if type(key) is str else key_text(key)
+            name = key if type(key) is str else key_text(key, enclosing)
             if name is None:
                 raise _refusal(f"a {type(key).__name__} key cannot be a property name", path)
             if name in encoded:

@@ -172,7 +172,10 @@ def test_steps_beside_a_question_finish_first_and_a_wrong_answer_is_refused(jour
         (lambda state: state.update(pool={"main": threading.Lock()}), "state.pool.main is a lock"),
         (lambda state: state.update(me=Sealed(Colour.RED, print)), "state.me.anything is a"),
         (lambda state: [object()], r"its result\[0\] is a object"),
-        (lambda state: state.update(me=state), "holds itself"),
+        (
+            lambda state: state.setdefault("me", []).append(state["me"]),
+            r"state.me\[0\] holds itself",
+        ),
     ],
 )
 def test_what_cannot_be_stored_fails_at_once_and_is_named(edit, named, fail_fast, journal):
