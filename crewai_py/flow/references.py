@@ -92,7 +92,7 @@ class Writer(Packer):
                 return {"$": "at", "value": self._pack_address(address)}
             if not _is_frozen(value):
                 raise _no_address(self._places.path(value))
-            self._reused.update(id(held) for _, held in containers_in(value))
+            self._reuse_parts(value)
         if number not in self._shared:
             return self._pack_new(value, path)
         if number in self._open:
@@ -114,10 +114,14 @@ class Writer(Packer):
         elif type(old) is str:
             return {"$": "edited", "of": self._pack_address(address), "value": value[len(old) :]}
         elif type(old) in (list, dict, set) and old and value:
+            self._reuse_parts(old)
             of, changes = self._pack_address(address), between(old, contents(old), value)
             edits = [self._pack_edit(change, address, path) for change in changes]
             return {"$": "edited", "of": of, "value": edits}
         return super().pack(value, path)
+
+    def _reuse_parts(self, old: Any) -> None:
+        self._reused.update(id(held) for _, held in containers_in(old))
 
     def _address(self, container: Any) -> Path | None:
         names: list[Any] = []
