@@ -26,7 +26,7 @@ class Change(NamedTuple):
 def between(target: Any, before: Any, after: Any) -> Iterator[Change]:
     """What makes `target`, whose `contents` were `before`, hold what `after` holds."""
     now = contents(after)
-    if _is_identical(before, now):
+    if is_identical(before, now):
         return iter(())
     if isinstance(now, dict):
         return _in_parts(target, before, now)
@@ -54,8 +54,8 @@ def apply(changes: Iterable[Change]) -> None:
             target[slice(*name)] = value
 
 
-def _is_identical(before: Any, now: Any) -> bool:
-    """A quick way out for most of a large state."""
+def is_identical(before: Any, now: Any) -> bool:
+    """Whether two lists, or two dicts, hold the very same objects."""
     if len(before) != len(now) or not all(map(operator.is_, before, now)):
         return False
     return type(now) is list or all(map(operator.is_, before.values(), now.values()))

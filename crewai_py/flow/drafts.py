@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from crewai_py.errors import ConfigError
-from crewai_py.flow.changes import Change, between
+from crewai_py.flow.changes import Change, between, is_identical
 from crewai_py.flow.parts import (
     ATOMS,
     Unnamed,
@@ -75,8 +75,11 @@ class Draft:
             if made is not value:
                 self._made[id(value)], self._copies[id(made)] = made, _Copy(value, made, None)
             return made
-        made = self._made[id(value)] = value.copy() if kind in (dict, list) else copy.copy(value)
-        if is_hashed_by_value(kind):  # It must be whole before a set or a dict takes it.
+        is_plain = kind is dict or kind is list
+        made = self._made[id(value)] = value.copy() if is_plain else copy.copy(value)
+        if is_plain and is_flat(made) and (kind is list or is_flat(made.values())):
+            self._copies[id(made)] = _Copy(value, made, made.copy())
+        elif is_hashed_by_value(kind):  # It must be whole before a set or a dict takes it.
             self._fill(value, made)
         else:  # Later, so that no depth of nesting overflows the stack.
             self._unfilled.append((value, made))
@@ -95,7 +98,8 @@ class Draft:
             if any(map(_is_changed, in_argument)):
                 for each in in_argument:
                     del self._copies[id(each.made)]
-        found = [c for each in self._copies.values() for c in _changes_to(each, alone=alone)]
+        touched = itertools.filterfalse(_is_untouched, self._copies.values())
+        found = [change for each in touched for change in _changes_to(each, alone=alone)]
         self._check_hashes(found)
         restored = self.with_originals
         return [Change(a, target, restored(name), restored(v)) for a, target, name, v in found]
@@ -154,6 +158,11 @@ class Draft:
                 originals.append(self._copies.pop(number).original)
                 waiting += holders[number]
         return originals
+
+
+def _is_untouched(each: _Copy) -> bool:
+    """A quick way out for most of a large state."""
+    return type(each.made) in (dict, list) and is_identical(each.before, each.made)
 
 
 def _is_changed(each: _Copy) -> bool:

@@ -65,8 +65,9 @@ def has_attributes(value: Any) -> bool:
 
 def contents(value: Any) -> Any:
     """What a container holds now, as a new dict or list."""
-    is_named = isinstance(value, dict) or is_record(type(value))
-    return dict(parts_of(value).items()) if is_named else list(value)
+    if isinstance(value, dict):
+        return dict(value.items())
+    return parts_of(value).copy() if is_record(type(value)) else list(value)
 
 
 def containers_in(value: Any) -> list[tuple[Any, Any]]:
