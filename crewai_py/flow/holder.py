@@ -124,7 +124,8 @@ class Holder:
             with self._viewing(run.root):
                 yield
         except BaseException:
-            run.root = Draft(run.root).value
+            with contextlib.suppress(Exception):  # The step's own error is the one to raise.
+                run.root = Draft(run.root).value
             raise
 
     @contextlib.contextmanager
