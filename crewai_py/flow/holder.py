@@ -159,7 +159,7 @@ class Holder:
             path += (change.name,) if change.action in ("set", "delete") else ()
             raise ConfigError(
                 f"{path_text(path)} was changed outside the steps that run side by side, so that "
-                "write would be lost. Start a step's thread with contextvars.copy_context().run."
+                "write would be lost. In a step, use a ThreadPoolExecutor in place of a Thread."
             )
 
 
