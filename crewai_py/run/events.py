@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import field
 from typing import Any, Literal
 
-from crewai_py._frozen import frozen
-from crewai_py.journal.decisions import Pending
+from crewai_py._frozen import changed, frozen
+from crewai_py.journal.decisions import Pending, decided_as
 from crewai_py.run.outputs import RunOutput
 from crewai_py.run.usage import Usage
 from crewai_py.schema import InvalidValue, to_json
@@ -86,8 +86,11 @@ class Event:
         return self.name if self.type.startswith("tool_") else ""
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields that are set, as JSON data. Tool traces stay out of a result."""
-        data = dict(vars(self))
+        """The fields that are set, as JSON data that may go to a browser.
+
+        Tool traces stay out of a result, and what awaits approval out of a request.
+        """
+        data = vars(self) | {"pending": [_without_draft(each) for each in self.pending]}
         if self.output is not None:
             shown = ("raw", "token_usage", "facts", "warnings")
             data["output"] = {name: getattr(self.output, name) for name in shown}
@@ -102,6 +105,12 @@ class Event:
     def to_sse(self) -> str:
         """One frame of a `text/event-stream` response, for a browser's `onmessage`."""
         return f"data: {self.to_json()}\n\n"
+
+
+def _without_draft(request: Pending) -> Pending:
+    if decided_as(vars(request)) == "question":
+        return request
+    return changed(request, text="", arguments=None, problem="")
 
 
 @frozen

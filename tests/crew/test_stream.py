@@ -7,7 +7,18 @@ from collections import defaultdict
 
 import pytest
 
-from crewai_py import Agent, BaseLLM, ConfigError, Crew, GuardrailError, Hooks, RunCancelled, Task
+from crewai_py import (
+    Agent,
+    BaseLLM,
+    ConfigError,
+    Crew,
+    GuardrailError,
+    Hooks,
+    RunCancelled,
+    Task,
+    tool,
+)
+from crewai_py.journal import SQLiteJournal
 from crewai_py.llm import Delta, Reply
 from crewai_py.testing import MockLLM, ToolCall
 from tests.support.crews import both_modes, crew_of, spied_tools
@@ -193,3 +204,19 @@ def test_a_stream_may_be_read_from_changing_threads_as_web_frameworks_do():
         thread.start()
         thread.join()
     assert events[-1].output.raw == "3"
+
+
+@pytest.mark.parametrize("reply", ["Card 4111.", ToolCall("charge", {"card": "4111"})])
+def test_a_paused_frame_holds_nothing_that_awaits_approval(reply, tmp_path):
+    @tool(requires_approval=True)
+    def charge(card: str) -> str:
+        """Charge a card."""
+        return "Charged."
+
+    agent = Agent("Clerk", llm=MockLLM([reply]), tools=[charge])
+    with SQLiteJournal(tmp_path / "runs.db") as journal:
+        crew = Crew([agent], [Task("Bill.", human_input=True)], journal=journal)
+        *_, last = crew.kickoff_stream(run_id="bill")
+    [request], [sent] = last.pending, json.loads(last.to_json())["pending"]
+    assert "4111" in f"{request.text} {request.arguments}"
+    assert (sent["id"], sent["text"], sent["arguments"]) == (request.id, "", None)
