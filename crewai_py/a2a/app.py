@@ -19,7 +19,7 @@ from crewai_py.a2a.tasks import Tasks, callers_kinds
 from crewai_py.a2a.wire import Json
 from crewai_py.errors import ConfigError
 from crewai_py.journal.base import Journal
-from crewai_py.journal.decisions import Pending
+from crewai_py.journal.decisions import Pending, decided_as
 from crewai_py.journal.sqlite import SQLiteJournal
 from crewai_py.net.asgi import MAX_BODY_BYTES, App, EventStream, HttpError, Reply, Request
 from crewai_py.net.jsonrpc import (
@@ -47,7 +47,7 @@ class A2AApp(App):
 
     `inputs` are not the caller's to choose. `deps`, `journal`, `reviewer`, `decision_timeout` and
     `on_event` go to every kickoff. The caller answers a flow's questions; with `ask_caller`, also
-    approvals and reviews.
+    approvals, reviews and questions that ask for a yes or no.
     """
 
     def __init__(
@@ -182,11 +182,11 @@ class A2AApp(App):
 
 def _with_nobody(for_caller: Sequence[str], pending: Pending) -> bool | None:
     """As in a run with no journal: what nobody could ever decide must not be waited for."""
-    if pending.kind in for_caller:
+    if (kind := decided_as(vars(pending))) in for_caller:
         return None
-    if pending.kind == "in_doubt":
+    if kind == "in_doubt":
         return False
-    raise _nobody_to_ask(f"The run needs a decision ({pending.kind})")
+    raise _nobody_to_ask(f"The run needs a decision ({kind})")
 
 
 def _nobody_to_ask(need: str) -> ConfigError:

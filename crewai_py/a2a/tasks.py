@@ -29,7 +29,7 @@ from crewai_py.errors import (
     RunPaused,
 )
 from crewai_py.journal.base import Journal
-from crewai_py.journal.decisions import Decision, Pending
+from crewai_py.journal.decisions import Decision, Pending, decided_as
 from crewai_py.journal.records import Entry, RunInfo
 from crewai_py.net.host_exchange import log
 from crewai_py.net.jsonrpc import INTERNAL_ERROR, RPCError
@@ -187,7 +187,8 @@ class Tasks:
 
     def question_in(self, run: RunInfo) -> Pending | None:
         """The first request that the caller may answer."""
-        return next((each for each in run.pending if each.kind in self._callers_kinds), None)
+        own = (each for each in run.pending if decided_as(vars(each)) in self._callers_kinds)
+        return next(own, None)
 
     async def decide(self, run: RunInfo, pending: Pending, decision: Decision) -> None:
         if nested := self._nested.get(run.run_id, {}).get(pending.id):

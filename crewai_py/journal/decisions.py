@@ -15,6 +15,8 @@ from crewai_py.schema import InvalidValue, Shape, to_json
 EXPIRY = "(expired)"
 """The `by` of the denial that an unanswered request turns into."""
 
+_YES_OR_NO = {"type": "boolean"}
+
 
 @frozen(kw_only=True)
 class Pending:
@@ -41,7 +43,7 @@ class Pending:
     """Seconds since the epoch. After it, the request counts as denied."""
 
     def _is_yes_or_no(self) -> bool:
-        return self.schema == {"type": "boolean"}
+        return self.schema == _YES_OR_NO
 
     def check(self, decision: Decision) -> None:
         """Raise `ConfigError` unless `decision` can answer this request."""
@@ -58,6 +60,15 @@ class Pending:
             except InvalidValue as invalid:
                 keyword = "arguments" if about_a_call else "result"
                 raise ConfigError(f"The decision's {keyword}= does not fit: {invalid}.") from None
+
+
+def decided_as(request: Mapping[str, Any]) -> str:
+    """The kind that settles who may see and decide a request, given as a `Pending`'s fields.
+
+    A yes-or-no question is how a flow asks for an approval, so a server treats it as one.
+    """
+    is_approval = request["kind"] == "question" and request.get("schema") == _YES_OR_NO
+    return "approval" if is_approval else str(request["kind"])
 
 
 @strict_keywords

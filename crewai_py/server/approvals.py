@@ -1,7 +1,7 @@
 """What a session waits for, who may decide it, and the decisions that let it go on.
 
-A flow's question is the tenant's to answer. Every other request is a reviewer's, and the
-tenant's too only if the app says `ask_caller=True`.
+A flow's question is the tenant's to answer, unless it asks for a yes or no. Every other request is
+a reviewer's, and the tenant's too only if the app says `ask_caller=True`.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Collection
 
 from crewai_py.errors import ConfigError
 from crewai_py.journal import reading, writing
-from crewai_py.journal.decisions import Decision, Pending
+from crewai_py.journal.decisions import Decision, Pending, decided_as
 from crewai_py.journal.server_records import entry
 from crewai_py.journal.store import Head, Store
 from crewai_py.server import sessions
@@ -46,7 +46,7 @@ def history(store: Store, head: Head, kinds: Kinds) -> list[tuple[Pending, Decis
     found = []
     for run in sessions.runs_of(store, head):
         for each in reading.entries(store, run):
-            if each.type == "pending" and each.data["pending"]["kind"] in kinds:
+            if each.type == "pending" and decided_as(each.data["pending"]) in kinds:
                 request = reading.pending_at(store, run, each.number)
                 decided = store.request(run, request.id)[1]
                 found.append(
@@ -62,9 +62,8 @@ def decide(store: Store, head: Head, kinds: Kinds, id: str, decision: Decision) 
         if not asked:
             continue
         request = reading.pending_at(store, run, asked)
-        if request.kind not in kinds:
-            is_question = request.kind == "question"
-            raise Refused(_FOR_THE_TENANT if is_question else _FOR_A_REVIEWER, status=403)
+        if (kind := decided_as(vars(request))) not in kinds:
+            raise Refused(_FOR_THE_TENANT if kind == "question" else _FOR_A_REVIEWER, status=403)
         if sessions.has_ended(head) and not decided:
             break
         try:

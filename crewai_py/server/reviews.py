@@ -58,7 +58,7 @@ def _find(store: Store, reviewer: str, id: str) -> Head:
 
 def _summary(store: Store, head: Head) -> Json:
     shown = views.summary(store, head) | views.progress(store, head, REVIEWERS_KINDS)
-    shown["pending"] = [each for each in shown["pending"] if each["kind"] in REVIEWERS_KINDS]
+    shown["pending"] = [each for each in shown["pending"] if each["can_decide"]]
     return {"id": head.run_id, "owner": entry(store, head, 1)["owner"], **shown}
 
 

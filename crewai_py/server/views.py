@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 
-from crewai_py.journal.decisions import Decision, Pending
+from crewai_py.journal.decisions import Decision, Pending, decided_as
 from crewai_py.journal.server_records import entry, shelf
 from crewai_py.journal.store import Head, Store
 from crewai_py.offers.base import Answer
@@ -90,7 +90,7 @@ def pending(request: Pending) -> Json:
 
 def _for(kinds: Kinds, request: Json) -> Json:
     """A draft or a call that nobody has approved is shown only to those who may decide on it."""
-    if request["kind"] in kinds:
+    if decided_as(request) in kinds:
         return request | {"can_decide": True}
     return {name: request[name] for name in _OUTLINE if name in request} | {"can_decide": False}
 

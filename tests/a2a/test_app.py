@@ -288,11 +288,23 @@ class Survey(Flow):
 
 
 def test_a_reply_is_a_repeat_only_with_the_same_id_and_words_even_once_the_task_has_ended():
-    with A2AApp(Survey).serving() as url:
+    with A2AApp(Survey, ask_caller=True).serving() as url:
         id = rpc(url, "SendMessage", saying("Go."))["task"]["id"]
         for words in ("true", "true", "Taste.", "Taste."):
             task = rpc(url, "SendMessage", saying(words, taskId=id, messageId="1"))
     assert answer(task) == {"data": {"sure": True, "why": "Taste."}}
+
+
+def test_a_flows_yes_or_no_is_an_approval_that_the_caller_cannot_give(journal):
+    with A2AApp(Survey, journal=journal).serving() as url:
+        id = rpc(url, "SendMessage", saying("Go."))["task"]["id"]
+        task = rpc(url, "SendMessage", saying("true", taskId=id))["task"]
+        [request] = journal.run(id).pending
+        assert (request.text, "Sure?" in said(task)) == ("Sure?", False)
+        journal.decide(id, request, approve=False)
+        assert "Why?" in said(rpc(url, "SendMessage", saying("Well?", taskId=id))["task"])
+        task = rpc(url, "SendMessage", saying("Taste.", taskId=id))
+    assert answer(task) == {"data": {"sure": False, "why": "Taste."}}
 
 
 def test_a_run_that_exits_has_failed_and_is_not_run_again_by_each_look():

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from crewai_py import Agent, Crew, OutcomeUnknown, Task, tool
+from crewai_py.flow import Flow, start
 from crewai_py.testing import MockLLM, ToolCall
 from tests.server.support import REVIEWERS, Booking, Client, Held, jwt, refunds, until
 from tests.support.crews import crew_of
@@ -64,6 +65,23 @@ def test_a_tenant_never_sees_a_draft_that_was_not_approved(fail_fast, serve):
     ann.decide(id, approve=False, feedback="No.")
     seen = [paused, ann.frames(id), ann.until(id), ann.get(f"sessions/{id}/approvals").json]
     assert "admit" not in str(seen)
+
+
+def test_a_flows_yes_or_no_is_a_reviewers(serve):
+    class Refund(Flow):
+        @start()
+        def pay(self):
+            return "Paid." if self.ask("Refund this known fraud?", bool) else "Refused."
+
+    ann = serve(crews={"refund": Refund})
+    session = ann.until(id := ann.kickoff({}, "refund"), "paused")
+    for body in (YES, YES | {"result": True}):
+        assert ann.post(own_place(session), body).status == 403
+    (review,) = ann.rex.get("reviews").json["reviews"]
+    assert review["pending"][0]["text"] == "Refund this known fraud?"
+    assert ann.rex.post(ann.rex.place_of(session), {"approve": False}).status == 200
+    assert ann.until(id, "completed")["result"] == "Refused."
+    assert "fraud" not in str([session, ann.frames(id), ann.get(f"sessions/{id}/approvals").json])
 
 
 def test_a_call_in_doubt_is_a_reviewers(serve):
