@@ -12,20 +12,25 @@ from crewai_py._lazy import regex
 _HARMLESS = """
     .env.example .env.sample .env.template .*ignore .gitattributes .gitkeep .github .gitlab-ci.yml
     .editorconfig .*-version .nvmrc .pre-commit-config.yaml .eslintrc* .prettierrc* .flake8
-    .coveragerc .ruff.toml
+    .coveragerc .ruff.toml id_*.pub
 """.split()  # noqa: SIM905
 _SECRET = """
     .* *.env *.pem *.key *.p8 *.p12 *.pfx *.jks *.keystore *.ppk *.kdbx *.tfstate *.tfstate.*
-    *.tfvars id_rsa id_dsa id_ecdsa id_ed25519 _netrc kubeconfig credentials credentials.json
+    *.tfvars id_rsa* id_dsa* id_ecdsa* id_ed25519* _netrc kubeconfig credentials credentials.json
     client_secret*.json token.json secrets secrets.json secrets.toml secrets.yaml secrets.yml
+    secrets.txt secrets.ini credentials.txt credentials.ini credentials.yaml credentials.yml
+    service[-_]account*.json *api_key.txt *api-key.txt *apikey.txt *.env.local *.env.production
+    env.local env.production
 """.split()  # noqa: SIM905
+_BACKUP = regex(r"(?i)(?<=.)(?:\.(?:bak|backup|old|orig|save)|~)$")
 _PRIVATE_KEY = regex(r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----.{0,200}?[A-Za-z0-9+/]{40}")
 
 
 def is_secret_path(relative: PurePath, allow: Iterable[str] = ()) -> bool:
     """Whether the name of the file, or of a folder on the way to it, says so."""
     allowed = [*_HARMLESS, *allow]
-    return any(matches(part, _SECRET) and not matches(part, allowed) for part in relative.parts)
+    names = (part for part in relative.parts if not matches(part, allowed))
+    return any(matches(_BACKUP.sub("", name), _SECRET) for name in names)
 
 
 def holds_private_key(text: str) -> bool:

@@ -10,6 +10,7 @@ from crewai_py.tools import FileListTool, FileReadTool, FileWriteTool
 
 SECRET = [".env", ".ENV.local", "app/.env", "prod.env", ".git/config", ".aws/credentials", ".npmrc"]
 SECRET += ["tls/server.key", "id_ed25519", "credentials.json", "secrets/db", ".github/.env"]
+SECRET += ["prod.env.bak", "key.pem~", "id_ed25519_work", "secrets.txt", "openai_api_key.txt"]
 ORDINARY = [".env.example", ".gitignore", ".github/ci.yml", "id_ed25519.pub", "keys.py", "env.md"]
 PRIVATE_KEY = "-----BEGIN PRIVATE KEY-----\\n" + "Ab1+" * 16
 
