@@ -118,11 +118,15 @@ async def _from_reviewer(
             said = await call_back(step, "reviewer", reviewer, _copy_of(pending))
     except TimeoutError:
         return _EXPIRED
+    can_pause = bool(step.scope.record and step.scope.record.journal)
+    if said is True and pending.kind == "in_doubt":
+        # A rule that allows a call says so of its repeat too, without knowing that it is one.
+        said = None if can_pause else False
     decision = Decision(said) if isinstance(said, bool) else said
     if isinstance(decision, Decision):
         pending.check(decision)
         return decision
-    if said is None and step.scope.record and step.scope.record.journal:
+    if said is None and can_pause:
         return None
     raise ConfigError(
         f"The reviewer {name_of(reviewer)} returned {type(said).__name__}. Return a Decision, True "

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import datetime
 import enum
 import functools
@@ -14,6 +15,8 @@ from crewai_py import (
     Crew,
     CrewError,
     Fact,
+    OutcomeUnknown,
+    RunPaused,
     StopRun,
     Task,
     Tool,
@@ -22,6 +25,7 @@ from crewai_py import (
     ToolResult,
     tool,
 )
+from crewai_py.journal import Decision, SQLiteJournal
 from crewai_py.testing import MockLLM, ToolCall
 from tests.support.crews import both_modes, crew_of, last_told, spied_tools
 
@@ -416,3 +420,25 @@ def test_a_result_takes_one_fact_or_any_iterable_of_them(given):
 
     result = crew_of([ToolCall("look", {}), "done"], [look]).kickoff()
     assert [fact.claim for fact in result.facts] == ["Lamps cost 12."]
+
+
+@pytest.mark.parametrize(("said", "calls"), [(True, 1), (Decision(True), 2)])
+def test_a_rule_that_allows_a_call_does_not_repeat_it_when_it_is_in_doubt(said, calls, tmp_path):
+    paid = []
+
+    @tool(requires_approval=True)
+    def pay() -> str:
+        """Pay."""
+        paid.append(1)
+        if len(paid) % 2:
+            raise OutcomeUnknown("No answer.")
+        return "Paid."
+
+    crew_of([ToolCall("pay"), "Done."], [pay]).kickoff(reviewer=lambda request: said)
+    assert len(paid) == calls
+    paid.clear()
+    with SQLiteJournal(tmp_path / "runs.db") as journal, contextlib.suppress(RunPaused):
+        crew = crew_of([ToolCall("pay"), "Done."], [pay], journal=journal)
+        crew.kickoff(reviewer=lambda request: said)
+        assert said is not True
+    assert len(paid) == calls
