@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from crewai_py import Agent, ConfigError, Crew, ModelError, Task, ToolContext, tool
+from crewai_py import Agent, ConfigError, Crew, ModelError, Stage, Task, ToolContext, tool
 from crewai_py.flow import Flow, start
 from crewai_py.integrations.agentfield import AgentFieldClient, AgentFieldError, AgentFieldNode
 from crewai_py.journal import Decision, SQLiteJournal
@@ -79,6 +79,19 @@ def test_agents_crews_and_flows_are_served(node, client):
         with pytest.raises(AgentFieldError, match="422"):
             client.call("shop.buy", item="a lamp", shop="Bo's")
     assert "Order a lamp for Ann's." in llm.requests[1].messages[-1].content
+
+
+@pytest.mark.parametrize("kind", ["skill", "reasoner"])
+def test_a_run_that_went_on_past_a_failure_has_failed_unless_that_was_optional(kind, node, client):
+    llm = MockLLM(lambda request: ModelError("Down.") if request.task == "check" else "A draft.")
+    agents, draft, check = [Agent("Clerk", llm=llm)], Task("Draft."), Task("Check.", name="check")
+    stages = [Stage("must", [draft]), Stage("may", [check], optional=True)]
+    getattr(node, kind)(Crew(agents, [draft, check], fail_fast=False), name="partial")
+    getattr(node, kind)(Crew(agents, stages=stages), name="optional")
+    with node.serving():
+        assert client.call("shop.optional") == "A draft."
+        with pytest.raises(AgentFieldError, match="parts of the run failed: check"):
+            client.call("shop.partial")
 
 
 @pytest.mark.parametrize("kind", ["skill", "reasoner"])

@@ -17,6 +17,7 @@ from crewai_py.integrations.agentfield.plane import AgentFieldError, ControlPlan
 from crewai_py.integrations.agentfield.wire import Json, now, packed
 from crewai_py.net.asgi import HttpError
 from crewai_py.offers.base import Answer, Offer
+from crewai_py.offers.crews import CrewOffer
 from crewai_py.offers.failures import explanation
 from crewai_py.offers.stalls import delay_after, is_stall, reopen
 from crewai_py.run.cancel import CancelToken
@@ -29,7 +30,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10
 
 class Execution(NamedTuple):
     ending: asyncio.Task[Json]
-    """Gives `status`, with `result` or `error`."""
+    """Gives `status`, with `result`, `error` or both."""
     token: CancelToken
 
 
@@ -95,7 +96,7 @@ class Executions:
             with private_memory():
                 answer = await self._run(offer, inputs, own, context, report)
             result = packed(_value_of(answer, offer), as_object=report)
-            ending = {"status": "succeeded", "result": result}
+            ending = _verdict_on(answer, offer) | {"result": result}
         except RunCancelled as error:
             ending = {"status": "cancelled", "error": str(error)}
             if self.draining and self._has_successor and context._asking.can_be_picked_up:
@@ -169,9 +170,17 @@ async def _is_running(offer: Offer, context: ExecutionContext) -> bool:
     return False
 
 
+def _verdict_on(answer: Answer, offer: Offer) -> Json:
+    """A result has no place for a warning, so a partial one would pass for the whole."""
+    if failed := ", ".join(answer.failed_parts):
+        log.warning("%s went on without: %s.", offer.name, failed)
+    were_optional = isinstance(offer, CrewOffer) and offer._crew.fail_fast
+    if failed and not were_optional:
+        return {"status": "failed", "error": f"These parts of the run failed: {failed}."}
+    return {"status": "succeeded"}
+
+
 def _value_of(answer: Answer, offer: Offer) -> Any:
-    if answer.failed_parts:
-        log.warning("%s went on without: %s.", offer.name, ", ".join(answer.failed_parts))
     if isinstance(offer, FunctionOffer) or answer.value is not None:
         return answer.value
     return answer.text
