@@ -7,11 +7,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from crewai_py.engine.reading.structured import read_structured
 from crewai_py.errors import ConfigError
 from crewai_py.run.context import call_back, name_of
 from crewai_py.run.launch import Inputs, loaded_inputs, stored_inputs
 from crewai_py.run.outputs import CrewOutput
 from crewai_py.run.step import Keep, Step
+from crewai_py.schema import InvalidValue, Shape
 
 Callback = Callable[..., Any]
 
@@ -36,11 +38,23 @@ def recorded_inputs(entries: Iterable[Mapping[str, Any]], given: Inputs) -> Inpu
     return given
 
 
-async def after_kickoff(step: Step, callbacks: Sequence[Callback], output: CrewOutput) -> str:
+async def after_kickoff(
+    step: Step, callbacks: Sequence[Callback], output: CrewOutput, shape: Shape | None
+) -> None:
+    """Edits `output`. Its value follows its text, or it would keep what a callback took out."""
     for callback in callbacks:
-        work = functools.partial(_new_answer, callback, output)
+        before, work = output.raw, functools.partial(_new_answer, callback, output)
         output.raw = await step.child("hook", name_of(callback)).gate(work, _KEEP_TEXT)
-    return output.raw
+        if output.raw != before:
+            output.value = _value_in(output.raw, shape, step) if shape else None
+
+
+def _value_in(text: str, shape: Shape, step: Step) -> Any:
+    try:
+        return shape.load(read_structured(text, shape))
+    except InvalidValue:
+        step.warn("An after-kickoff callback's text is not of the output type, so it has no value.")
+        return None
 
 
 async def _new_inputs(callback: Callback, inputs: Inputs, step: Step) -> Inputs:

@@ -111,7 +111,10 @@ class CrewRun:
         for overrun in budget.overruns() if budget else ():
             step.warn(overrun)
         if crew.after_kickoff_callbacks:
-            final.raw = await after_kickoff(step, crew.after_kickoff_callbacks, self._result(step))
+            output = self._result(step)
+            shape = next((job.shape for job in scheduler.jobs if job.name == final.name), None)
+            await after_kickoff(step, crew.after_kickoff_callbacks, output, shape)
+            final.raw, final.value = output.raw, output.value
         step.check()
         step.content["answer"] = final.raw
 

@@ -117,6 +117,21 @@ def test_kickoff_callbacks_edit_the_inputs_and_the_answer():
     assert (result.raw, result.tasks_output[0].raw) == ("Done (signed)", "Done")
 
 
+@pytest.mark.parametrize(
+    ("edit", "value", "warnings"),
+    [
+        (lambda output: output.raw.replace("4242", "****"), {"card": "****"}, 0),
+        (lambda output: f"{output} (signed)", {"card": "4242"}, 0),
+        (lambda output: "Withheld.", None, 1),
+    ],
+)
+def test_the_value_follows_the_text_that_an_after_kickoff_callback_leaves(edit, value, warnings):
+    task = Task("Bill.", output_type=dict[str, str])
+    agent = Agent("Clerk", llm=MockLLM([{"card": "4242"}]))
+    result = Crew([agent], [task], after_kickoff_callbacks=[edit]).kickoff()
+    assert (result.value, len(result.warnings)) == (value, warnings)
+
+
 @pytest.mark.parametrize("keyword", ["before_kickoff_callbacks", "after_kickoff_callbacks"])
 def test_a_kickoff_callback_that_returns_something_else_is_a_mistake(keyword):
     with pytest.raises(ConfigError, match="returned a int"):
