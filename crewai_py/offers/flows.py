@@ -66,8 +66,13 @@ class FlowOffer(Offer):
         )
 
     def _copy_of(self, flow: Flow[Any]) -> Flow[Any]:
-        """An instance is one run at a time, and callers do not take turns."""
+        """An instance is one run at a time, and callers do not take turns.
+
+        Its attributes are copied as a state is, or one caller's data would be in the next one's.
+        """
         twin = copy.copy(flow)
+        own = {name: value for name, value in vars(flow).items() if name not in vars(Flow)}
+        vars(twin).update(made_from(own, {}))
         twin._holder = Holder(flow._holder.declared, self._template)
         return twin
 

@@ -1,10 +1,12 @@
 import asyncio
 import hashlib
+import queue
 import time
 
 import pytest
 
 from crewai_py import ConfigError
+from crewai_py.flow import Flow, start
 from crewai_py.journal import SQLiteJournal
 from crewai_py.server import create_app
 from tests.server.support import FLAT, Client, Held, jwt, refunds, until
@@ -170,3 +172,25 @@ def test_with_no_lifespan_development_mode_still_refuses_a_caller_from_elsewhere
         app = create_app(journal, insecure_dev=True)
         statuses = [asyncio.run(status_for(each)) for each in ("127.0.0.1", "192.0.2.1", "::1")]
     assert statuses == [200, 403, 200]
+
+
+def test_the_callers_of_one_flow_instance_share_its_objects_but_not_its_lists(serve):
+    class Desk(Flow):
+        caller_inputs = ("note",)
+
+        def __init__(self, outbox):
+            super().__init__()
+            self.outbox, self.seen = outbox, {"notes": ["Welcome."]}
+
+        @start()
+        def file(self):
+            self.seen["notes"].append(self.state["note"])
+            self.outbox.put(self.state["note"])
+            return " ".join(self.seen["notes"])
+
+    outbox = queue.SimpleQueue()
+    ann = serve(crews={"desk": Desk(outbox)})
+    for who, note in [(ann, "Ann's."), (ann.bob, "Bob's.")]:
+        id = who.kickoff({"inputs": {"note": note}}, "desk")
+        assert who.until(id, "completed")["result"] == f"Welcome. {note}"
+        assert outbox.get_nowait() == note
