@@ -241,3 +241,40 @@ def test_a_failure_whose_class_needs_its_arguments_is_restored_by_name(journal):
     for _ in range(2):
         (flow := flow_of({}, fail, len, journal=journal, fail_fast=False)).kickoff(run_id="r")
     assert repr(flow.output.errors["a"]) == "CrewError('ExceptionGroup: two (1 sub-exception)')"
+
+
+@pytest.mark.interop
+def test_models_keep_what_they_share_when_parallel_steps_replace_the_state(journal):
+    pydantic = pytest.importorskip("pydantic")
+
+    class Key(pydantic.BaseModel, frozen=True):
+        name: str
+
+    class Order(pydantic.BaseModel):
+        status: str = "new"
+
+    class State(pydantic.BaseModel):
+        orders: dict[Key, Order] = pydantic.Field({Key(name=n): Order() for n in "ab"})
+        waiting: set[Key] = pydantic.Field({Key(name="a"), Key(name="b")})
+        current: Order | None = None
+        log: list[str] = pydantic.Field([])
+
+    class Shop(Flow[State]):
+        @start()
+        def pick(self):
+            current, log = self.state.orders[Key(name="a")], [*self.state.log, "pick"]
+            self.state = self.state.model_copy(update={"current": current, "log": log})
+
+        @start()
+        def note(self):
+            self.state.log.append("note")
+            self.state.waiting.remove(Key(name="a"))
+
+        @listen("note")
+        def ship(self):
+            self.state.current.status = "sent"
+            return [each.status for each in self.state.orders.values()]
+
+    for options in [{}, *[{"journal": journal, "run_id": "r"}] * 2]:
+        assert (flow := Shop()).kickoff(**options) == ["sent", "new"]
+        assert (flow.state.log, flow.state.waiting) == (["pick", "note"], {Key(name="b")})
