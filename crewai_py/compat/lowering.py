@@ -169,6 +169,7 @@ class Lowering:
             callback = None  # The crew calls it.
 
         def publish(output: core.TaskOutput, *context: Any) -> Any:
+            self.roster.outputs.pop(output.name, None)  # `test`, `train` and `chat` run it again.
             shown = self.publish(output)
             result = callback and callback(shown, *context)
             output.raw = shown.raw  # Later tasks see an edit.
