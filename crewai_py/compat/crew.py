@@ -78,16 +78,16 @@ class Crew(core.Crew, Extensible):
 
     def kickoff_for_each(self, inputs: Iterable[Inputs], **options: Any) -> Any:
         """A list of results, from one run after another. The first error ends it."""
-        crews = [(self.copy(), each) for each in self._rows(inputs)]
-        results = [crew.kickoff(each, **options) for crew, each in crews]
-        self._add_usage(crew for crew, _ in crews)
+        runs = self._runs(inputs, **options)
+        results = [crew.kickoff(row, **own) for crew, row, own in runs]
+        self._add_usage(crew for crew, _, _ in runs)
         return results
 
     async def kickoff_for_each_async(self, inputs: Any, **options: Any) -> Any:
         """The same, with all the runs at once."""
-        crews = [(self.copy(), each) for each in self._rows(inputs)]
-        results = await asyncio.gather(*(c.kickoff_async(each, **options) for c, each in crews))
-        self._add_usage(crew for crew, _ in crews)
+        runs = self._runs(inputs, **options)
+        results = await asyncio.gather(*(crew.kickoff_async(row, **own) for crew, row, own in runs))
+        self._add_usage(crew for crew, _, _ in runs)
         return results
 
     akickoff, akickoff_for_each = kickoff_async, kickoff_for_each_async
@@ -161,7 +161,20 @@ class Crew(core.Crew, Extensible):
             if any(run.outputs):
                 last_kickoff.save(self, run.inputs, run.outputs)
 
-    def _rows(self, inputs: Iterable[Inputs]) -> Iterable[Inputs]:
+    def _runs(
+        self, inputs: Iterable[Inputs], key: Any = None, **options: Any
+    ) -> list[tuple[Self, Inputs, dict[str, Any]]]:
+        """Each row with a crew and options of its own. Its key names its run in a journal."""
+        rows = self._rows(inputs)
+        with familiar_errors():
+            keys = _keys_of(rows, key) if key is not None else []
+        if keys and (run_id := options.get("run_id")):
+            owns = [options | {"run_id": f"{run_id}-{each}"} for each in keys]
+        else:
+            owns = [options] * len(rows)
+        return [(self.copy(), row, own) for row, own in zip(rows, owns, strict=True)]
+
+    def _rows(self, inputs: Iterable[Inputs]) -> list[Inputs]:
         many = isinstance(inputs, Iterable) and not isinstance(inputs, str | Mapping)
         expect(many, "kickoff_for_each(inputs=)", "a list of dicts", inputs)
         rows = list(inputs)
@@ -177,3 +190,14 @@ class Crew(core.Crew, Extensible):
     def _add_usage(self, crews: Iterable[Crew]) -> None:
         total = sum((crew.usage_metrics for crew in crews), core.Usage())
         self.usage_metrics = self.token_usage = UsageMetrics.of(total)
+
+
+def _keys_of(rows: Sequence[Inputs], key: Any) -> list[str]:
+    from crewai_py.process.stored_rows import expect_key, key_of, same_key
+
+    expect_key(key)
+    first: dict[str, int] = {}
+    for index, row in enumerate(rows):
+        if (earlier := first.setdefault(key_of(row, key), index)) != index:
+            raise same_key(earlier, index)
+    return list(first)

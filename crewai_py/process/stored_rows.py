@@ -66,7 +66,7 @@ class RowMatcher:
         number = int(stored.run_id.rpartition("-")[2])
         run = RowRun(number, digest(stored.inputs), stored.status == "completed")
         try:
-            name = self._key_of(loaded_inputs(stored.inputs)) if self._key else run.inputs
+            name = key_of(loaded_inputs(stored.inputs), self._key) if self._key else run.inputs
         except ConfigError as error:
             if stored.model_calls or stored.tool_calls or run.is_completed:
                 raise ConfigError(
@@ -85,7 +85,7 @@ class RowMatcher:
                 stored = stored_inputs(inputs)
         fingerprint = "" if stored is None else digest(stored)
         if self._key:
-            key = self._key_of(inputs if stored is None else loaded_inputs(stored))
+            key = key_of(inputs if stored is None else loaded_inputs(stored), self._key)
             return self._by_key(index, key, fingerprint)
         return self._by_position(index, fingerprint)
 
@@ -95,10 +95,7 @@ class RowMatcher:
             self._seen.setdefault(key, index)
             return free.pop(min(same).number)
         if key in self._seen:
-            raise ConfigError(
-                f"Rows {self._seen[key]} and {index} have the same key. Remove one, or choose a "
-                "key= that differs for every row."
-            )
+            raise same_key(self._seen[key], index)
         if free:
             run_id = f"{self._batch_id}-{min(free)}"
             raise RunDiverged(
@@ -131,22 +128,30 @@ class RowMatcher:
             self._vacated[inputs].append(index)
         return free.pop(min(free))
 
-    def _key_of(self, inputs: Inputs) -> str:
-        """As text, since a number in one file is text in another."""
-        expect(isinstance(inputs, Mapping), "kickoff_for_each()", "a dict for each row", inputs)
-        if callable(self._key):
-            try:
-                found = self._key(inputs)
-            except Exception as error:
-                raise ConfigError(f"key= raised {type(error).__name__}.") from error
-            values = found if isinstance(found, tuple | list) else [found]
-        else:
-            names = [self._key] if isinstance(self._key, str) else self._key or ()
-            for name in (name for name in names if name not in inputs):
-                near = suggestion(name, [str(each) for each in inputs])
-                raise ConfigError(f"key= needs the input {name!r}, which the row lacks. {near}")
-            values = [inputs[name] for name in names]
-        texts = ["" if is_missing(value) else str(value).strip() for value in values]
-        if not any(texts):
-            raise ConfigError("The row's key is empty. Fill it in, or choose another key=.")
-        return digest(texts, length=32)
+
+def key_of(inputs: Inputs, key: Key) -> str:
+    """As text, since a number in one file is text in another."""
+    expect(isinstance(inputs, Mapping), "kickoff_for_each()", "a dict for each row", inputs)
+    if callable(key):
+        try:
+            found = key(inputs)
+        except Exception as error:
+            raise ConfigError(f"key= raised {type(error).__name__}.") from error
+        values = found if isinstance(found, tuple | list) else [found]
+    else:
+        names = [key] if isinstance(key, str) else key
+        for name in (name for name in names if name not in inputs):
+            near = suggestion(name, [str(each) for each in inputs])
+            raise ConfigError(f"key= needs the input {name!r}, which the row lacks. {near}")
+        values = [inputs[name] for name in names]
+    texts = ["" if is_missing(value) else str(value).strip() for value in values]
+    if not any(texts):
+        raise ConfigError("The row's key is empty. Fill it in, or choose another key=.")
+    return digest(texts, length=32)
+
+
+def same_key(first: int, second: int) -> ConfigError:
+    return ConfigError(
+        f"Rows {first} and {second} have the same key. Remove one, or choose a key= that differs "
+        "for every row."
+    )

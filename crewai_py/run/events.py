@@ -90,7 +90,8 @@ class Event:
 
         Tool traces stay out of a result, and what awaits approval out of a request.
         """
-        data = vars(self) | {"pending": [_without_draft(each) for each in self.pending]}
+        data = dict(vars(self))
+        data["pending"] = [_without_draft(each) for each in self.pending]
         if self.output is not None:
             shown = ("raw", "token_usage", "facts", "warnings")
             data["output"] = {name: getattr(self.output, name) for name in shown}

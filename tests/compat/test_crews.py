@@ -403,3 +403,30 @@ def test_tasks_and_rows_may_share_a_file_and_none_is_a_word_as_in_crewai():
         results = team.kickoff_for_each([{"n": 1}, {"n": None}])
     assert [each.raw for each in results] == ["False", "True"]
     assert Path("all.md").read_text() == "True"
+
+
+def test_each_iteration_of_a_test_is_scored_on_its_own_answer():
+    judge = MockLLM(lambda request: {"score": 9 if "Good." in request.text else 1, "feedback": ""})
+    crew(task(agent(script("Good.", "Poor.")))).test(2, judge)
+    assert ["Poor." in request.text for request in judge.requests] == [False, True]
+
+
+def test_a_batch_with_a_key_resumes_in_any_order(tmp_path):
+    llm = MockLLM(["One.", "Two.", "Three."])
+    team = crew(task(agent(llm), "<{n}>"))
+    with SQLiteJournal(tmp_path / "runs.db") as journal:
+        options = {"key": "n", "run_id": "may", "journal": journal}
+        team.kickoff_for_each([{"n": 1}, {"n": 2}], **options)
+        again = team.kickoff_for_each_async([{"n": 3}, {"n": 2}, {"n": 1}], **options)
+        assert [each.raw for each in asyncio.run(again)] == ["Three.", "Two.", "One."]
+        with pytest.raises(ValueError, match="Rows 0 and 2 have the same key"):
+            team.kickoff_for_each([{"n": 4}, {"n": 5}, {"n": "4"}], **options)
+    assert len(llm.requests) == 3
+
+
+def test_rows_share_a_memory_as_in_crewai_and_owners_do_not():
+    llm = MockLLM(lambda request: "The PIN is 4921.")
+    team = crew(task(agent(llm), "What is the PIN of {n}?"), memory=True)
+    team.kickoff_for_each([{"n": 1}, {"n": 2}], owner="ann")
+    team.kickoff({"n": 3}, owner="bob")
+    assert ["4921" in request.text for request in llm.requests] == [False, True, False]
