@@ -21,7 +21,7 @@ from crewai_py.run.places import Arrival, Places
 
 Body = dict[str, Any]
 
-WAYS_ON = "Undo the change, fork the run to go on with it, or cancel the run."
+_WAYS_ON = "Undo the change, fork the run to go on with it, or cancel the run."
 
 # Retuning an agent must not strand its paused runs, but a test should notice.
 _TESTS_ONLY = ("agent", "tools", "context")
@@ -227,7 +227,7 @@ class Record:
         for name, value in given.items():
             matters = name in known and (self.rehearsal or name not in _TESTS_ONLY)
             if matters and known[name] != digest(value):
-                raise diverged(key, name, self._texts[key].get(name, ...), value)
+                raise self.difference(key, name, self._texts[key].get(name, ...), value)
         if new:
             digests = {name: digest(value) for name, value in new.items()}
             texts = {"texts": new} if self.for_tests else {}
@@ -236,8 +236,18 @@ class Record:
     def was_asked(self, key: str) -> bool:
         return key in self._given
 
+    def difference(self, key: str, field: str, before: Any, now: Any) -> RunDiverged:
+        """`before` is `...` when only its digest was kept."""
+        where = f"the step {key}" if key else "the run"
+        message = f"In {where}, {field!r} is not as recorded."
+        if before is ...:
+            return self.divergence(message, step=key, field=field)
+        ways_on = [] if self.rehearsal else [_WAYS_ON]
+        lines = [message, *_diff(_lines(before), _lines(now)), *ways_on]
+        return RunDiverged("\n".join(lines), step=key, field=field)
+
     def divergence(self, message: str, *, step: str = "", field: str = "step") -> RunDiverged:
-        advice = "If the change is meant, record the run again." if self.rehearsal else WAYS_ON
+        advice = "If the change is meant, record the run again." if self.rehearsal else _WAYS_ON
         return RunDiverged(f"{message} {advice}", step=step, field=field)
 
 
@@ -262,16 +272,6 @@ def digest(value: Any, length: int = 16) -> str:
     import hashlib
 
     return hashlib.sha256(_canonical(value).encode()).hexdigest()[:length]
-
-
-def diverged(key: str, field: str, before: Any, now: Any) -> RunDiverged:
-    """`before` is `...` when only its digest was kept."""
-    where = f"the step {key}" if key else "the run"
-    if before is ...:
-        detail = f" {WAYS_ON}"
-    else:
-        detail = "\n" + "\n".join(_diff(_lines(before), _lines(now)))
-    return RunDiverged(f"In {where}, {field!r} is not as recorded.{detail}", step=key, field=field)
 
 
 def _lines(value: Any) -> list[str]:

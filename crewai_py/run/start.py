@@ -28,7 +28,7 @@ from crewai_py.run.limits import Budget, Limits
 from crewai_py.run.listeners import Listener
 from crewai_py.run.node import Scope, label
 from crewai_py.run.places import Arrival
-from crewai_py.run.record import Body, Record, digest, diverged
+from crewai_py.run.record import Body, Record, digest
 from crewai_py.run.step import Step
 from crewai_py.run.tape import Tape
 from crewai_py.run.threads import refuse_stray_kickoff, running_step
@@ -254,7 +254,7 @@ def _hold_to_header(step: Step, record: Record, header: Body) -> None:
     named = ["name"] if renamed and step.is_only_read() else []
     for field in ("kind", *named, "inputs", "forked_from", "forked_at"):
         if field in header and digest(header[field]) != digest(recorded.get(field)):
-            raise step.end_run(diverged("", field, recorded.get(field), header[field]))
+            raise step.end_run(record.difference("", field, recorded.get(field), header[field]))
 
 
 def _start_budgets(step: Step, seconds_before: float) -> None:

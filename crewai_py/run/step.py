@@ -363,8 +363,9 @@ class Step(Node):
         return None
 
     def _load(self, entry: Body, keep: Keep[T]) -> T:
-        assert self.scope.record
-        self.scope.record.unreached.settle(self.key)
+        record = self.scope.record
+        assert record, "only a journalled step has an entry"
+        record.unreached.settle(self.key)
         try:
             with reading(entry):
                 self.trail = load_findings(entry.get("found", ()))
@@ -373,7 +374,7 @@ class Step(Node):
             if not isinstance(invalid := error.__cause__, InvalidValue):
                 raise self.end_run(error) from invalid
             message = f"What the step {self.key} stored no longer fits its type: {invalid}."
-            raise self.end_run(RunDiverged(message, step=self.key, field="type")) from None
+            raise self.end_run(record.divergence(message, step=self.key, field="type")) from None
 
     def _restore(self, entry: Body, keep: Keep[T]) -> T:
         result = self.result = self._load(entry, keep)
