@@ -48,6 +48,7 @@ async def run_with_consent(
         # Not under the tool's own step, whose timeout is a stop that holds for all below it.
         decision = await ask(call, "in_doubt", tool=tool.name, arguments=arguments.json)
         if not decision.approve or decision.result is not None:
+            step.give_up()
             outcome = _decided(decision, worker.prompts.tool_in_doubt, tool)
             if not decision.approve:
                 step.warn(f"The outcome of a call to {tool.name!r} was left unknown.")

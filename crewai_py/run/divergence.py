@@ -138,6 +138,8 @@ def _state_of(sibling: Node, record: Record) -> _Branch:
         return _Branch.UNDER_WAY
     if sibling.key in record.places.by_key:
         return _Branch.MAY_COME
+    if sibling.kind == "tool":
+        return _Branch.PASSED  # It is in doubt, and a person will say whether it runs again.
     wave = sibling.parent
     is_queued = wave is not None and wave.kind == "wave" and wave.duration is None
     return _Branch.PASSED if is_queued else _Branch.LOST

@@ -47,12 +47,13 @@ class UnreachedEffects:
                 key = next(iter(self._branches[key]))
             return self._effects.get(key)
 
-    def set_aside(self, key: str) -> None:
-        """Nothing waits for what is below `key` any more, unless that step itself runs again."""
+    def reach(self, key: str) -> None:
+        """The step `key` has been met. The effects below it stay to be reached."""
         if key in self._effects:
             with self._lock:
                 self._effects.pop(key, None)
-                self._prune(key)
+                if key not in self._branches:
+                    self._prune(key)
 
     def settle(self, key: str) -> None:
         """The step `key` has been accounted for, with all that is below it."""

@@ -233,7 +233,7 @@ class Step(Node):
     async def _catch_up(self, record: Record) -> None:
         """Before work that is not in the journal: hold a new effect to the rule of a resume."""
         if self.kind == "tool":
-            record.unreached.set_aside(self.key)
+            record.unreached.reach(self.key)
         if self.kind == "llm_call" and self.parent and self.key not in record.places.by_key:
             # A reply that is given without them would be replayed once the change is undone.
             check_ended(self.parent, record)
@@ -333,8 +333,13 @@ class Step(Node):
         record = self.scope.record
         if not record or self.key not in record.intents or self.key in record.finished:
             return False
-        record.unreached.set_aside(self.key)  # A person will say whether it runs again.
+        record.unreached.reach(self.key)
         return True
+
+    def give_up(self) -> None:
+        """This interrupted tool will not run again, and so neither will the crews inside it."""
+        if self.scope.record:
+            self.scope.record.unreached.settle(self.prefix)
 
     def is_forgiven(self) -> bool:
         """Call it when retries have run out. True if that has failed the run before, and a resume
@@ -365,7 +370,8 @@ class Step(Node):
     def _load(self, entry: Body, keep: Keep[T]) -> T:
         record = self.scope.record
         assert record, "only a journalled step has an entry"
-        record.unreached.settle(self.key)
+        for key in (self.key, self.prefix):
+            record.unreached.settle(key)
         try:
             with reading(entry):
                 self.trail = load_findings(entry.get("found", ()))

@@ -515,3 +515,37 @@ def test_a_time_in_the_inputs_that_reaches_the_tool_does_not_make_it_another_ord
 
     shop.attempt(deploy("12:00"))
     shop.diverges(deploy("12:05"), "with other inputs")
+
+
+def billing_in_a_tool(shop, name, idempotent):
+    """Its first task pauses in a crew inside a tool, and its second for an approval."""
+    inner = shop.crew("Charge B2.", name, shop.clerk(tools=[shop.charge]))
+    inner.tasks[0].human_input = True
+
+    @tool(idempotent=idempotent)
+    def billing(order: str, note: str) -> str:
+        """Have another crew do it."""
+        return inner.kickoff().raw
+
+    tasks = [Task("A7", tools=[each], async_execution=True) for each in (billing, shop.ship)]
+    return Crew([shop.clerk()], tasks)
+
+
+def test_a_change_inside_a_tool_that_runs_again_stops_the_call_beside_it(shop):
+    shop.attempt(billing_in_a_tool(shop, "billing", idempotent=True))
+    shop.diverges(billing_in_a_tool(shop, "payments", idempotent=True), "'billing'")
+    shop.finish(billing_in_a_tool(shop, "billing", idempotent=True))
+    assert shop.effects == ["charge B2", "ship A7"]
+
+
+@pytest.mark.parametrize("decision", [{"approve": True}, {"approve": False}, {"result": "Paid."}])
+def test_the_effects_inside_a_call_in_doubt_are_replayed_or_left_as_a_person_says(shop, decision):
+    crew = billing_in_a_tool(shop, "billing", idempotent=False)
+    crew.tasks = [*crew.tasks, Task("A7", tools=[], human_input=True)]
+    shop.attempt(crew)
+    with pytest.raises(RunPaused) as pause:
+        crew.kickoff(run_id="r", journal=shop.journal)
+    [doubt] = pause.value.pending
+    shop.journal.decide("r", doubt, **decision)
+    shop.finish(crew)
+    assert (doubt.kind, shop.effects) == ("in_doubt", ["charge B2", "ship A7"])
