@@ -69,7 +69,8 @@ class RedisJournal(SharedJournal):
 
     `url` is `redis://[[user]:password@]host[:port][/database]`, or `rediss://...` for TLS. Every
     key starts with `name`. A worker that is silent for `lease_seconds` loses its runs. `timeout` is
-    how many seconds to keep trying while the server is away.
+    how many seconds to keep trying while the server is away. No run starts on a server that keeps
+    no append-only file, unless you `allow_data_loss`.
     """
 
     def __init__(
@@ -80,18 +81,23 @@ class RedisJournal(SharedJournal):
         lease_seconds: float = 30.0,
         timeout: float = 30.0,
         ssl_context: ssl.SSLContext | None = None,
+        allow_data_loss: bool = False,
     ) -> None:
         plain = isinstance(name, str) and bool(name.strip()) and name.isprintable()
         expect(plain, "name=", "printable text, for its keys to start with", name)
+        expect(isinstance(allow_data_loss, bool), "allow_data_loss=", "a bool", allow_data_loss)
+        self.allow_data_loss = allow_data_loss
         self.name, self._url, self._ssl_context = name, url, ssl_context
         self._redis = Redis(url, ssl_context=ssl_context, timeout=timeout)
-        super().__init__(_Keys(self._redis, f"{name}:", lease_seconds), lease_seconds, timeout)
+        keys = _Keys(self._redis, f"{name}:", lease_seconds, allow_data_loss)
+        super().__init__(keys, lease_seconds, timeout)
 
     def __repr__(self) -> str:
         return f"RedisJournal({str(self._redis.address)!r}, name={self.name!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        settings = {name: getattr(self, name) for name in ("name", "lease_seconds", "timeout")}
+        names = ("name", "lease_seconds", "timeout", "allow_data_loss")
+        settings = {name: getattr(self, name) for name in names}
         return {"url": self._url, "ssl_context": self._ssl_context, **settings}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -111,8 +117,9 @@ def _translated() -> Iterator[None]:
 class _Keys:
     """Both the backend and its session, since no command depends on a connection."""
 
-    def __init__(self, redis: Redis, prefix: str, lease: float) -> None:
+    def __init__(self, redis: Redis, prefix: str, lease: float, allow_data_loss: bool) -> None:
         self._redis, self._prefix, self._lease = redis, prefix, lease
+        self._may_start_runs = allow_data_loss
         self.has_answered = False
 
     @contextlib.contextmanager
@@ -161,6 +168,9 @@ class _Keys:
         self._redis.pipeline([["PEXPIRE", self._key("lease", epoch), term] for epoch in epochs])
 
     def commit(self, changes: Changes) -> None:
+        if changes.created and not self._may_start_runs:
+            self._check_persistence()
+            self._may_start_runs = True
         expected = {
             run_key: [row.stamp, int(row.held)] if row else ["", 0]
             for run_key, row in changes.expected.items()
@@ -241,6 +251,16 @@ class _Keys:
                 raise Failure(
                     "This server is a cache, which drops keys when it is full. Set its "
                     "maxmemory-policy to noeviction."
+                )
+
+    @_translated()
+    def _check_persistence(self) -> None:
+        """Only before a new run, so that those which it already has can be read and finished."""
+        with contextlib.suppress(RedisError):  # The user may not be allowed to ask.
+            if b"aof_enabled:0" in self._redis.call("INFO", "persistence"):
+                raise Failure(
+                    "This server forgets its latest writes in a crash, and a resume would then "
+                    "repeat tools. Set appendonly to yes, or pass allow_data_loss=True."
                 )
 
     @_translated()

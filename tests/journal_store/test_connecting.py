@@ -135,3 +135,19 @@ def test_a_full_redis_stops_the_run_whole_and_a_cache_is_refused():
         assert outcome(crew.kickoff, run_id="r").pending[0].kind == "in_doubt"
         Redis(url).call("CONFIG", "SET", "maxmemory-policy", "allkeys-lru")
         assert "noeviction" in refusal(RedisJournal(url))
+
+
+@interop
+def test_a_redis_that_would_lose_writes_finishes_its_runs_but_starts_none():
+    with databases.Redis(settings=["--appendonly", "no"]) as server:
+        url = server.database()
+        with RedisJournal(url, allow_data_loss=True) as journal:
+            crew = shop(journal, lambda _: None)
+            crew.tasks[0].human_input = True
+            assert outcome(crew.kickoff, {"say": "hi"}, run_id="r").pending
+        with RedisJournal(url) as journal:
+            assert crew.kickoff(run_id="r", journal=journal, reviewer=lambda _: True).raw
+            with pytest.raises(JournalError, match="Set appendonly to yes"):
+                say(journal, "refund 5")
+            Redis(url).call("CONFIG", "SET", "appendonly", "yes")
+            assert say(journal, "refund 5").raw == "Done: refunded 5"
