@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from crewai_py import OutcomeUnknown, RunPaused
-from crewai_py.journal import SQLiteJournal
+from crewai_py.journal import Decision, SQLiteJournal
 from crewai_py.observe import RunReport
 from tests.loopgrid.shop import EXECUTED, MODEL, ONE_RUN, observe, refund_tool, shop
 from tests.project.programs import python
@@ -107,5 +107,6 @@ def test_a_crew_that_runs_again_in_a_tools_second_attempt_is_recorded_again(core
             raise OutcomeUnknown("The bank hung up.")
         return "Paid."
 
-    id = observe(bridge, shop(refund_tool(ask_a_crew), reviewer=lambda pending: True).kickoff)
+    crew = shop(refund_tool(ask_a_crew), reviewer=lambda pending: Decision(True))
+    id = observe(bridge, crew.kickoff)
     assert (core.types(id).count(MODEL), core.repeats) == (4, 0)
