@@ -28,6 +28,7 @@ _CREDENTIAL = regex(
     """,
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
+_URL_PASSWORD = regex(r"^([\w+.-]+://[^/:@]*:)[^/?#]*@")
 _CREDENTIAL_VARIABLE = regex(r"(?:KEY|TOKEN|SECRET|PASSWORD|PASSWD|_PASS)$", re.IGNORECASE)
 _SHORTEST_VARIABLE = 8  # Shorter values, such as "true" and "ollama", are everyday words.
 
@@ -41,3 +42,7 @@ def masked(text: str, secrets: Iterable[str] = ()) -> str:
     for secret in sorted(filter(None, known), key=len, reverse=True):
         text = text.replace(secret, MASK)
     return _CREDENTIAL.sub(lambda m: (m["url"] or m["scheme"] or m["name"] or "") + MASK, text)
+
+
+def without_password(url: str) -> str:
+    return _URL_PASSWORD.sub(rf"\1{MASK}@", url)

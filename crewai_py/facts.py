@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 
 from crewai_py._checks import expect_text
 from crewai_py._keywords import strict_keywords
+from crewai_py._secrets import without_password
 
 
 @strict_keywords
@@ -33,6 +34,8 @@ class Fact:
 
     def __post_init__(self, payload: object) -> None:
         expect_text(self.claim, "Fact(claim=)", required=True)
+        if "@" in str(self.source_url):  # A fact goes into later prompts, and to callers.
+            object.__setattr__(self, "source_url", without_password(str(self.source_url)))
         if not self.payload_hash:
             digest = _sha256(self.claim if payload is None else payload)
             object.__setattr__(self, "payload_hash", digest)

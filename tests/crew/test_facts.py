@@ -115,3 +115,14 @@ def test_grounded_trusts_earlier_tools_but_no_model_and_no_failure():
     tasks = [Task("x", "", a, name="first"), Task("y", "", a, name="second", guardrail=grounded())]
     assert Crew([a, Agent("B")], tasks, llm=llm).kickoff().raw == "7"
     assert "has: 88; 99; 55." in llm.requests[-1].text
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"),
+    [
+        ("postgresql://app:s3cr@t@db/shop", "postgresql://app:[redacted]@db/shop"),
+        ("https://social.example:8443/@ann", "https://social.example:8443/@ann"),
+    ],
+)
+def test_a_facts_url_holds_no_password(given, kept):
+    assert str(Fact("Stock is 7", source_url=given)) == f"Stock is 7 ({kept})"
