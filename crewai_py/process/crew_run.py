@@ -12,12 +12,13 @@ from crewai_py._frozen import changed
 from crewai_py.engine.cast import Job
 from crewai_py.engine.planning import plan_crew
 from crewai_py.engine.recall import prepare_recall
-from crewai_py.errors import RunNotFound
+from crewai_py.errors import ConfigError, RunNotFound
 from crewai_py.llm.images import ImageSource
 from crewai_py.llm.messages import Message
 from crewai_py.process.bookends import after_kickoff, before_kickoff
 from crewai_py.process.casting import Casting
 from crewai_py.process.filling import missing_value, refuse_ragged_row, team_and_jobs
+from crewai_py.process.output_files import shared_file
 from crewai_py.process.roles import recall_roles
 from crewai_py.process.scheduler import Scheduler
 from crewai_py.process.stored_tasks import compare_tasks, is_under_way
@@ -58,12 +59,10 @@ class CrewRun:
             launch = changed(launch, header=launch.header | {"tasks": self.casting.digests})
         refuse_ragged_row(launch.inputs)
         if not crew.before_kickoff_callbacks:  # A missing input must leave no run in the journal.
-            missing = missing_value(self.casting, launch.inputs)
-            if missing and launch.store and not await _is_stored(launch):
-                raise missing
+            await _refuse_if_new(launch, missing_value(self.casting, launch.inputs))
         launch = await as_recorded(launch)
         if not crew.before_kickoff_callbacks:
-            self._cast(launch.inputs)
+            await _refuse_if_new(launch, shared_file(self.casting, self._cast(launch.inputs).jobs))
         step = self._step = open_run(launch, crew.name, declared=self.casting)
         work = functools.partial(self._work, set_limits(step, crew.limits))
         self.casting.check_ready(step, launch)
@@ -97,9 +96,10 @@ class CrewRun:
         if crew.before_kickoff_callbacks:
             step.rescope(inputs=await before_kickoff(step, crew.before_kickoff_callbacks))
         scheduler = self._scheduler or self._cast(step.scope.inputs)
-        missing = missing_value(self.casting, step.scope.inputs)
-        if missing and not is_under_way(step, scheduler.jobs):  # Else it goes on as it began.
-            raise missing
+        mistake = missing_value(self.casting, step.scope.inputs)
+        mistake = mistake or shared_file(self.casting, scheduler.jobs)
+        if mistake and not is_under_way(step, scheduler.jobs):  # Else it goes on as it began.
+            raise mistake
         team, planner = scheduler.team, self.casting.planner
         recall_roles(step, team, scheduler.jobs)
         compare_tasks(step, scheduler.jobs)
@@ -154,11 +154,15 @@ class CrewRun:
         return listeners
 
 
-async def _is_stored(launch: Launch) -> bool:
+async def _refuse_if_new(launch: Launch, mistake: ConfigError | None) -> None:
+    """Raise it before the run is put in the journal. `_work` raises it for any other run."""
+    if not (mistake and launch.store):
+        return
     with contextlib.suppress(RunNotFound):
-        if launch.store and (run_id := launch.options.get("run_id")):
-            return bool(await launch.store.run_async(run_id, owner=launch.owner))
-    return False
+        if run_id := launch.options.get("run_id"):
+            await launch.store.run_async(run_id, owner=launch.owner)
+            return
+    raise mistake
 
 
 def _tools_started(step: Step) -> Iterator[str]:

@@ -18,7 +18,7 @@ from crewai_py.process.advice import Advice, add_advice
 from crewai_py.process.casting import Casting
 from crewai_py.process.declaration import CrewDeclaration
 from crewai_py.process.image_inputs import filled_image
-from crewai_py.process.output_files import output_file, refuse_shared_files
+from crewai_py.process.output_files import output_file
 from crewai_py.prompts import DEFAULT_PROMPTS, render
 from crewai_py.run.launch import Inputs
 from crewai_py.run.outputs import TaskOutput
@@ -39,7 +39,6 @@ def team_and_jobs(
     jobs = [_job(casting, i, workers, inputs, shared) for i in range(len(schedule.tasks))]
     for worker in workers.values():
         _refuse_taken_names(worker, jobs)
-    refuse_shared_files(casting, jobs)
     for evaluator in casting.evaluators:
         if isinstance(evaluator, CrewDeclaration):
             _check_reviewing_crew(evaluator, inputs)

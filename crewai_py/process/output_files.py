@@ -33,8 +33,10 @@ def output_file(casting: Casting, index: int, inputs: Inputs) -> Path | None:
     )
 
 
-def refuse_shared_files(casting: Casting, jobs: Sequence[Job]) -> None:
-    """Tasks that run side by side have no last answer, so they never share a file."""
+def shared_file(casting: Casting, jobs: Sequence[Job]) -> ConfigError | None:
+    """The error for two tasks that write one file. Side by side, neither has the last answer."""
+    if sum(job.output_file is not None for job in jobs) < 2:
+        return None
     may_replace = casting.crew.on_shared_file == "replace"
     waves = [wave for group in casting.schedule.groups for wave in group.waves]
     for indices in waves if may_replace else [range(len(jobs))]:
@@ -42,11 +44,12 @@ def refuse_shared_files(casting: Casting, jobs: Sequence[Job]) -> None:
         for job in (jobs[index] for index in indices):
             name = _identity(job.output_file)
             if name and (first := writers.setdefault(name, job)) is not job:
-                raise ConfigError(
+                return ConfigError(
                     f"The tasks {first.name!r} and {job.name!r} would both write "
                     f"{job.output_file}. Give each its own output_file"
                     + ("." if may_replace else f", {_OR_REPLACE}.")
                 )
+    return None
 
 
 class RowFiles:

@@ -17,9 +17,11 @@ from crewai_py import (
     Limits,
     ModelError,
     RunCancelled,
+    RunPaused,
     Task,
     tool,
 )
+from crewai_py.journal import SQLiteJournal
 from crewai_py.testing import MockLLM, ToolCall
 from tests.support.crews import crew_of
 
@@ -265,6 +267,18 @@ def test_two_tasks_share_a_file_only_if_asked_to(tmp_path):
         echo(*tasks).kickoff({"n": "x"})
     echo(*tasks, on_shared_file="replace").kickoff({"n": "x"})
     assert (tmp_path / "x").read_text() == "b"
+
+
+def test_a_run_that_began_with_a_shared_file_goes_on_and_a_new_one_is_not_stored(tmp_path):
+    tasks = [Task(text, output_file=tmp_path / "x", context=[], human_input=True) for text in "ab"]
+    with SQLiteJournal(tmp_path / "runs.db") as journal:
+        with pytest.raises(RunPaused):
+            echo(*tasks, on_shared_file="replace", journal=journal).kickoff(run_id="old")
+        crew = echo(*tasks, journal=journal, reviewer=lambda request: True)
+        assert crew.kickoff(run_id="old").raw == "b"
+        with pytest.raises(ConfigError, match="would both write"):
+            crew.kickoff(run_id="new")
+        assert [run.run_id for run in journal.runs()] == ["old"]
 
 
 @pytest.mark.parametrize(
