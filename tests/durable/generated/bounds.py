@@ -50,6 +50,16 @@ def may_precede_divergence(program, edits, effect):
     return any(_lets_work_go_ahead(each) and locate(each, effect.id)[0] for each in around)
 
 
+def may_strand(program, edits, effects):
+    """Whether an attempt with these edits and effects may leave a run that no code can finish.
+
+    One edit can let work go ahead while a second changes that work. Its effects then need the new
+    code, and those that it overtook need the old.
+    """
+    edits = [edit for edit in edits if edit.kind not in OF_AGENTS]
+    return len(edits) > 1 and any(may_precede_divergence(program, edits, e) for e in effects)
+
+
 def _lets_work_go_ahead(part):
     if isinstance(part, Program):
         return bool(part.rows)

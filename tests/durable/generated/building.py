@@ -154,15 +154,22 @@ class Builder:
             if spec.marks:
                 flow.state["queue"][-1]["marks"].append(spec.id)
 
+        # Apart from the steps, whose source the library would otherwise parse at every attempt.
+        def ask(flow, case):
+            return flow.ask(receipt(spec.id, case))
+
+        def ask_async(flow, case):
+            return flow.ask_async(receipt(spec.id, case))
+
         def plain(flow):
             case = case_in(flow)
             answer = self.run(spec.body, case)
-            note(flow, answer, flow.ask(receipt(spec.id, case)) if spec.asks else "")
+            note(flow, answer, ask(flow, case) if spec.asks else "")
 
         async def awaited(flow):
             case = case_in(flow)
             answer = await self.run_async(spec.body, case)
-            note(flow, answer, await flow.ask_async(receipt(spec.id, case)) if spec.asks else "")
+            note(flow, answer, await ask_async(flow, case) if spec.asks else "")
 
         method = awaited if is_async(spec.body) else plain
         method.__name__ = spec.name

@@ -20,9 +20,17 @@ from .histories import Attempt, Version
 from .receipts import is_for, receipts_in
 
 MOST_PAUSES = 60
-# The first release recorded nothing of a thread pool's work or of a conversation's turn in the
-# enclosing run, and stored apart the records that a deque or a tuple shared.
-RELEASED = {"ways": ("sequence", "sequence", "gather", "batch"), "queues": ("list",)}
+
+
+def _within_reach(earlier_attempts):
+    """What a program may use if its first attempts run on the first release.
+
+    That recorded nothing of a thread pool's work, stored apart the records that a deque or a
+    tuple shared, and sent a conversation's turn again when it resumed.
+    """
+    left_out = ["pool"] if earlier_attempts == 1 else ["pool", "conversation"]
+    ways = [way for way in programs.WAYS if way not in left_out]
+    return {"ways": ways, "queues": ["list"]} if earlier_attempts else {}
 
 
 class Trial:
@@ -30,8 +38,8 @@ class Trial:
 
     def __init__(self, seed, run, run_earlier=None):
         self.seed, self.run, self.run_earlier = seed, run, run_earlier
-        self.program = programs.generate(seed, **RELEASED if run_earlier else {})
         self.earlier_attempts = 1 + seed % 2 if run_earlier else 0
+        self.program = programs.generate(seed, **_within_reach(self.earlier_attempts))
         self.faults = {}
         """By kind, the first of it."""
         self.log = []
@@ -87,7 +95,9 @@ class Trial:
             ending = "finished" if self.is_finished() else self.see_to_end(version)
             if ending != "diverged":
                 return
-        self.fault("undoing does not help", "Every version of the code diverges.")
+        made = ((attempt.version.edits, outcome.effects) for attempt, outcome in self.log)
+        if not any(bounds.may_strand(self.program, *each) for each in made):
+            self.fault("undoing does not help", "Every version of the code diverges.")
 
     def is_finished(self):
         return len(self.results) == len(self.unbroken.results)

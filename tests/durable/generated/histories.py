@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from . import edits
-from .programs import Job, parts_of
+from .programs import Job, Kickoffs, parts_of
 
 
 class Version(NamedTuple):
@@ -72,8 +72,8 @@ THEMES = [
     [edits.OF_AGENTS],
     [edits.OF_AGENTS],
     [edits.OF_ORDER],
-    [edits.OF_ORDER],
     [edits.OF_ORDER, edits.OF_AGENTS],
+    [edits.OF_STRUCTURE],
     [edits.OF_STRUCTURE],
     [edits.OF_STRUCTURE],
     [edits.OF_STRUCTURE, edits.OF_ORDER, edits.OF_AGENTS],
@@ -86,7 +86,10 @@ def generate(seed, program, points, unedited=1):
     """`points` are those of an unbroken run. The first `unedited` attempts have no edit."""
     rng = random.Random(f"history {seed}")
     can_reorder = edits.choose(rng, program, edits.OF_ORDER)
-    theme = rng.choice([each for each in THEMES if can_reorder or edits.OF_ORDER not in each])
+    themes = [each for each in THEMES if can_reorder or edits.OF_ORDER not in each]
+    # A change of order is the likeliest to do harm where the kickoffs are in sequence.
+    in_sequence = any(k.way == "sequence" and k.cases[1:] for k in parts_of(program, Kickoffs))
+    theme = rng.choice(themes + [[edits.OF_ORDER]] * (4 if in_sequence else 0))
     current, made, history = (), [], []
     for number in range(unedited + rng.randint(1, 3)):
         if theme and number >= unedited:

@@ -301,7 +301,8 @@ class _Generator:
             return [(owner, each) for each in "ab"[: self.rng.choice([1, 2])]]
         if way == "sequence" and self.chance(0.35):
             return [(None, "")]
-        if way != "batch" and not self.has_owner and self.chance(0.5):
+        for_owners = 0.7 if way == "sequence" else 0.5
+        if way != "batch" and not self.has_owner and self.chance(for_owners):
             return [("ann", ""), ("bob", "")]
         return [(None, ""), (None, "")] if way != "batch" and self.chance(0.1) else several_inputs
 
@@ -309,7 +310,7 @@ class _Generator:
         way = self.rng.choice([each for each in self.ways if in_step or each != "conversation"])
         cases = self.cases(way)
         kinds = {"batch": [self.crew], "conversation": [self.solo]}
-        make = self.rng.choice(kinds.get(way, [self.solo] * 3 + [self.crew] * 2 + [self.flow]))
+        make = self.rng.choice(kinds.get(way, [self.solo, self.crew] * 3 + [self.flow]))
         had_owner, self.has_owner = self.has_owner, self.has_owner or bool(cases[0][0])
         target = make(depth)
         self.has_owner = had_owner
