@@ -6,6 +6,7 @@ import ast
 import enum
 import inspect
 import textwrap
+import threading
 import types
 import typing
 from collections.abc import Callable, Iterator
@@ -49,9 +50,13 @@ def _in_type(hint: Any) -> Iterator[str | None]:
         yield None
 
 
+_parsing = threading.Lock()  # On Python 3.11, two threads in `ast.parse` can raise SystemError.
+
+
 def _tree(method: Method) -> ast.AST | None:
     try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(method))).body[0]
+        with _parsing:
+            tree = ast.parse(textwrap.dedent(inspect.getsource(method))).body[0]
     except (OSError, TypeError, SyntaxError, IndexError):  # Typed at a prompt, or frozen.
         return None
     return tree if getattr(tree, "name", None) == method.__name__ else None
