@@ -31,7 +31,7 @@ from crewai_py.llm.messages import Message
 from crewai_py.process.declaration import CrewDeclaration
 from crewai_py.process.message import message_run
 from crewai_py.process.turn_log import StoredTurnLog, TurnLog, Turns, as_message
-from crewai_py.process.turn_runs import run_id_for
+from crewai_py.process.turn_runs import inherited_owner, run_id_for
 from crewai_py.run.blocking import run_blocking
 from crewai_py.run.launch import RunOptions, loaded_inputs, stored_inputs
 from crewai_py.run.node import LOGGER, Sink
@@ -61,6 +61,8 @@ class Conversation:
         expect(ok, "Conversation()", "an Agent or a Crew", partner)
         expect_text(id, "Conversation(id=)", required=id is not None)
         expect_text(options.get("owner"), "Conversation(owner=)")
+        if "owner" not in options and (owner := inherited_owner()) is not None:
+            options["owner"] = owner
         self.partner, self.id = partner, id
         self._opening, self._options = as_messages(messages), options
         journal = self._journal_of(options)

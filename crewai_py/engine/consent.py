@@ -21,6 +21,8 @@ from crewai_py.run.step import PLAIN, Step
 from crewai_py.tools.base import Tool
 from crewai_py.tools.signature import Arguments
 
+_APPROVAL = "/decision:approval#1"
+
 
 async def run_with_consent(
     call: Step, worker: Caller, tool: Tool, arguments: Arguments
@@ -58,6 +60,13 @@ async def run_with_consent(
         step.prefix, before.trail = before.prefix, []
 
 
+def was_acted_on(call: Step) -> bool:
+    """Whether an earlier attempt has started its tool, or has asked a person about it."""
+    if not (record := call.scope.record):
+        return False
+    return record.unreached.leads_to_one(call.key) or record.was_asked(call.key + _APPROVAL)
+
+
 async def _ask_approval(call: Step, tool: Tool, arguments: Arguments) -> tuple[Decision, Arguments]:
     def edited(decision: Decision) -> Arguments:
         return arguments if decision.arguments is None else tool._signature.read(decision.arguments)
@@ -76,7 +85,7 @@ def _decided(decision: Decision, refusal: str, tool: Tool) -> Outcome:
 async def _needs_approval(call: Step, tool: Tool, arguments: Arguments) -> bool:
     rule, record = tool.requires_approval, call.scope.record
     # A request that was made stands, even if the tool has since been set to need none.
-    if record and not record.rehearsal and record.was_asked(f"{call.key}/decision:approval#1"):
+    if record and not record.rehearsal and record.was_asked(call.key + _APPROVAL):
         return True
     if (
         record

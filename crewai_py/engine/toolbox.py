@@ -12,7 +12,7 @@ from typing import Any
 from crewai_py._frozen import changed
 from crewai_py.engine.cast import Worker
 from crewai_py.engine.codecs import as_json
-from crewai_py.engine.consent import run_with_consent
+from crewai_py.engine.consent import run_with_consent, was_acted_on
 from crewai_py.engine.reading.arguments import example_input, read_arguments
 from crewai_py.engine.tool_call import Outcome, after_hooks
 from crewai_py.engine.tool_memory import ToolMemory
@@ -108,7 +108,9 @@ class Toolbox:
                 raise ToolError(self._unavailable(call.name, tool))
             arguments = await self.vet(step, tool, call)
         except ToolError as refusal:
-            step.compare(lambda: {"tool": step.name, "arguments": None})
+            # A call that an edit has made invalid is only told so, unless it had been acted on.
+            is_idle = not was_acted_on(step)
+            step.compare(lambda: {"tool": step.name, "arguments": None}, may_change=is_idle)
             outcome = Outcome(str(refusal), failed=True)
             trace = _trace(step.name or call.name, call.arguments, outcome)
             step.emit("tool_refused", content={"arguments": call.arguments, "error": outcome.text})

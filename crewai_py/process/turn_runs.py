@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterator
 
 from crewai_py.process.turn_log import Turns
 from crewai_py.run.effects import parent_of
@@ -16,6 +17,17 @@ from crewai_py.run.places import Arrival
 from crewai_py.run.record import Body, Record, digest
 from crewai_py.run.step import PLAIN_EFFECT, Step
 from crewai_py.run.threads import running_step
+
+_CLOCK_SLACK = 1.0  # Seconds: an entry gets its time a little after its working time is read.
+
+
+def inherited_owner() -> str | None:
+    """Whom a conversation is with, if a run makes it and names nobody."""
+    step = running_step()
+    # Such a run has stored its turns with no owner, and must find them again.
+    if not step or (step.scope.record and _began_untied(step.scope.record)):
+        return None
+    return step.scope.owner
 
 
 async def run_id_for(asked: Body, turns: Turns, name: str, speaker: str | None) -> str:
@@ -28,28 +40,46 @@ async def run_id_for(asked: Body, turns: Turns, name: str, speaker: str | None) 
         return str(run_id)
     request = label("turn", digest([speaker, asked]))
     step = host.guest("turn", Arrival(name, request, "", speaker or host.scope.owner))
-    if not record.header.get("ties_turns") and step.key not in record.finished:
+    if _began_untied(record) and step.key not in record.finished:
         run_id = _sent_untied(asked, turns, host, record) or run_id
     return str(await step.keep(PLAIN_EFFECT, run_id))
 
 
-def _sent_untied(asked: Body, turns: Turns, host: Step, record: Record) -> str | None:
+def _began_untied(record: Record) -> bool:
     """The first release tied no turn to its step, so there only the time shows which it sent."""
-    step = next((each for each in host.lineage() if each.kind == "step"), None)
-    if step is None or record.header["kind"] != "flow":
-        return None
+    return record.header["kind"] == "flow" and not record.header.get("ties_turns")
+
+
+def _sent_untied(asked: Body, turns: Turns, host: Step, record: Record) -> str | None:
+    step = next(each for each in host.lineage() if each.kind == "step")
     began, tied = record.header["time"], set()
     for key, entry in record.finished.items():
         if entry["kind"] == "turn":
             tied.add(entry["value"])
         elif entry["kind"] == "step" and parent_of(key) == parent_of(step.key):
             is_earlier = entry["attrs"]["wave"] < step.attrs["wave"]
-            began = max(began, entry["time"]) if is_earlier else began
-    endings = [each["time"] for each in record.writer.entries if each["type"] == "status"]
+            began = max(began, entry.get("time", math.inf)) if is_earlier else began
+    ended = list(_ended_attempts(record))
     was_killed = record.status_before["status"] == "interrupted"
-    ended = math.inf if was_killed else max(endings)
+    sent = []
     for turn in turns.asked():
-        is_same = asked.items() <= turn.items() and turn["run_id"] not in tied
-        if is_same and began <= turn.get("time", -math.inf) <= ended:
+        time = turn.get("time", -math.inf)
+        if time < began or turn["run_id"] in tied:
+            continue
+        is_ours = any(start <= time <= end for start, end in ended)
+        if asked.items() <= turn.items() and (is_ours or was_killed):
             return str(turn["run_id"])
+        sent += [turn] if is_ours or (was_killed and turn is turns.unfinished()) else []
+    if sent:
+        message = f"The step {step.key} sent the turn {sent[0]['run_id']!r}, and now sends another."
+        raise host.end_run(record.divergence(message, step=step.key))
     return None
+
+
+def _ended_attempts(record: Record) -> Iterator[tuple[float, float]]:
+    """When each began and ended."""
+    before = 0.0
+    for entry in record.writer.entries:
+        if entry["type"] == "status" and "active" in entry:
+            yield entry["time"] - (entry["active"] - before) - _CLOCK_SLACK, entry["time"]
+            before = entry["active"]

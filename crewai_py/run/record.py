@@ -220,12 +220,12 @@ class Record:
 
     # Comparing
 
-    def compare(self, key: str, given: Mapping[str, Any]) -> None:
+    def compare(self, key: str, given: Mapping[str, Any], *, may_change: bool = False) -> None:
         """Record what the user supplied to a step, or raise if it is not what was recorded."""
         known = self._given.get(key, {})
         new = {name: value for name, value in given.items() if name not in known}
         for name, value in given.items():
-            matters = name in known and (self.rehearsal or name not in _TESTS_ONLY)
+            matters = name in known and (self.rehearsal or not (may_change or name in _TESTS_ONLY))
             if matters and known[name] != digest(value):
                 raise self.difference(key, name, self._texts[key].get(name, ...), value)
         if new:

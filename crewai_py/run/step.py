@@ -216,11 +216,13 @@ class Step(Node):
 
     # The journal
 
-    def compare(self, given: Callable[[], Mapping[str, Any]], key: str | None = None) -> None:
+    def compare(
+        self, given: Callable[[], Mapping[str, Any]], key: str = "", *, may_change: bool = False
+    ) -> None:
         """Hold what the user supplied to this step, or to `key`, to what was recorded."""
         try:
             if self.scope.record:
-                self.scope.record.compare(key or self.key, given())
+                self.scope.record.compare(key or self.key, given(), may_change=may_change)
         except RunDiverged as error:
             raise self.end_run(error) from None
 

@@ -96,6 +96,6 @@ def delegated(effects, role="Cashier"):
     return Crew(team, [Task("Settle A7.", human_input=True)])
 
 
-def in_conversation(effects, journal):
+def in_conversation(effects, journal, message="Charge A7."):
     chat = Conversation(cashier(effects), id="ann", journal=journal)
-    return asking_after(lambda: [chat.send("Charge A7.").raw for _ in range(2)])
+    return asking_after(lambda: [chat.send(message).raw for _ in range(2)])

@@ -17,6 +17,8 @@ from crewai_py import (
     Conversation,
     Crew,
     Flow,
+    LimitExceeded,
+    Limits,
     ModelError,
     Process,
     Prompts,
@@ -549,3 +551,27 @@ def test_the_effects_inside_a_call_in_doubt_are_replayed_or_left_as_a_person_say
     shop.journal.decide("r", doubt, **decision)
     shop.finish(crew)
     assert (doubt.kind, shop.effects) == ("in_doubt", ["charge B2", "ship A7"])
+
+
+def test_a_conversation_that_a_run_makes_is_its_owners(journal):
+    host = Agent("Host", llm=MockLLM(lambda request: request.text))
+
+    def heard(owner, text):
+        flow = flow_of(lambda flow: Conversation(host, id="help", journal=journal).send(text).raw)
+        return flow.kickoff(owner=owner, journal=journal)
+
+    heard("ann", "My PIN is 4921.")
+    assert "4921" not in heard("bob", "Hello.")
+    assert "4921" in heard("ann", "Hello.")
+
+
+def test_a_recorded_call_that_never_started_is_only_refused_once_its_tool_is_gone(shop):
+    def deploy(name, *script, **keywords):
+        clerk = Agent("Clerk", llm=MockLLM(list(script)), tools=[shop.effect(name)])
+        return Crew([clerk], [Task("Settle A7.")], **keywords)
+
+    stopped = deploy("bill", ToolCall("bill", {"order": "A7"}), limits=Limits(tool_calls=0))
+    with pytest.raises(LimitExceeded):
+        shop.attempt(stopped)
+    assert shop.attempt(deploy("charge", ToolCall("charge", {"order": "A7"}), "Ok.")).raw == "Ok."
+    assert shop.effects == ["charge A7"]

@@ -19,7 +19,7 @@ def test_a_generated_run_keeps_the_journals_promises(seed):
 
 @pytest.mark.slow
 def test_hundreds_of_generated_runs_keep_the_journals_promises():
-    failed = [str(trial) for trial in workers.trials(range(320, 600)) if trial.faults]
+    failed = [str(trial) for trial in workers.trials(range(300)) if trial.faults]
     assert not failed, "\n".join(failed)
 
 

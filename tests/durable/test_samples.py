@@ -141,6 +141,9 @@ def test_a_paused_runs_place_does_not_go_to_another_owner(approved):
 
 
 def test_a_paused_step_finds_the_turns_that_it_sent(approved):
-    flow = paused.in_conversation(effects := [], approved)
+    reworded = paused.in_conversation(effects := [], approved, "Bill A7.")
+    with pytest.raises(RunDiverged, match="now sends another"):
+        reworded.kickoff(run_id="in_conversation", journal=approved)
+    flow = paused.in_conversation(effects, approved)
     assert flow.kickoff(run_id="in_conversation", journal=approved) == ["Charged None."] * 2
     assert (effects, len(Conversation(greeter(), id="ann", journal=approved).messages)) == ([], 4)
