@@ -67,6 +67,12 @@ def was_acted_on(call: Step) -> bool:
     return record.unreached.leads_to_one(call.key) or record.was_asked(call.key + _APPROVAL)
 
 
+def was_refused(call: Step) -> bool:
+    """Whether an earlier attempt has told the model that this call did not run."""
+    record = call.scope.record
+    return bool(record and not record.rehearsal and record.was_given(call.key, "arguments", None))
+
+
 async def _ask_approval(call: Step, tool: Tool, arguments: Arguments) -> tuple[Decision, Arguments]:
     def edited(decision: Decision) -> Arguments:
         return arguments if decision.arguments is None else tool._signature.read(decision.arguments)

@@ -12,7 +12,7 @@ from typing import Any
 from crewai_py._frozen import changed
 from crewai_py.engine.cast import Worker
 from crewai_py.engine.codecs import as_json
-from crewai_py.engine.consent import run_with_consent, was_acted_on
+from crewai_py.engine.consent import run_with_consent, was_acted_on, was_refused
 from crewai_py.engine.reading.arguments import example_input, read_arguments
 from crewai_py.engine.tool_call import Outcome, after_hooks
 from crewai_py.engine.tool_memory import ToolMemory
@@ -107,6 +107,8 @@ class Toolbox:
             if tool is None or tool.name in self._memory.in_doubt:
                 raise ToolError(self._unavailable(call.name, tool))
             arguments = await self.vet(step, tool, call)
+            if was_refused(step):
+                raise ToolError(render(self._worker.prompts.tool_blocked, name=tool.spec.name))
         except ToolError as refusal:
             # A call that an edit has made invalid is only told so, unless it had been acted on.
             is_idle = not was_acted_on(step)

@@ -55,6 +55,8 @@ class Place:
     """It was started while its host was handling an exception."""
     effects: list[Effect] = dataclasses.field(default_factory=list)
     """Those of earlier attempts."""
+    was_waited_for: bool = False
+    """In this attempt, and in vain."""
 
     def own_tools(self) -> Iterator[str]:
         """Those that its agents have called, and not the guests of their tools or callbacks."""

@@ -575,3 +575,12 @@ def test_a_recorded_call_that_never_started_is_only_refused_once_its_tool_is_gon
         shop.attempt(stopped)
     assert shop.attempt(deploy("charge", ToolCall("charge", {"order": "A7"}), "Ok.")).raw == "Ok."
     assert shop.effects == ["charge A7"]
+
+
+def test_a_call_that_was_refused_stays_so_when_a_deploy_brings_its_tool(shop):
+    def deploy(*tools):
+        llm = MockLLM([ToolCall("charge", {"order": "A7"}), "I could not charge it."])
+        return Crew([Agent("Clerk", llm=llm, tools=tools)], [Task("A7", human_input=True)])
+
+    shop.attempt(deploy(shop.ship))
+    assert (shop.finish(deploy(shop.charge)).raw, shop.effects) == ("I could not charge it.", [])

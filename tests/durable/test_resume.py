@@ -27,6 +27,7 @@ from crewai_py import (
     ToolContext,
     tool,
 )
+from crewai_py.journal import Decision
 from crewai_py.testing import MockLLM, ToolCall
 from tests.durable.helpers import acting, pipeline, refund_call, refund_tool
 from tests.support.crews import both_modes, crew_of, last_told
@@ -243,7 +244,7 @@ def test_whichever_model_call_fails_a_resume_ends_as_an_unbroken_run_does(proces
             return scripted(request)
 
         crew = crew_in(process, MockLLM(reply, native_tools=True), refund, journal)
-        crew.reviewer = lambda pending: True
+        crew.reviewer = lambda pending: Decision(True)
         if breaks_at is not None:
             with pytest.raises((RunCancelled, ModelError)):
                 crew.kickoff(run_id=run_id, cancel=token)

@@ -80,3 +80,13 @@ def absorbs_outage(program, job):
             case Tool() | Job(shares=[]) | Crew(fail_fast=False) | Kickoffs(catches=True):
                 return True
     return False
+
+
+def may_fail_again(program, job):
+    """Whether a later attempt may replay the failure that an outage gave this job.
+
+    That is so if the run went on from it, or may have: a pool's job that was submitted after the
+    failure may be an answer to it. The attempt that ends with it gives the job a new try.
+    """
+    in_pool = any(isinstance(x, Kickoffs) and x.way == "pool" for x in locate(program, job)[1])
+    return in_pool or absorbs_outage(program, job)

@@ -104,7 +104,8 @@ class Trial:
 
     def see_to_end(self, version):
         for _ in range(MOST_PAUSES):
-            if (ending := self.attempt(Attempt(version))) != "paused":
+            ending = self.attempt(Attempt(version))
+            if ending != "paused" and not (ending == "failed" and self.is_outage()):
                 return "finished" if self.is_finished() else ending
         self.fault("pauses for ever", self.log[-1][1].detail)
         return "paused"
@@ -135,9 +136,19 @@ class Trial:
         where = f"Attempt {len(self.log)}"
         if outcome.ending == "diverged":
             self.check_divergence(outcome, before, where)
-        elif outcome.ending == "hung" or (outcome.ending == "failed" and not outcome.had_outage):
+        elif outcome.ending == "hung" or (outcome.ending == "failed" and not self.is_outage()):
             self.fault(f"resume has {outcome.ending}", f"{where}. {outcome.detail}")
         return outcome.ending
+
+    def outages(self):
+        return [attempt.outage[0] for attempt, outcome in self.log if outcome.had_outage]
+
+    def is_outage(self):
+        """Whether the latest attempt failed for its own outage, or once more for an earlier one."""
+        outcome = self.log[-1][1]
+        again = sum(each.ending == "failed" and not each.had_outage for _, each in self.log)
+        owed = sum(bounds.may_fail_again(self.program, job) for job in self.outages())
+        return outcome.had_outage or (outcome.detail.startswith("ModelError") and again <= owed)
 
     # Checking
 
@@ -172,11 +183,10 @@ class Trial:
                 self.fault("repeated effect", f"{identity} happened {count} times.")
 
     def check_result(self):
-        outages = [attempt.outage[0] for attempt, outcome in self.log if outcome.had_outage]
         if (
             not self.is_finished()
             or not all(KINDS[edit.kind].keeps_result for edit in self.edits())
-            or any(bounds.absorbs_outage(self.program, job) for job in outages)
+            or any(bounds.absorbs_outage(self.program, job) for job in self.outages())
         ):
             return
         if self.results != self.unbroken.results:
