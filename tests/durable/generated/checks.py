@@ -179,7 +179,9 @@ class Trial:
         cut_short = [e for each in outcomes if each.ending == "stopped" for e in each.effects]
         excused.update(effect.identity for effect in cut_short if effect.kind == "callback")
         for identity, count in _tally(outcomes).items():
-            if count > max(due[identity], 1) + excused[identity]:
+            # An inserted part is due once in each of the kickoffs for its case and owner.
+            twins = (times for other, times in due.items() if other[1:] == identity[1:])
+            if count > (due[identity] or max(twins, default=1)) + excused[identity]:
                 self.fault("repeated effect", f"{identity} happened {count} times.")
 
     def check_result(self):
