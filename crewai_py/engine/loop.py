@@ -132,15 +132,15 @@ class AgentLoop:
     async def _take_turns(self, schema: Schema | None, tools: bool) -> Answer | CrewError:
         misses: list[str] = []
         for _ in range(self._worker.agent.max_iter):
-            turn = await self._turn(schema, tools)
+            turn = await self._continued(await self._turn(schema, tools), tools)
             decision = turn.decision
             if isinstance(decision, UseTools) and not tools:
                 decision = AskAgain("answer_now", decision.said)
             match decision:
                 case Answer():
-                    return self._answered(decision, turn.provider_data)
+                    return self._answered(decision, turn)
                 case Unfinished("max_tokens", said):
-                    return await self._continue(said)
+                    return self._cut_off(said)
                 case Unfinished():
                     pass  # It ended an earlier attempt, and max_iter has been raised since.
                 case UseTools():
@@ -169,17 +169,17 @@ class AgentLoop:
             if self._toolbox.everything():
                 self.tell(render(self._prompts.answer_now))
             turn = await self._turn(schema, tools=False, best_effort=is_refused)
-        decision = turn.decision
-        if isinstance(decision, Answer):
-            outcome: Answer | CrewError = self._answered(decision, turn.provider_data)
-        elif isinstance(decision, Unfinished) and decision.reason == "max_tokens":
-            outcome = await self._continue(decision.said)
-        else:
-            outcome = self._no_answer(decision.said, is_confused)
-        if was_at_work and isinstance(outcome, Answer):
-            why = "kept making unusable tool calls" if is_confused else "reached max_iter"
-            self._step.warn(f"{self._who} {why}, and was made to answer.")
-        return outcome
+        turn = await self._continued(turn, tools=False)
+        match turn.decision:
+            case Answer() as answer:
+                if was_at_work:
+                    why = "kept making unusable tool calls" if is_confused else "reached max_iter"
+                    self._step.warn(f"{self._who} {why}, and was made to answer.")
+                return self._answered(answer, turn)
+            case Unfinished("max_tokens", said):
+                return self._cut_off(said)
+            case other:
+                return self._no_answer(other.said, is_confused)
 
     def _no_answer(self, said: str, is_confused: bool) -> CrewError:
         if is_confused:
@@ -196,38 +196,53 @@ class AgentLoop:
             raw=said,
         )
 
-    async def _continue(self, begun: str) -> Answer | CrewError:
-        """Ask for the rest of an answer. The history keeps the whole, and none of the parts."""
-        for _ in range(MAX_CONTINUATIONS):
-            told = render(self._prompts.go_on, last_words=last_words(begun))
-            rest = await self._ask_aside(told, after=begun)
-            if isinstance(rest, Answer) and (whole := continued(begun, rest.text)):
-                return self._answered(Answer(whole))
-            if not (isinstance(rest, Unfinished) and (longer := continued(begun, rest.said))):
-                break
-            begun = longer
-        # It is not shown what it wrote, or its reply might be only the rest of that.
-        brief = await self._ask_aside(render(self._prompts.cut_off))
-        if isinstance(brief, Answer):
-            self._step.warn(
-                f"{self._who} was cut off by the token limit, and answered more briefly."
-            )
-            return self._answered(brief)
+    def _cut_off(self, said: str) -> CrewError:
         return OutputError(
             f"{self._who} was cut off by the token limit, and could neither finish its answer nor "
             "give a shorter one. Raise the model's max_tokens, or ask for less. What it wrote is "
             "in this error's `raw`.",
-            raw=begun,
+            raw=said,
         )
 
-    async def _ask_aside(self, told: str, after: str = "") -> Decision:
+    async def _continued(self, turn: Turn, tools: bool) -> Turn:
+        """`turn`, or if the token limit cut its text off, what that comes to when asked for more.
+
+        The model keeps its tools, since the text may have been leading up to a call. The history
+        keeps none of the parts.
+        """
+        if not (isinstance(turn.decision, Unfinished) and turn.decision.reason == "max_tokens"):
+            return turn
+        begun = turn.decision.said
+        for _ in range(MAX_CONTINUATIONS):
+            told = render(self._prompts.go_on, last_words=last_words(begun))
+            turn = await self._ask_aside(told, tools, after=begun)
+            match turn.decision:
+                case UseTools() if tools:
+                    return turn
+                case Answer(text) if whole := continued(begun, text):
+                    return Turn(Answer(whole))
+                case Unfinished(_, text) if longer := continued(begun, text):
+                    begun = longer
+                case _:
+                    break
+        # It is not shown what it wrote, or its reply might be only the rest of that.
+        turn = await self._ask_aside(render(self._prompts.cut_off), tools)
+        if isinstance(turn.decision, Answer):
+            self._step.warn(
+                f"{self._who} was cut off by the token limit, and answered more briefly."
+            )
+        elif not (tools and isinstance(turn.decision, UseTools)):
+            return Turn(Unfinished("max_tokens", begun))
+        return turn
+
+    async def _ask_aside(self, told: str, tools: bool, after: str = "") -> Turn:
         with self._transcript.digression():
             self._transcript.add(Message("assistant", after))
             self.tell(told)
-            return (await self._turn(None, tools=False, streamed=False)).decision
+            return await self._turn(None, tools, streamed=False)
 
-    def _answered(self, answer: Answer, provider_data: Mapping[str, Any] | None = None) -> Answer:
-        self._transcript.add(Message("assistant", answer.text, provider_data=provider_data))
+    def _answered(self, answer: Answer, turn: Turn) -> Answer:
+        self._transcript.add(Message("assistant", answer.text, provider_data=turn.provider_data))
         return answer
 
     async def _use_tools(self, decision: UseTools, turn: Turn) -> Answer | None:

@@ -98,6 +98,14 @@ def test_a_model_that_cannot_continue_is_asked_for_a_shorter_answer_without_its_
     assert "answered more briefly" in result.warnings[0]
 
 
+@both_modes
+def test_a_cut_off_text_that_was_leading_up_to_a_call_may_still_make_it(native):
+    tools, calls = spied_tools()
+    llm = MockLLM([cut("I will add them, and"), ADD, "3."], native)
+    assert (crew_of(llm, tools).kickoff().raw, calls) == ("3.", [("add", 1, 2)])
+    assert llm.requests[1].tool_choice == "auto"
+
+
 def test_the_history_and_the_stream_hold_a_continued_answer_once():
     llm = MockLLM([cut("It was a dark and"), "It was a dark and stormy night.", "Short."])
     crew_of(llm, task={"guardrail": lambda output: len(output.raw) < 9}).kickoff()
