@@ -163,7 +163,7 @@ class _ToolRun:
         return any(hooks.after_tool for hooks in self._worker.hooks)
 
     async def _failure(self, step: Step, error: Exception) -> Outcome:
-        step.ending, step.error = "failed", type(error).__name__
+        step.mark_failed(error)
         if not (isinstance(error, ToolError | StopRun) and is_public(error)):
             self._crash = described(error)
             step.warn_of(f"The tool {self._tool.name!r} raised {step.error}.", error)

@@ -22,6 +22,7 @@ from crewai_py.errors import (
     CrewError,
     JournalError,
     LimitExceeded,
+    ModelError,
     RunCancelled,
     RunDiverged,
     RunPaused,
@@ -300,8 +301,16 @@ class Step(Node):
 
     async def commit_failure(self, keep: Keep[T], result: T, error: Exception) -> T:
         """After the gate has raised `error`: record that the run goes on with `result` instead."""
-        self.ending, self.error = "failed", type(error).__name__
+        self.mark_failed(error)
         return await self.commit(keep, result)
+
+    def mark_failed(self, error: Exception) -> None:
+        """The run is about to go on from `error`, as this step's result."""
+        record = self.scope.record
+        # An outage is no divergence. The run fails, and its next attempt reaches those effects.
+        if isinstance(error, ModelError) and record and record.unreached.branches_of(self.prefix):
+            raise self.end_run(error)
+        self.ending, self.error = "failed", type(error).__name__
 
     async def write(self, *bodies: Body) -> None:
         try:

@@ -584,3 +584,21 @@ def test_a_call_that_was_refused_stays_so_when_a_deploy_brings_its_tool(shop):
 
     shop.attempt(deploy(shop.ship))
     assert (shop.finish(deploy(shop.charge)).raw, shop.effects) == ("I could not charge it.", [])
+
+
+def test_an_outage_that_keeps_a_tool_from_its_recorded_effects_fails_the_run_for_now(shop):
+    def deploy(*first):
+        @tool(idempotent=True)
+        def billing(order: str, note: str) -> str:
+            """Have the cashier do it."""
+            for agent in first:
+                agent.kickoff("Greet.")
+            return shop.clerk("Cashier").kickoff(order).raw
+
+        return shop.crew("Settle A7.", clerk=shop.clerk(tools=[billing]))
+
+    shop.attempt(deploy())
+    with pytest.raises(ModelError, match="Down"):
+        shop.attempt(deploy(Agent("Host", llm=MockLLM([ModelError("Down.")]))))
+    assert shop.finish(deploy()).raw == "<charge A7><ship A7>"
+    assert shop.effects == ["charge A7", "ship A7"]

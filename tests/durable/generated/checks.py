@@ -4,12 +4,13 @@
 2. No owner sees another's result.
 3. With no edit, the result is that of an unbroken run, and of one with no journal.
 4. With an edit, the run finishes or diverges, and undoing the edit lets it finish.
-5. An attempt that diverges has made no new effect.
+5. An attempt that diverges for a lost effect has made no new one.
 
 `bounds` has the exceptions to 4 and 5.
 """
 
 import itertools
+import re
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -165,6 +166,9 @@ class Trial:
         ]
         if not causes:
             self.fault("needless divergence", f"{where}. {outcome.detail}")
+        changed = re.match(r"In the step (.*?/call#\d+), 'tool'", outcome.detail)
+        if changed and not any(changed[1] in effect.place for effect in before):
+            return  # A request has changed, and no effect is lost.
         known = {effect.identity for effect in before}
         for effect in outcome.effects:
             is_new = effect.identity not in known
