@@ -40,8 +40,9 @@ async def run_id_for(asked: Body, turns: Turns, name: str, speaker: str | None) 
         return str(run_id)
     request = label("turn", digest([speaker, asked]))
     step = host.guest("turn", Arrival(name, request, "", speaker or host.scope.owner))
-    if _began_untied(record) and step.key not in record.finished:
-        run_id = _sent_untied(asked, turns, host, record) or run_id
+    is_untied = _began_untied(record) and step.key not in record.finished
+    if is_untied and (sent := _sent_untied(asked, turns, host, record)):
+        await step.commit(PLAIN_EFFECT, sent)  # It is no new effect, so it need not wait its turn.
     return str(await step.keep(PLAIN_EFFECT, run_id))
 
 

@@ -96,6 +96,11 @@ def delegated(effects, role="Cashier"):
     return Crew(team, [Task("Settle A7.", human_input=True)])
 
 
+def turn_then_kickoff(effects, journal):
+    chat = Conversation(cashier(effects), id="bob", journal=journal)
+    return asking_after(lambda: [chat.send("B2").raw, cashier(effects).kickoff("C3").raw])
+
+
 def in_conversation(effects, journal, message="Charge A7."):
     chat = Conversation(cashier(effects), id="ann", journal=journal)
     return asking_after(lambda: [chat.send(message).raw for _ in range(2)])

@@ -147,3 +147,9 @@ def test_a_paused_step_finds_the_turns_that_it_sent(approved):
     flow = paused.in_conversation(effects, approved)
     assert flow.kickoff(run_id="in_conversation", journal=approved) == ["Charged None."] * 2
     assert (effects, len(Conversation(greeter(), id="ann", journal=approved).messages)) == ([], 4)
+
+
+def test_a_turn_that_a_paused_step_finds_again_is_no_new_effect(approved):
+    flow = paused.turn_then_kickoff(effects := [], approved)
+    answers = flow.kickoff(run_id="turn_then_kickoff", journal=approved)
+    assert (answers, effects) == (["Charged None."] * 2, [])
