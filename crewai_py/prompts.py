@@ -86,6 +86,8 @@ class Prompts:
         "Call it again with arguments like {example}."
     )
     tool_blocked: str = "The call to {name} was blocked, and did not run."
+    tool_not_run: str = "The call to {name} did not run. Make it again if you still need it."
+    """For a call that an earlier attempt refused, and that a change of code has made valid."""
     tool_denied: str = "A person did not allow the call to {name}, so it did not run."
     tool_withheld: str = "The tool {name} ran, but you may not see its result."
     tool_timeout: str = "The tool {name} gave no result in {seconds} seconds. You may try again."

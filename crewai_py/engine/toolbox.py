@@ -108,7 +108,7 @@ class Toolbox:
                 raise ToolError(self._unavailable(call.name, tool))
             arguments = await self.vet(step, tool, call)
             if was_refused(step):
-                raise ToolError(render(self._worker.prompts.tool_blocked, name=tool.spec.name))
+                raise ToolError(render(self._worker.prompts.tool_not_run, name=tool.spec.name))
         except ToolError as refusal:
             # A call that an edit has made invalid is only told so, unless it had been acted on.
             is_idle = not was_acted_on(step)

@@ -60,21 +60,21 @@ def _sent_untied(asked: Body, turns: Turns, host: Step, record: Record) -> str |
         elif entry["kind"] == "step" and parent_of(key) == parent_of(step.key):
             is_earlier = entry["attrs"]["wave"] < step.attrs["wave"]
             began = max(began, entry.get("time", math.inf)) if is_earlier else began
-    ended = list(_ended_attempts(record))
-    was_killed = record.status_before["status"] == "interrupted"
-    sent = []
-    for turn in turns.asked():
-        time = turn.get("time", -math.inf)
-        if time < began or turn["run_id"] in tied:
-            continue
-        is_ours = any(start <= time <= end for start, end in ended)
-        if asked.items() <= turn.items() and (is_ours or was_killed):
-            return str(turn["run_id"])
-        sent += [turn] if is_ours or (was_killed and turn is turns.unfinished()) else []
-    if sent:
+    attempts = list(_ended_attempts(record))
+    if record.status_before["status"] == "interrupted":  # Nothing says when that one ended.
+        attempts.append((began, math.inf))
+    sent = [
+        turn
+        for turn in turns.asked()
+        if (time := turn.get("time", -math.inf)) >= began
+        and turn["run_id"] not in tied
+        and any(start <= time <= end for start, end in attempts)
+    ]
+    same = next((turn for turn in sent if asked.items() <= turn.items()), None)
+    if sent and not same:
         message = f"The step {step.key} sent the turn {sent[0]['run_id']!r}, and now sends another."
         raise host.end_run(record.divergence(message, step=step.key))
-    return None
+    return str(same["run_id"]) if same else None
 
 
 def _ended_attempts(record: Record) -> Iterator[tuple[float, float]]:

@@ -53,7 +53,8 @@ class Model:
     def next_calls(self, actions, case, request):
         """As a real model would, it tries again when told of a tool's or a coworker's new name."""
         results = [each for each in request.messages if each.answers]
-        done = [_work_in(r.answers) for r in results if not r.content.startswith("There is no")]
+        not_run = ("There is no", "Make it again")
+        done = [_work_in(r.answers) for r in results if not any(x in r.content for x in not_run)]
         calls = []
         for action in actions:
             call = self.call_for(action, case)
