@@ -152,17 +152,15 @@ def _state_of_absent_guest(
     absent, own = record.places.by_key[key], record.places.by_key.get(path.key)
     if own is None:
         return _Branch.MAY_COME
-    is_known = own.has_run_beside(absent)
     is_alike = own.is_declared_like(absent) or (path.is_concurrent and is_late)
     is_other_work = own.is_for_another_owner_than(absent) or (
-        is_alike and (is_known or _calls_on_other_inputs(step, path, absent))
+        is_alike and (own.has_run_beside(absent) or _calls_on_other_inputs(step, path, absent))
     )
     if not is_other_work:
         return _Branch.MAY_COME if path.is_concurrent else _Branch.LOST
-    # A new guest may be edited too. If `absent` then comes in time, it is seen to be unchanged.
+    # Another thread may be about to start it, and would then show an edit that they share.
     absent.was_waited_for |= is_late
-    is_unedited = is_known or label_in(own.key) == label_in(key)
-    should_wait = path.is_concurrent and not (is_unedited or absent.was_waited_for)
+    should_wait = path.is_concurrent and not absent.was_waited_for
     return _Branch.UNDER_WAY if should_wait else _Branch.PASSED
 
 

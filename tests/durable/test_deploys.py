@@ -602,3 +602,21 @@ def test_an_outage_that_keeps_a_tool_from_its_recorded_effects_fails_the_run_for
         shop.attempt(deploy(Agent("Host", llm=MockLLM([ModelError("Down.")]))))
     assert shop.finish(deploy()).raw == "<charge A7><ship A7>"
     assert shop.effects == ["charge A7", "ship A7"]
+
+
+def test_an_approved_call_waits_for_a_kickoff_beside_it_that_starts_late(shop):
+    def deploy(name, delays):
+        async def one(owner, delay):
+            await asyncio.sleep(delay)
+            tools = [shop.effect(name), shop.ship] if owner == "ann" else [shop.ship]
+            return (await shop.clerk(tools=tools).kickoff_async("A7", owner=owner)).raw
+
+        async def both(flow):
+            return await asyncio.gather(*map(one, ("ann", "bob"), delays))
+
+        return flow_of(both)
+
+    shop.attempt(deploy("charge", [0, 0]))
+    shop.diverges(deploy("bill", [0.1, 0]), "'tool' is not as recorded")
+    shop.finish(deploy("charge", [0.1, 0]))
+    assert sorted(shop.effects) == ["charge A7 ann", "ship A7 ann", "ship A7 bob"]
