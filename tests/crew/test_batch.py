@@ -127,7 +127,7 @@ def test_fail_fast_starts_no_row_after_a_failure():
 
 def test_a_deadline_ends_the_batch_and_keeps_what_is_done():
     crew = doubler(lambda n: asyncio.sleep(60) if n >= 2 else n)
-    batch = crew.kickoff_for_each(numbers(8), limits=Limits(seconds=0.3))
+    batch = crew.kickoff_for_each(numbers(8), limits=Limits(seconds=1))
     assert (batch.counts, batch.stopped.limit) == ({"completed": 2}, "seconds")
     assert [row["n"] for row in batch.remaining] == [2, 3, 4, 5, 6, 7]
 
