@@ -90,15 +90,12 @@ def _decided(decision: Decision, refusal: str, tool: Tool) -> Outcome:
 
 async def _needs_approval(call: Step, tool: Tool, arguments: Arguments) -> bool:
     rule, record = tool.requires_approval, call.scope.record
-    # A request that was made stands, even if the tool has since been set to need none.
-    if record and not record.rehearsal and record.was_asked(call.key + _APPROVAL):
-        return True
-    if (
-        record
-        and not record.rehearsal
-        and f"{call.key}/{label('tool', tool.name)}#1" in record.intents
-    ):
-        return False  # And a call that needed none has been made, whatever it needs today.
+    # What an earlier attempt did stands, whatever the tool has since been set to need.
+    if record and not record.rehearsal:
+        if record.was_asked(call.key + _APPROVAL):
+            return True
+        if f"{call.key}/{label('tool', tool.name)}#1" in record.intents:
+            return False
     if not callable(rule):
         return bool(rule)
 
