@@ -61,6 +61,17 @@ def open_file(path: Path, kind: FileKind, timeout: float) -> sqlite3.Connection:
     return db
 
 
+def empty_log(db: sqlite3.Connection, timeout: float) -> bool:
+    """Empty the write-ahead log, which keeps deleted text. False if it stays in use too long."""
+    deadline = time.monotonic() + timeout
+    # SQLite waits for readers and writers, but gives up at once beside another checkpoint.
+    while db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True
+
+
 def code_of(error: BaseException) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 

@@ -5,6 +5,7 @@ import os
 import signal
 import sqlite3
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -159,6 +160,19 @@ def test_a_delete_that_cannot_wipe_the_log_says_so(tmp_path):
             other.executescript("BEGIN; SELECT * FROM runs")
             with pytest.raises(JournalError, match="deleted, but its text cannot be wiped"):
                 journal.delete("r")
+        assert journal.runs() == []
+
+
+def test_journals_of_one_file_delete_at_the_same_time(tmp_path):
+    def run_and_delete(name):
+        with SQLiteJournal(tmp_path / "runs.db") as journal:
+            for _ in range(10):
+                say(journal, "hi", name)
+                journal.delete(name)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(run_and_delete, "abcd"))
+    with SQLiteJournal(tmp_path / "runs.db") as journal:
         assert journal.runs() == []
 
 

@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -114,6 +115,19 @@ def test_a_locked_database_can_be_read_and_says_why_it_cannot_be_written(tmp_pat
             with pytest.raises(StoreError, match="cannot be wiped"):
                 memory.erase(scope="owner:")
         assert memory.erase(scope="owner:") == 0
+
+
+def test_stores_of_one_file_wipe_it_at_the_same_time(tmp_path):
+    def save_and_compact(name):
+        with SQLiteStore(tmp_path / "m") as store:
+            for _ in range(10):
+                store.save("s", [MemoryEntry(name * 3000)])
+                store.compact()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(save_and_compact, "abcd"))
+    with SQLiteStore(tmp_path / "m") as store:
+        assert len(store.entries("s")) == 40
 
 
 @posix

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from crewai_py._sqlite import empty_log
 from crewai_py.errors import JournalError
 from crewai_py.journal.lane import Lane
 from crewai_py.journal.sqlite import file
@@ -51,8 +52,7 @@ class FileLane(Lane):
     def _scrub(self) -> JournalError | None:
         """Empty the write-ahead log, which still has the pages as they were before a delete."""
         try:
-            db = (self._tables or self._connect()).db
-            if not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+            if empty_log((self._tables or self._connect()).db, self._timeout):
                 return None
             reason = "someone else is still using it"
         except Exception as error:

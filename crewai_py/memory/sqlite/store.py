@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from crewai_py._keywords import strict_keywords
+from crewai_py._sqlite import empty_log
 from crewai_py.memory.sqlite.database import Lane
 from crewai_py.memory.sqlite.rows import Rows
 from crewai_py.memory.store import StoreError, locate
@@ -56,8 +57,8 @@ class SQLiteStore(TableStore):
             db.commit()
             # Deleting zeroes a row, but not the copies that it left when it moved between pages.
             db.execute("VACUUM")
-            blocked = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
-        if blocked:
+            wiped = empty_log(db, self.timeout)
+        if not wiped:
             raise StoreError(
                 f"The entries are deleted, but their text cannot be wiped from {self.path} while "
                 "someone else is reading it. Try again."
