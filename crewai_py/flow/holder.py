@@ -6,6 +6,7 @@ be killed, so a step that is stopped keeps the objects that it has, and the flow
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import contextvars
 import threading
@@ -13,11 +14,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from crewai_py.errors import ConfigError, RunBusy
+from crewai_py.errors import ConfigError, LimitExceeded, RunBusy, RunCancelled
 from crewai_py.flow.drafts import Draft
 from crewai_py.flow.parts import is_record, parts_of
 from crewai_py.flow.places import Places, path_text
 from crewai_py.flow.state import made_from
+from crewai_py.run.threads import starting_context
 
 _drafts: contextvars.ContextVar[dict[Holder, _View]] = contextvars.ContextVar("crewai_py.drafts")
 
@@ -46,6 +48,7 @@ class _View:
     run: _Run
     root: Root | None
     """None once its step has finished: a task that it left running sees what later steps see."""
+    is_cancelled: bool = False
 
 
 class Holder:
@@ -80,6 +83,8 @@ class Holder:
             view.root = Draft(view.run.root).value
         if view and view.root:
             return view.root
+        if view is None:
+            self._refuse_thread_of_cancelled_step()
         run = self._run
         if not run.side_by_side:
             return run.lone or run.root
@@ -87,6 +92,16 @@ class Holder:
             run.outside = outside = run.outside or Draft(run.root)
         copied: Root = outside.value
         return copied
+
+    def _refuse_thread_of_cancelled_step(self) -> None:
+        # A state of its own would hide the writes of a thread that now works for another step.
+        view = starting_context(threading.current_thread()).get(_drafts, {}).get(self)
+        if view and view.is_cancelled:
+            raise ConfigError(
+                "The step that started this thread was cancelled or ran out of time, so the thread "
+                "may no longer use the flow's state. To share threads among steps, use a "
+                "ThreadPoolExecutor."
+            )
 
     @contextlib.contextmanager
     def one_run(self) -> Iterator[Any]:
@@ -150,6 +165,9 @@ class Holder:
         try:
             yield
             view.root = None
+        except (asyncio.CancelledError, RunCancelled, LimitExceeded):
+            view.is_cancelled = True
+            raise
         finally:
             _drafts.reset(token)
 

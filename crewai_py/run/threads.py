@@ -7,8 +7,8 @@ two methods of the standard library are wrapped. Called from anywhere else, they
 
 - A job submitted to a `ThreadPoolExecutor` runs in the submitter's context, as with
   `asyncio.to_thread`, and so joins the run.
-- A plain `Thread` may live on and work for others, so it cannot safely join. In a journalled run it
-  is marked, and a kickoff in it is refused while the step that started it is still at work.
+- A plain `Thread` may live on and work for others, so it cannot safely join. It only remembers
+  where it was started. In a journalled run, a kickoff in it is refused while that step is at work.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ import contextvars
 import functools
 import os
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -33,15 +32,18 @@ enclosing_step: contextvars.ContextVar[Step | None] = contextvars.ContextVar(
 if hasattr(os, "register_at_fork"):  # A forked worker goes on to serve other runs.
     os.register_at_fork(after_in_child=lambda: enclosing_step.set(None))
 
-_started_in: weakref.WeakKeyDictionary[threading.Thread, weakref.ref[Step]] = (
-    weakref.WeakKeyDictionary()
-)
+_STARTED_IN = "_crewai_py_started_in"
 
 
 def running_step() -> Step | None:
     """Work that a tool left running in the background is on its own once the tool has returned."""
     step = enclosing_step.get()
     return step if step and (step.duration is None or step.stopped) else None
+
+
+def starting_context(thread: threading.Thread) -> contextvars.Context:
+    """The context variables of the step that started `thread`. Empty if no step did."""
+    return getattr(thread, _STARTED_IN, contextvars.Context())
 
 
 @functools.cache
@@ -68,9 +70,8 @@ def follow_threads() -> None:
 
     @functools.wraps(start)
     def start_marked(thread: threading.Thread) -> None:
-        step = running_step()
-        if step and step.scope.record and not thread.name.startswith("crewai_py"):
-            _started_in[thread] = weakref.ref(step)
+        if running_step() and not thread.name.startswith("crewai_py"):
+            setattr(thread, _STARTED_IN, contextvars.copy_context())
         start(thread)
 
     ThreadPoolExecutor.submit = submit_in_context  # type: ignore[method-assign]
@@ -79,8 +80,8 @@ def follow_threads() -> None:
 
 def refuse_stray_kickoff(thread: threading.Thread) -> None:
     """For a kickoff in `thread` that has no enclosing step and no `run_id`."""
-    step = _started_in.get(thread, lambda: None)()
-    if step and step.duration is None:
+    step = starting_context(thread).get(enclosing_step)
+    if step and step.scope.record and step.duration is None:
         # An exception in a thread is only printed, so the run is ended as well.
         raise step.refuse_guest(
             ConfigError(

@@ -55,6 +55,44 @@ def test_a_stopped_step_no_longer_reaches_the_state(when, how, mode, journal):
 
 
 @pytest.mark.parametrize("journalled", [False, True])
+@pytest.mark.parametrize("how", ["cancel", "deadline"])
+@pytest.mark.parametrize("started", ["before the stop", "after the stop"])
+def test_a_plain_thread_of_a_stopped_step_is_refused_the_state(started, how, journalled, journal):
+    token, go, tried, refusals = CancelToken(), threading.Event(), threading.Event(), []
+
+    class Lookup(Flow):
+        @start()
+        def fetch(self):
+            if self.state["user"] == "bob":
+                go.set()
+                assert tried.wait(10)
+                return
+            thread = threading.Thread(target=self.write_late)
+            if started == "before the stop":
+                thread.start()
+            token.cancel()
+            go.wait(10)
+            if started == "after the stop":
+                thread.start()
+
+        def write_late(self):
+            go.wait(10)
+            try:
+                self.state["found"].append("Ann's")
+            except ConfigError as error:
+                refusals.append(str(error))
+            tried.set()
+
+    limits = Limits(seconds=1) if how == "deadline" else Limits()
+    flow = Lookup({"found": []}, journal=journal if journalled else None, limits=limits)
+    with pytest.raises(RunCancelled if how == "cancel" else LimitExceeded):
+        flow.kickoff({"user": "ann"}, cancel=token if how == "cancel" else None)
+    flow.kickoff({"user": "bob"})
+    assert flow.state == {"found": [], "user": "bob"}
+    assert ["was cancelled or ran out of time" in each for each in refusals] == [True]
+
+
+@pytest.mark.parametrize("journalled", [False, True])
 def test_a_task_that_one_step_starts_and_the_next_awaits_writes_to_the_state(journalled, journal):
     class Prefetch(Flow):
         @start()
