@@ -26,6 +26,7 @@ import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
+from crewai_py._fork import on_fork
 from crewai_py._threads import on_worker
 from crewai_py.errors import CrewError
 
@@ -262,5 +263,4 @@ def _start_afresh() -> None:
 
 
 atexit.register(_close_all)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+on_fork(after_in_child=_start_afresh)

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from crewai_py._checks import expect
+from crewai_py._fork import on_fork
 from crewai_py.errors import ConfigError, CrewError
 
 Query = Callable[..., list[Any]]
@@ -230,5 +231,4 @@ def _after_fork() -> None:
         database._forked()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+on_fork(after_in_child=_after_fork)

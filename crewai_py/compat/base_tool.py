@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import threading
 from collections.abc import Callable
 from typing import Any
 
+from crewai_py._fork import fork_safe_lock
 from crewai_py._threads import in_thread
 from crewai_py.compat import core
 from crewai_py.compat.fields import Fields
@@ -18,7 +18,7 @@ from crewai_py.run.blocking import run_blocking
 from crewai_py.schema import InvalidValue, to_json
 from crewai_py.tools.signature import Signature
 
-_counting = threading.Lock()
+_counting = fork_safe_lock()
 
 
 class EnvVar(Fields):

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import threading
-
+from crewai_py._fork import fork_safe_lock
 from crewai_py.errors import ConfigError
 from crewai_py.journal import Decision, Pending
 from crewai_py.run.terminal import ask_on_terminal, has_terminal
 
-_asking = threading.Lock()
+_asking = fork_safe_lock()
 
 
 def review_on_stdin(pending: Pending) -> Decision:

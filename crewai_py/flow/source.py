@@ -6,12 +6,12 @@ import ast
 import enum
 import inspect
 import textwrap
-import threading
 import types
 import typing
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from crewai_py._fork import fork_safe_lock
 from crewai_py.flow.triggers import label_text
 
 Method = Callable[..., Any]
@@ -50,7 +50,7 @@ def _in_type(hint: Any) -> Iterator[str | None]:
         yield None
 
 
-_parsing = threading.Lock()  # On Python 3.11, two threads in `ast.parse` can raise SystemError.
+_parsing = fork_safe_lock()  # On Python 3.11, two threads in `ast.parse` can raise SystemError.
 
 
 def _tree(method: Method) -> ast.AST | None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import abc
 import atexit
 import collections
-import os
 import threading
 import weakref
 from typing import Any
 
+from crewai_py._fork import on_fork
 from crewai_py._threads import on_worker
 from crewai_py.journal.store import Job
 
@@ -93,9 +93,8 @@ def _after_fork(*, child: bool) -> None:
     _census.release()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=lambda: _after_fork(child=False),
-        after_in_child=lambda: _after_fork(child=True),
-    )
+on_fork(
+    before=_before_fork,
+    after_in_parent=lambda: _after_fork(child=False),
+    after_in_child=lambda: _after_fork(child=True),
+)

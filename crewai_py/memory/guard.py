@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
+
+from crewai_py._fork import on_fork
 
 _guards: weakref.WeakSet[Guard] = weakref.WeakSet()
 _held: list[Guard] = []
@@ -35,7 +36,4 @@ def _after_fork() -> None:
     _census.release()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
-    )
+on_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

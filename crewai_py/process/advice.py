@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-import threading
 from pathlib import Path
 from typing import Any
 
 from crewai_py._files import write_private
+from crewai_py._fork import fork_safe_lock
 from crewai_py._text import encoding_of
 from crewai_py.errors import ConfigError
 
@@ -17,7 +17,7 @@ Advice = dict[str, list[str]]
 VERSION = 1
 MAX_BYTES = 1_000_000
 _SHAPE = '{"version": 1, "advice": {"Writer": ["Be brief."]}}'
-_writing = threading.Lock()  # Parallel tasks are reviewed side by side.
+_writing = fork_safe_lock()  # Parallel tasks are reviewed side by side.
 
 
 def read_advice(path: str | os.PathLike[str]) -> Advice:

@@ -12,6 +12,7 @@ import threading
 import time
 from typing import Any
 
+from crewai_py._fork import on_fork
 from crewai_py.run.events import Event
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+")
@@ -29,6 +30,13 @@ class Screen:
         self._lock = threading.RLock()
         self._statuses: dict[object, tuple[str, float]] = {}
         self._ticker: threading.Thread | None = None
+        # A fork waits for a write, during which `sys.stderr` has a lock of its own held.
+        lock = self._lock
+        on_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=self._forked)
+
+    def _forked(self) -> None:
+        self._statuses.clear()
+        self._lock.release()
 
     @property
     def live(self) -> bool:

@@ -18,12 +18,12 @@ from __future__ import annotations
 import contextvars
 import itertools
 import logging
-import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import field
 from typing import Any, Protocol, Self
 
+from crewai_py._fork import fork_safe_lock
 from crewai_py._frozen import changed, frozen
 from crewai_py._logging import log_error
 from crewai_py.errors import (
@@ -50,7 +50,7 @@ LOGGER = logging.getLogger("crewai_py")
 
 # Regrouping tasks must not change their keys, so these kinds add nothing to the path.
 GROUPS = ("stage", "wave")
-_placing = threading.Lock()
+_placing = fork_safe_lock()
 _ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "#": "%23"})
 
 watchers: contextvars.ContextVar[tuple[Callable[[Event, Node], None], ...]] = (

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 import sys
-import threading
 
+from crewai_py._fork import fork_safe_lock
 from crewai_py.errors import ConfigError
 from crewai_py.journal.decisions import Decision, Pending
 from crewai_py.run.words import from_words, in_words
 
-_terminal = threading.Lock()
+_terminal = fork_safe_lock()
 
 
 def has_terminal() -> bool:

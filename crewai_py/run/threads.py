@@ -15,11 +15,11 @@ from __future__ import annotations
 
 import contextvars
 import functools
-import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
+from crewai_py._fork import on_fork
 from crewai_py.errors import ConfigError
 from crewai_py.run.guests import PoolJob, pool_job
 from crewai_py.run.step import Step
@@ -29,8 +29,8 @@ enclosing_step: contextvars.ContextVar[Step | None] = contextvars.ContextVar(
 )
 """The step whose function is running. A crew kicked off there joins its run."""
 
-if hasattr(os, "register_at_fork"):  # A forked worker goes on to serve other runs.
-    os.register_at_fork(after_in_child=lambda: enclosing_step.set(None))
+# A forked worker goes on to serve other runs.
+on_fork(after_in_child=lambda: enclosing_step.set(None))
 
 _STARTED_IN = "_crewai_py_started_in"
 

@@ -7,12 +7,12 @@ import dataclasses
 import inspect
 import json
 import re
-import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from crewai_py._checks import expect
+from crewai_py._fork import fork_safe_lock
 from crewai_py._keywords import strict_keywords
 from crewai_py.errors import ModelError
 from crewai_py.llm.base import BaseLLM, UnexpectedCall
@@ -54,7 +54,7 @@ class MockLLM(BaseLLM):
             replies if isinstance(replies, Mapping) else {} if self._function else {None: replies}
         )
         self._scripts = {key: deque(_as_list(script)) for key, script in keyed.items()}
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
 
     async def complete(self, request: Request) -> Reply:
         await asyncio.sleep(0)  # As a real model does, let other work and cancellation in.

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-import threading
 from pathlib import Path
 from typing import Any, ClassVar
 
+from crewai_py._fork import fork_safe_lock
 from crewai_py.compat.base_tool import BaseTool
 from crewai_py.compat.knowledge import indexed, pdf_reader
 from crewai_py.compat.memory import core_embedder
@@ -16,7 +16,7 @@ from crewai_py.compat.tools import text_arguments
 from crewai_py.knowledge import Knowledge
 
 _URL = re.compile(r"https?://\S+")
-_adding = threading.Lock()
+_adding = fork_safe_lock()
 
 
 class RagTool(BaseTool):

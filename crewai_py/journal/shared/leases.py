@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import threading
 import time
 
+from crewai_py._fork import fork_safe_lock
 from crewai_py._threads import on_worker
 from crewai_py.journal.shared.backend import Backend, Failure
 
@@ -16,7 +16,7 @@ class Leases:
         self._backend, self._seconds = backend, seconds
         self._epochs: set[int] = set()
         self._renewing = False
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
 
     def __contains__(self, epoch: int) -> bool:
         return epoch in self._epochs

@@ -9,8 +9,9 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-import threading
 from collections.abc import Iterator
+
+from crewai_py._fork import fork_safe_lock, on_fork
 
 if sys.platform == "win32":
     import msvcrt
@@ -32,7 +33,7 @@ else:
         fcntl.lockf(descriptor, _HOW[how], 1, byte)
 
 
-_guard = threading.Lock()
+_guard = fork_safe_lock()
 _held: dict[int, set[int]] = {}  # The epochs that this process holds, by descriptor.
 
 
@@ -90,5 +91,4 @@ def _close_if_unused(descriptor: int) -> None:
         os.close(descriptor)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)
+on_fork(after_in_child=_forget)

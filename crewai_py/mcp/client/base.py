@@ -6,11 +6,11 @@ import abc
 import contextlib
 import functools
 import inspect
-import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from crewai_py._checks import expect, expect_callable, expect_positive, expect_text
+from crewai_py._fork import fork_safe_lock
 from crewai_py._keywords import suggestion
 from crewai_py._threads import in_thread
 from crewai_py.mcp.client import tools
@@ -42,7 +42,7 @@ class MCPServer(ToolSource):
         expect_positive(connect_timeout, f"{where}(connect_timeout=)")
         self.name, self._terms = name, terms
         self._timeout, self._connect_timeout = timeout, connect_timeout
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self._shared: Session | None = None
         self._opens = 0
 

@@ -15,13 +15,14 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
+from crewai_py._fork import fork_safe_lock, on_fork
 from crewai_py._programs import descendants, kill_tree
 
 _LOG_BYTES = 8192
 _DRAIN_SECONDS = 0.5  # A daemon that got away may hold a pipe open for ever.
 
 _running: set[Process] = set()
-_starting = threading.Lock()
+_starting = fork_safe_lock()
 _exiting = threading.Event()
 
 
@@ -138,11 +139,4 @@ def _stop_all() -> None:
             process.stop(0)
 
 
-def _disown_all() -> None:
-    global _starting
-    _starting = threading.Lock()
-    _running.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_all)
+on_fork(after_in_child=_running.clear)
