@@ -9,19 +9,23 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
-import os
 import queue
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+from crewai_py._fork import on_fork
 
 T = TypeVar("T")
 Job = Callable[[], None]
 
 _IDLE_SECONDS = 30
 _idle: list[queue.SimpleQueue[Job]] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)  # Threads do not survive a fork.
+on_fork(after_in_child=_idle.clear)  # Threads do not survive a fork.
+
+
+class Interrupted(RuntimeError):
+    """A worker's `KeyboardInterrupt`, in a form that does not stop a loop that others share."""
 
 
 def on_worker(job: Job) -> None:
@@ -71,7 +75,9 @@ def in_thread(
         try:
             setter, outcome = future.set_result, context.run(function)
         except KeyboardInterrupt:
-            raise  # Ctrl-C belongs to the thread that it hit, which cancels the run.
+            if submit is not on_worker:
+                raise  # Ctrl-C belongs to the thread that it hit, which cancels the run.
+            setter, outcome = future.set_exception, Interrupted("it raised KeyboardInterrupt")
         except BaseException as error:
             setter, outcome = future.set_exception, _portable(error)
         with contextlib.suppress(RuntimeError):  # The loop has closed; nobody is waiting.

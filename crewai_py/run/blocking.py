@@ -14,13 +14,13 @@ import contextlib
 import contextvars
 import functools
 import inspect
-import os
 import queue
 import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
+from crewai_py._fork import on_fork
 from crewai_py._keywords import strict_keywords
 from crewai_py._threads import Job
 
@@ -32,8 +32,7 @@ _CLEANUP_SECONDS = 2.0  # How long Ctrl-C waits for the run to close its sockets
 _POLL_SECONDS = 0.2  # On Windows, Ctrl-C does not interrupt an endless wait.
 
 _idle_loops: list[asyncio.AbstractEventLoop] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle_loops.clear)
+on_fork(after_in_child=_idle_loops.clear)
 
 _current: contextvars.ContextVar[BlockingCall[Any] | None] = contextvars.ContextVar(
     "crewai_py.blocking_call", default=None
@@ -44,6 +43,7 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run `coroutine` to its end from any thread. Ctrl-C cancels it."""
     call = BlockingCall(coroutine)
     with contextlib.closing(call):
+        call.start()
         for _ in call.serve():
             pass
     return call.result()
@@ -91,7 +91,10 @@ def origin() -> Origin:
 
 
 class BlockingCall(Generic[T]):
-    """One coroutine on a borrowed loop, and the jobs that it has for the calling thread."""
+    """One coroutine on a borrowed loop, and the jobs that it has for the calling thread.
+
+    Start it inside the block that closes it, or a Ctrl-C in between would leave it running.
+    """
 
     def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
         self.loop = _borrow_loop()
@@ -99,16 +102,19 @@ class BlockingCall(Generic[T]):
         self.origin = origin()
         self._thread = threading.get_ident()
         self._served = False
-        self._task: asyncio.Task[T]
+        self._coroutine = coroutine
+        self._task: asyncio.Task[T] | None = None
         # A call nested on one thread serves the outer call's listeners too, so they stay live.
         outer = _current.get()
         nested = outer and outer._thread == self._thread and not outer._served
         self._jobs: queue.SimpleQueue[Job] = (
             outer._jobs if outer and nested else queue.SimpleQueue()
         )
-        context = contextvars.copy_context()
-        context.run(_current.set, self)
-        self.loop.call_soon_threadsafe(self._start, coroutine, context)
+        self._context = contextvars.copy_context()
+        self._context.run(_current.set, self)
+
+    def start(self) -> None:
+        self.loop.call_soon_threadsafe(self._started_task)
 
     def submit(self, job: Job) -> None:
         self._jobs.put(job)
@@ -128,21 +134,24 @@ class BlockingCall(Generic[T]):
             yield
 
     def result(self) -> T:
+        assert self._task, "it has been served to its end"
         return self._task.result()
 
     def close(self) -> None:
         """Cancel the coroutine if it is still running, and let it clean up."""
         if self.finished.is_set():
             return
-        self.loop.call_soon_threadsafe(lambda: self._task.cancel())
+        self.loop.call_soon_threadsafe(lambda: self._started_task().cancel())
         if self.finished.wait(_CLEANUP_SECONDS):
             # Listeners still hear how the run ended; cancelled jobs skip themselves.
             for _ in self.serve():
                 pass
 
-    def _start(self, coroutine: Coroutine[Any, Any, T], context: contextvars.Context) -> None:
-        self._task = self.loop.create_task(coroutine, context=context)
-        self._task.add_done_callback(self._end)
+    def _started_task(self) -> asyncio.Task[T]:
+        if self._task is None:
+            self._task = self.loop.create_task(self._coroutine, context=self._context)
+            self._task.add_done_callback(self._end)
+        return self._task
 
     def _end(self, task: asyncio.Task[T]) -> None:
         if not task.cancelled():

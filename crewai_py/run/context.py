@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from types import FunctionType, MethodType
 from typing import Any, Generic, TypeVar
 
-from crewai_py._threads import in_thread, on_worker
-from crewai_py.errors import CrewError, RunPaused, StopRun, crashed
+from crewai_py._threads import Interrupted, in_thread, on_worker
+from crewai_py.errors import CrewError, RunCancelled, RunPaused, StopRun, crashed
 from crewai_py.facts import Fact, distinct
 from crewai_py.run.blocking import origin
 from crewai_py.run.guests import Guests
@@ -152,6 +152,9 @@ async def _call(step: Step, function: Callable[..., Any], /, *args: Any) -> Any:
     except StopRun as stop:
         step.end_run(stop)
         raise
+    except Interrupted:
+        stopped = RunCancelled(f"The run was cancelled: {step.name!r} raised KeyboardInterrupt.")
+        raise step.end_run(stopped) from None
     except asyncio.CancelledError as error:
         if (task := asyncio.current_task()) and task.cancelling():
             raise

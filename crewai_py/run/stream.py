@@ -133,7 +133,7 @@ class _Channel(Generic[R]):
     def read(self) -> Generator[Event, None, None]:
         with contextlib.closing(BlockingCall(self._produce())) as call:
             self._wake_reader = lambda: call.submit(lambda: None)
-            yield from self._take()
+            call.start()
             for _ in call.serve():
                 yield from self._take()
 

@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from crewai_py import Agent, Crew, LimitExceeded, Limits, Task, ToolContext
+from crewai_py import Agent, Crew, LimitExceeded, Limits, RunCancelled, RunPaused, Task, ToolContext
+from crewai_py.journal import SQLiteJournal
 from crewai_py.testing import MockLLM, ToolCall
 from tests.support.crews import crew_of
 from tests.support.shared import ROOT
@@ -151,6 +152,48 @@ with model_server(["parent", "child", "parent again"]) as server:
     assert run_python(code).stdout.decode().splitlines() == ["parent", "child", "parent again 2"]
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("meanwhile", ["prints", "is in the mock", "waits for a rate limit"])
+def test_a_worker_that_is_forked_beside_a_busy_thread_can_kick_off(meanwhile):
+    code = """
+import io, os, signal, sys, threading, time
+from crewai_py import Agent, RateLimit
+from crewai_py.testing import MockLLM
+
+parent, busy = os.getpid(), threading.Event()
+
+def linger(doing):
+    if doing == os.environ["MEANWHILE"] and os.getpid() == parent and not busy.is_set():
+        busy.set()
+        time.sleep(0.2)
+
+class Terminal(io.RawIOBase):
+    def writable(self):
+        return True
+    def write(self, data):
+        linger("prints")
+        return len(data)
+
+class Requests(list):
+    def append(self, request):
+        linger("is in the mock")
+
+llm = MockLLM(lambda request: "Done.")
+llm.requests = Requests()
+agent = Agent("A", llm=llm, verbose=True, max_rpm=RateLimit(1, seconds=0.2))
+sys.stderr = io.TextIOWrapper(io.BufferedWriter(Terminal()))
+threading.Thread(target=lambda: (agent.kickoff("1"), busy.set(), agent.kickoff("2"))).start()
+busy.wait()
+time.sleep(0.05)
+if os.fork() == 0:
+    signal.alarm(10)
+    print(agent.kickoff("3"), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert run_python(code, MEANWHILE=meanwhile).stdout.strip() == b"Done."
+
+
 def test_fault_36_verbose_on_a_cp1252_console_never_raises():
     code = """
 from crewai_py import Agent
@@ -203,3 +246,61 @@ except KeyboardInterrupt:
     print("stopped")
 """
     assert run_python(code).stdout.strip() == b"stopped"
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("handed_over", [False, True])
+def test_ctrl_c_as_a_run_is_handed_to_its_loop_ends_it(handed_over, streamed, monkeypatch):
+    hand_over, loops, go = asyncio.BaseEventLoop.call_soon_threadsafe, [], asyncio.Event()
+
+    def interrupted(loop, *args, **keywords):
+        monkeypatch.undo()
+        loops.append(loop)
+        if handed_over:
+            hand_over(loop, *args, **keywords)
+        raise KeyboardInterrupt
+
+    async def other_tasks():
+        return asyncio.all_tasks() - {asyncio.current_task()}
+
+    async def hang(request):
+        await go.wait()
+
+    crew = crew_of(MockLLM(hang))
+    monkeypatch.setattr(asyncio.BaseEventLoop, "call_soon_threadsafe", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        list(crew.kickoff_stream()) if streamed else crew.kickoff()
+    assert asyncio.run_coroutine_threadsafe(other_tasks(), loops[0]).result(10) == set()
+
+
+@pytest.mark.parametrize("raised_in", ["tool", "guardrail"])
+def test_a_keyboard_interrupt_on_a_worker_cancels_that_run_and_no_other(raised_in):
+    def convert():
+        if raised_in == "tool":
+            raise KeyboardInterrupt
+
+    def check(output):
+        raise KeyboardInterrupt
+
+    async def both():
+        runs = using(convert, guardrails=[check]), crew_of(["Fine."])
+        gathered = asyncio.gather(*(run.kickoff_async() for run in runs), return_exceptions=True)
+        return await asyncio.wait_for(gathered, 20)
+
+    stopped, other = asyncio.run(both())
+    assert isinstance(stopped, RunCancelled)
+    assert "raised KeyboardInterrupt" in str(stopped)
+    assert other.raw == "Fine."
+
+
+def test_a_tool_that_raised_keyboard_interrupt_on_a_worker_is_in_doubt(tmp_path):
+    def convert():
+        raise KeyboardInterrupt
+
+    with SQLiteJournal(tmp_path / "runs.db") as journal:
+        crew = using(convert, journal=journal, limits=Limits(seconds=20))
+        with pytest.raises(RunCancelled):
+            crew.kickoff(run_id="r")
+        with pytest.raises(RunPaused) as paused:
+            crew.kickoff(run_id="r")
+    assert [each.kind for each in paused.value.pending] == ["in_doubt"]
