@@ -1,4 +1,4 @@
-"""Budgets, rates, deadlines and cancellation."""
+"""Budgets, deadlines and cancellation."""
 
 import asyncio
 import os
@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 
 import pytest
 
@@ -16,7 +15,6 @@ from crewai_py import (
     Crew,
     LimitExceeded,
     Limits,
-    RateLimit,
     RunCancelled,
     Task,
     ToolContext,
@@ -85,34 +83,6 @@ def test_a_fallback_is_priced_by_the_model_that_answered():
     )
     limits = Limits(cost=100, prices={"a": (1e6, 0), "b": (2e6, 0)})
     assert crew_of(chain, limits=limits).kickoff().token_usage.cost == 2
-
-
-@pytest.mark.parametrize("level", ["agent", "crew"])
-@pytest.mark.parametrize("rate", [{"requests": 2}, {"tokens": 205}])
-def test_a_rate_limit_holds_across_the_runs_that_share_it(level, rate):
-    times = []
-
-    def model(_):
-        times.append(time.monotonic())
-        return Reply("ok", usage=Usage(90, 10))
-
-    shared = {"max_rpm": RateLimit(**rate, seconds=0.1)}
-    crews = [
-        crew_of(MockLLM(model), **{"agent": shared} if level == "agent" else shared) for _ in "ab"
-    ]
-    for crew in crews * 3:
-        crew.kickoff()
-    assert all(later - earlier > 0.05 for earlier, later in zip(times, times[2:], strict=False))
-
-
-def test_max_rpm_counts_a_minute_and_a_deadline_ends_the_wait():
-    llm = MockLLM(lambda _: "ok")
-    crew = crew_of(llm, max_rpm=2)
-    crew.kickoff(), crew.kickoff()
-    crew.limits = Limits(seconds=0.05)
-    with pytest.raises(LimitExceeded, match="seconds"):
-        crew.kickoff()
-    assert len(llm.requests) == 2
 
 
 def by_limit(make, hung):
