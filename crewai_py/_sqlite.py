@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import sqlite3
-import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from crewai_py._fork import fork_safe_lock
 from crewai_py.errors import CrewError
 
 ADVICE = {
@@ -20,7 +20,8 @@ ADVICE = {
     sqlite3.SQLITE_CANTOPEN: "Check that the path is a file's, and that you may write there.",
     sqlite3.SQLITE_READONLY: "Check that you may write to the file and its folder.",
 }
-_creating = threading.Lock()
+WIPE_PAUSE_SECONDS = 0.2
+_creating = fork_safe_lock()
 
 
 @dataclass(frozen=True)
@@ -61,15 +62,18 @@ def open_file(path: Path, kind: FileKind, timeout: float) -> sqlite3.Connection:
     return db
 
 
-def empty_log(db: sqlite3.Connection, timeout: float) -> bool:
-    """Empty the write-ahead log, which keeps deleted text. False if it stays in use too long."""
-    deadline = time.monotonic() + timeout
-    # SQLite waits for readers and writers, but gives up at once beside another checkpoint.
-    while db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.01)
-    return True
+def empty_log(db: sqlite3.Connection) -> bool:
+    """Try to empty the write-ahead log, which keeps deleted text. False if it is in use.
+
+    All writers wait while it waits for readers, and a backup may read for minutes. So it waits only
+    briefly, and the caller tries again after `WIPE_PAUSE_SECONDS`.
+    """
+    [usual] = db.execute("PRAGMA busy_timeout").fetchone()
+    db.execute("PRAGMA busy_timeout = 100")
+    try:
+        return not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+    finally:
+        db.execute(f"PRAGMA busy_timeout = {usual}")
 
 
 def code_of(error: BaseException) -> int:

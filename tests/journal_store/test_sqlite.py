@@ -10,6 +10,7 @@ import sqlite3
 import stat
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,7 @@ from tests.journal_store.helpers import (
     tell,
 )
 from tests.journal_store.test_workers import hang_in_a_tool
+from tests.support.server import eventually
 from tests.support.shared import ROOT
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
@@ -148,6 +150,43 @@ def test_deleted_text_leaves_the_file_and_its_log(sqlite, count):
             sqlite.delete(f"b-{left.pop()}")
         assert secrets_on_disk(sqlite) == set(left)
         assert all(sqlite.verify(f"b-{n}") for n in left)
+
+
+@pytest.mark.parametrize("same_object", [False, True])
+def test_deletes_wait_for_a_backup_and_runs_do_not(sqlite, same_object):
+    for n in range(3):
+        say(sqlite, f"<secret {n}>", str(n))
+    with (
+        SQLiteJournal(sqlite.path, timeout=5) as other,
+        ThreadPoolExecutor() as pool,
+        contextlib.closing(sqlite3.connect(sqlite.path)) as backup,
+    ):
+        backup.executescript("BEGIN; SELECT * FROM runs")
+        deletes = [pool.submit(sqlite.delete, run_id) for run_id in "01"]
+        eventually(lambda: len(other.runs()) == 1)
+        assert say(sqlite if same_object else other, "hi").raw == "Done: hi"
+        assert not any(each.done() for each in deletes)
+        backup.rollback()
+        assert [each.result() for each in deletes] == [None, None]
+        assert secrets_on_disk(sqlite) == {2}
+
+
+@pytest.mark.parametrize("counted", [True, False], ids=["now", "as the first release left them"])
+def test_deleted_entries_are_dropped_once_they_are_half_of_all(sqlite, counted):
+    def blank_and_all():
+        with contextlib.closing(sqlite3.connect(sqlite.path)) as db, db:
+            if not counted:
+                db.execute("UPDATE entries SET number = NULL WHERE run ISNULL")
+            return db.execute("SELECT sum(run ISNULL), count(*) FROM entries").fetchone()
+
+    for n in range(8):
+        say(sqlite, "hi", str(n))
+    each, seen = blank_and_all()[1] // 8, []
+    for n in range(7):
+        sqlite.delete(str(n))
+        seen.append(tuple(count / each for count in blank_and_all()))
+    assert seen == [(1, 8), (2, 8), (3, 8), (0, 4), (1, 4), (0, 2), (0, 1)]
+    assert sqlite.verify("7")
 
 
 @pytest.mark.slow

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import collections
+import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from crewai_py._sqlite import empty_log
+from crewai_py._sqlite import WIPE_PAUSE_SECONDS, empty_log
+from crewai_py._threads import on_worker
 from crewai_py.errors import JournalError
 from crewai_py.journal.lane import Lane
 from crewai_py.journal.sqlite import file
@@ -13,11 +16,22 @@ from crewai_py.journal.sqlite.tables import Tables
 from crewai_py.journal.store import Job
 
 
+class _Delete(NamedTuple):
+    """One that is committed, while the write-ahead log still has the pages as they were."""
+
+    job: Job[Any]
+    deadline: float
+
+
 class FileLane(Lane):
     def __init__(self, path: Path, timeout: float, *, writes: bool) -> None:
         self._path, self._timeout, self._writes = path, timeout, writes
         self._tables: Tables | None = None
         super().__init__()
+
+    def reset(self) -> None:
+        super().reset()
+        self._deletes: collections.deque[_Delete] = collections.deque()
 
     def disconnect(self) -> None:
         if self._tables:
@@ -39,8 +53,17 @@ class FileLane(Lane):
                     self._run([job])
                 return
             outcomes = [file.explain(error, self._path) for _ in group]
+        is_wiping = bool(self._deletes)
         for job, outcome in zip(group, outcomes, strict=True):
-            job.finish(self._scrub() if job.mode == "erase" and outcome is None else outcome)
+            if job.mode == "erase" and outcome is None:
+                self._deletes.append(_Delete(job, time.monotonic() + self._timeout))
+            else:
+                job.finish(outcome)
+        if self._deletes and not is_wiping and not self._wipe():
+            try:
+                on_worker(self._keep_wiping)
+            except RuntimeError:  # No thread can start, as when the interpreter is exiting.
+                self._keep_wiping()
 
     def _connect(self) -> Tables:
         path = self._path.resolve()  # All the names of one file must share one lock file.
@@ -49,15 +72,31 @@ class FileLane(Lane):
         self._tables = Tables(db, f"{path}-lock")
         return self._tables
 
-    def _scrub(self) -> JournalError | None:
-        """Empty the write-ahead log, which still has the pages as they were before a delete."""
+    def _keep_wiping(self) -> None:
+        """On a worker of its own, so that other jobs go on between the attempts."""
+        while True:
+            time.sleep(WIPE_PAUSE_SECONDS)
+            with self.turn:
+                if self._wipe():
+                    return
+
+    def _wipe(self) -> bool:
+        """Finish the deletes whose text leaves the log, or whose time is up. True if all are."""
         try:
-            if empty_log((self._tables or self._connect()).db, self._timeout):
-                return None
-            reason = "someone else is still using it"
+            wiped = empty_log((self._tables or self._connect()).db)
         except Exception as error:
-            reason = str(error)
-        return JournalError(
+            while self._deletes:
+                self._give_up(str(error))
+            return True
+        while self._deletes and wiped:
+            self._deletes.popleft().job.finish(None)
+        while self._deletes and self._deletes[0].deadline < time.monotonic():
+            self._give_up("someone else is still using it")
+        return not self._deletes
+
+    def _give_up(self, reason: str) -> None:
+        message = (
             f"The run is deleted, but its text cannot be wiped from {self._path} yet: {reason}. "
             "The next delete wipes it, as does closing the file's last connection."
         )
+        self._deletes.popleft().job.finish(JournalError(message))

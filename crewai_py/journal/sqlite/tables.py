@@ -20,7 +20,7 @@ _SELECT = f"SELECT {', '.join(_FIELDS)} FROM runs"
 _INSERT = f"INSERT INTO runs ({', '.join(_FIELDS[:-1])}) VALUES (?{', ?' * (len(_FIELDS) - 2)})"
 _values = operator.attrgetter(*_FIELDS[:-1])
 _SURROGATE = regex(r"[\ud800-\udfff]")
-_MOSTLY_BLANK = "SELECT count(*)*2 >= (SELECT count(*) FROM entries) FROM entries WHERE run ISNULL"
+_BLANK = "UPDATE entries SET (run, number, hash, body) = (NULL, ?, NULL, NULL) WHERE run = ?"
 _REWRITE = (
     "CREATE TABLE kept AS SELECT * FROM entries WHERE run NOTNULL",
     "DELETE FROM entries",
@@ -146,12 +146,22 @@ class Tables:
     def remove(self, heads: Sequence[Head]) -> None:
         # Entries are blanked where they lie. Deleting rows makes SQLite move their neighbours,
         # which leaves stray copies of those that even secure_delete does not wipe later.
-        blank = "UPDATE entries SET (run, number, hash, body) = (NULL, NULL, NULL, NULL) WHERE run"
-        for change in (blank, "DELETE FROM requests WHERE run", "DELETE FROM runs WHERE position"):
-            self.db.executemany(f"{change} = ?", [(head.position,) for head in heads])
-        if self.db.execute(_MOSTLY_BLANK).fetchone()[0]:
+        blanks = self._count_blanks()
+        for head in heads:
+            blanks += head.length
+            self.db.execute(_BLANK, (blanks, head.position))
+            self.db.execute("DELETE FROM requests WHERE run = ?", (head.position,))
+            self.db.execute("DELETE FROM runs WHERE position = ?", (head.position,))
+        [rows] = self.db.execute("SELECT max(rowid) FROM entries").fetchone()  # They have no gaps.
+        if rows and blanks * 2 >= rows:
             for statement in _REWRITE:
                 self.db.execute(statement)
+
+    def _count_blanks(self) -> int:
+        """A blank's `number` is the count so far, which the index finds at once. It may be NULL."""
+        query = "SELECT {} FROM entries WHERE run ISNULL"
+        [noted] = self.db.execute(query.format("max(number)")).fetchone()
+        return int(noted or self.db.execute(query.format("count(*)")).fetchone()[0])
 
     def hold(self, head: Head) -> None:
         locks.hold(self._lock_file, head.epoch)

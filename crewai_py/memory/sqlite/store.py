@@ -6,11 +6,12 @@ import contextlib
 import functools
 import os
 import sqlite3
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from crewai_py._keywords import strict_keywords
-from crewai_py._sqlite import empty_log
+from crewai_py._sqlite import WIPE_PAUSE_SECONDS, empty_log
 from crewai_py.memory.sqlite.database import Lane
 from crewai_py.memory.sqlite.rows import Rows
 from crewai_py.memory.store import StoreError, locate
@@ -57,12 +58,19 @@ class SQLiteStore(TableStore):
             db.commit()
             # Deleting zeroes a row, but not the copies that it left when it moved between pages.
             db.execute("VACUUM")
-            wiped = empty_log(db, self.timeout)
-        if not wiped:
-            raise StoreError(
-                f"The entries are deleted, but their text cannot be wiped from {self.path} while "
-                "someone else is reading it. Try again."
-            )
+        deadline = time.monotonic() + self.timeout
+        while not self._empty_log():
+            if time.monotonic() > deadline:
+                raise StoreError(
+                    f"The entries are deleted, but their text cannot be wiped from {self.path} "
+                    "while someone else is reading it. Try again."
+                )
+            time.sleep(WIPE_PAUSE_SECONDS)
+
+    def _empty_log(self) -> bool:
+        with self._writer.transaction("BEGIN") as db:
+            db.commit()  # A checkpoint cannot run in a transaction.
+            return empty_log(db)
 
     def _snapshot(self) -> contextlib.AbstractContextManager[sqlite3.Connection]:
         free = (lane for lane in self._readers if not lane.lock.locked())
