@@ -18,7 +18,7 @@ from crewai_py.errors import ConfigError
 from crewai_py.net.connection import Connection
 from crewai_py.net.dial import Route, dial, proxy_headers, proxy_refusal
 from crewai_py.net.errors import NetError, timed_out
-from crewai_py.net.pool import Pool, running_pool
+from crewai_py.net.pool import Group, Pool, nesting, running_pool
 from crewai_py.net.proxy import proxy_for
 from crewai_py.net.response import Response
 from crewai_py.net.url import Target, join_url, parse_url
@@ -55,6 +55,8 @@ def request(
     decoded body. With `max_redirects=0`, a redirect is a reply like any other. With a `guard`,
     every hop is checked and no proxy is used. With `once`, it is never sent twice: it takes a new
     connection, since a kept one that was closed cannot be told from a server that died mid-call.
+
+    Near the limit on open files it waits its turn for a connection, which neither timeout counts.
     """
     return Exchange(
         method.upper(),
@@ -87,16 +89,19 @@ class Exchange:
     max_redirects: int
     once: bool
     _lease: tuple[Route, Connection, ReplyParser, asyncio.TimerHandle] | None = None
+    _place: Group | None = None
 
     async def __aenter__(self) -> Response:
         self._pool: Pool = await running_pool()
         self._deadline = self._pool.loop.time() + self.timeout
+        self._depth = nesting.get()
         target = self._parse(self.url)
         try:
             for _ in range(self.max_redirects + 1):
                 response = await self._ask(target)
                 moved = response.status in _REDIRECTS and "location" in response.headers
                 if not (moved and self.max_redirects):
+                    nesting.set(self._depth + 1)
                     return response
                 self._release()
                 asked, target = target, self._follow(target, response)
@@ -109,6 +114,7 @@ class Exchange:
             raise
 
     async def __aexit__(self, *exception: object) -> None:
+        nesting.set(self._depth)  # Not `reset`: a generator may be closed in another context.
         self._release()
 
     def _parse(self, url: str) -> Target:
@@ -119,6 +125,12 @@ class Exchange:
         return parse_untrusted(url)
 
     async def _ask(self, target: Target) -> Response:
+        # A request inside another's block holds that one up. One with no deadline may last as long
+        # as others need: MCP's GET stream waits for its POSTs, and both for the model's calls.
+        group = self._pool.group((self._depth, self.method if self.timeout == math.inf else None))
+        if self.guard or not group.enter_at_once():  # A guard's lookup needs a file too.
+            await self._wait_for_place(group)
+        self._place = group
         checked = await self._check(self.guard, target) if self.guard else []
         proxy = None if self.guard else proxy_for(target)
         route = Route(target.origin, proxy, self.ssl_context, tuple(sorted(checked)))
@@ -137,11 +149,16 @@ class Exchange:
                 # A server may close a kept connection just as we use it. Then try a new one.
                 if not kept or parser.started or error.reason != "closed":
                     raise
-                self._release()
+                self._end_lease()
                 kept = None
         if proxy and parser.status == 407:
             raise proxy_refusal(target, proxy, parser.status)
         return Response(target, connection, parser, first_bytes, self.max_bytes, self._release)
+
+    async def _wait_for_place(self, group: Group) -> None:
+        left = self._deadline - self._pool.loop.time()
+        await group.enter()
+        self._deadline = self._pool.loop.time() + left
 
     async def _check(self, guard: AddressGuard, target: Target) -> list[str]:
         try:
@@ -161,6 +178,7 @@ class Exchange:
             except TimeoutError:
                 raise timed_out(target.origin) from None
 
+        self._pool.make_room()
         dialling = asyncio.create_task(in_time(), context=Context())
         try:
             return await dialling
@@ -171,7 +189,11 @@ class Exchange:
 
     def _expiry(self, connection: Connection, target: Target) -> asyncio.TimerHandle:
         loop = self._pool.loop
-        return loop.call_at(self._deadline, _expire, connection, target, context=Context())
+        return loop.call_at(self._deadline, self._expire, connection, target, context=Context())
+
+    def _expire(self, connection: Connection, target: Target) -> None:
+        connection.close(timed_out(target.origin))
+        self._release()  # Its reader may never come back.
 
     def _head(self, target: Target, proxy: Target | None) -> bytes:
         headers = {"host": target.authority, "user-agent": USER_AGENT, "accept-encoding": "gzip"}
@@ -204,6 +226,12 @@ class Exchange:
         return target
 
     def _release(self) -> None:
+        self._end_lease()
+        if group := self._place:
+            self._place = None
+            group.leave()
+
+    def _end_lease(self) -> None:
         """Keep the connection if the whole reply has come, and otherwise close it."""
         if self._lease:
             route, connection, parser, timer = self._lease
@@ -213,7 +241,3 @@ class Exchange:
                 self._pool.keep(route, connection)
             else:
                 connection.close()
-
-
-def _expire(connection: Connection, target: Target) -> None:
-    connection.close(timed_out(target.origin))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import os
 import socket
 import ssl
@@ -117,6 +118,12 @@ def _refused(target: Target, proxy: Target, why: str) -> NetError:
 
 
 def _unreachable(target: Target, proxy: Target | None, error: OSError) -> NetError:
+    if error.errno == errno.EMFILE:
+        return NetError(
+            f"Cannot connect to {target.origin}: this process has too many open files. "
+            "Raise `ulimit -n`, or run less at once.",
+            reason="connect",
+        )
     if isinstance(error, socket.gaierror):
         why = "the name does not resolve"
     elif isinstance(error, ConnectionRefusedError):  # Its errno misleads on Windows.
