@@ -14,11 +14,12 @@ from contextvars import Context
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from crewai_py._open_files import nesting
 from crewai_py.errors import ConfigError
 from crewai_py.net.connection import Connection
 from crewai_py.net.dial import Route, dial, proxy_headers, proxy_refusal
 from crewai_py.net.errors import NetError, timed_out
-from crewai_py.net.pool import Group, Pool, nesting, running_pool
+from crewai_py.net.pool import Group, Pool, running_pool
 from crewai_py.net.proxy import proxy_for
 from crewai_py.net.response import Response
 from crewai_py.net.url import Target, join_url, parse_url

@@ -17,13 +17,13 @@ import asyncio
 import contextlib
 import contextvars
 import itertools
-import os
-import sys
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Hashable
 
+from crewai_py._fork import on_fork
+from crewai_py._open_files import file_limit
 from crewai_py.net.connection import Connection
 
 MAX_IDLE = 100  # Few enough for a crawl of many hosts to stay within a limit of 256 open files.
@@ -31,9 +31,6 @@ MAX_IDLE_ON_ONE_ROUTE = 1000  # Runs that are calling their tools will be back f
 IDLE_SECONDS = 30.0
 
 _FILES_OF_A_LOOP = 3  # Its selector, and the pair of sockets that wakes it.
-
-nesting = contextvars.ContextVar("crewai_py.nesting", default=0)
-"""How many `request` blocks are around this code. Each level has groups of its own."""
 
 _pools: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
 _waiting: set[Group] = set()  # Those that have waiters.
@@ -49,8 +46,7 @@ def _forget_parent() -> None:
     _waiting.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)
+on_fork(after_in_child=_forget_parent)
 
 
 async def running_pool() -> Pool:
@@ -208,16 +204,10 @@ class _Budget:
             self.pools = [pool for pool in _pools.values() if not pool.loop.is_closed()]
             groups = [group for pool in self.pools for group in pool.groups.values()]
         busy = [group.used for group in groups if group.used or group.waiters]
-        self.size = max(0, _file_limit() - _FILES_OF_A_LOOP * len(self.pools)) // 2
+        self.size = max(0, file_limit() - _FILES_OF_A_LOOP * len(self.pools)) // 2
         self.free = self.size - sum(busy) - sum(len(pool.idle) for pool in self.pools)
         self.assured = max(1, self.size // 4 // max(1, len(busy)))
         """The places that each group may have even when none is free."""
-
-
-def _file_limit() -> int:
-    """The soft RLIMIT_NOFILE. Windows has no such limit on sockets."""
-    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
-    return limit if limit > 0 else sys.maxsize
 
 
 def _admit() -> None:

@@ -5,6 +5,9 @@ not matter whether the caller's thread has a running loop, and nested calls cann
 Meanwhile the calling thread takes jobs: the user's plain functions run there, with no loop of
 ours in sight, which is what sqlite3 connections and Django's ORM need. Loops are kept between
 calls because connections belong to a loop.
+
+A loop takes three open files, so near that limit calls share loops. Only calls of one depth of
+nesting do, since an async tool blocks its loop while it waits for a deeper call.
 """
 
 from __future__ import annotations
@@ -17,11 +20,13 @@ import inspect
 import queue
 import sys
 import threading
+from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
-from crewai_py._fork import on_fork
+from crewai_py._fork import fork_safe_lock, on_fork
 from crewai_py._keywords import strict_keywords
+from crewai_py._open_files import file_limit
 from crewai_py._threads import Job
 
 P = ParamSpec("P")
@@ -30,9 +35,14 @@ T = TypeVar("T")
 _MAX_IDLE_LOOPS = 8
 _CLEANUP_SECONDS = 2.0  # How long Ctrl-C waits for the run to close its sockets.
 _POLL_SECONDS = 0.2  # On Windows, Ctrl-C does not interrupt an endless wait.
+_FILES_FOR_EACH_LOOP = 16  # It takes three, and leaves the rest to connections and tools.
 
 _idle_loops: list[asyncio.AbstractEventLoop] = []
+_borrowers: defaultdict[int, Counter[asyncio.AbstractEventLoop]] = defaultdict(Counter)
+"""For each depth of nesting, how many calls each loop has."""
+_lending = fork_safe_lock()
 on_fork(after_in_child=_idle_loops.clear)
+on_fork(after_in_child=_borrowers.clear)
 
 _current: contextvars.ContextVar[BlockingCall[Any] | None] = contextvars.ContextVar(
     "crewai_py.blocking_call", default=None
@@ -97,7 +107,9 @@ class BlockingCall(Generic[T]):
     """
 
     def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
-        self.loop = _borrow_loop()
+        outer = _current.get()
+        self._depth: int = outer._depth + 1 if outer else 0
+        self.loop = _borrow_loop(self._depth)
         self.finished = threading.Event()
         self.origin = origin()
         self._thread = threading.get_ident()
@@ -105,7 +117,6 @@ class BlockingCall(Generic[T]):
         self._coroutine = coroutine
         self._task: asyncio.Task[T] | None = None
         # A call nested on one thread serves the outer call's listeners too, so they stay live.
-        outer = _current.get()
         nested = outer and outer._thread == self._thread and not outer._served
         self._jobs: queue.SimpleQueue[Job] = (
             outer._jobs if outer and nested else queue.SimpleQueue()
@@ -156,10 +167,7 @@ class BlockingCall(Generic[T]):
     def _end(self, task: asyncio.Task[T]) -> None:
         if not task.cancelled():
             task.exception()  # After Ctrl-C nobody asks, and asyncio would complain.
-        if len(_idle_loops) < _MAX_IDLE_LOOPS:
-            _idle_loops.append(self.loop)
-        else:
-            self.loop.stop()
+        _return_loop(self.loop, self._depth)
         self.finished.set()
         self._jobs.put(lambda: setattr(self, "_served", True))
 
@@ -171,13 +179,32 @@ def _blocked_task() -> asyncio.Task[Any] | None:
         return None
 
 
-def _borrow_loop() -> asyncio.AbstractEventLoop:
-    try:
-        return _idle_loops.pop()
-    except IndexError:
-        loop = asyncio.new_event_loop()
-        threading.Thread(target=_run_loop, args=(loop,), name="crewai_py loop", daemon=True).start()
+def _borrow_loop(depth: int) -> asyncio.AbstractEventLoop:
+    with _lending:
+        borrowers = _borrowers[depth]
+        if _idle_loops:
+            loop = _idle_loops.pop()
+        elif len(borrowers) > file_limit() // _FILES_FOR_EACH_LOOP:
+            loop = min(borrowers, key=borrowers.__getitem__)
+        else:
+            loop = asyncio.new_event_loop()
+            name = "crewai_py loop"
+            threading.Thread(target=_run_loop, args=(loop,), name=name, daemon=True).start()
+        borrowers[loop] += 1
         return loop
+
+
+def _return_loop(loop: asyncio.AbstractEventLoop, depth: int) -> None:
+    with _lending:
+        borrowers = _borrowers[depth]
+        borrowers[loop] -= 1
+        if borrowers[loop]:
+            return
+        del borrowers[loop]
+        if len(_idle_loops) < _MAX_IDLE_LOOPS:
+            _idle_loops.append(loop)
+        else:
+            loop.stop()
 
 
 def _run_loop(loop: asyncio.AbstractEventLoop) -> None:

@@ -13,6 +13,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from crewai_py._frozen import changed
 from crewai_py._logging import log_error
+from crewai_py._open_files import nesting
 from crewai_py.errors import (
     ConfigError,
     RunCancelled,
@@ -164,6 +165,8 @@ class _Channel(Generic[R]):
             yield event
 
     async def _produce(self) -> None:
+        # The run may hold a connection until its reader goes on, and the reader may need one.
+        nesting.set(nesting.get() + 1)
         self._task = asyncio.current_task()
         try:
             if self.outcome is None:

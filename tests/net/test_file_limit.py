@@ -94,6 +94,39 @@ def test_a_burst_of_runs_shares_half_of_the_files_and_their_tools_have_the_rest(
     assert (len(server.requests), server.connections) == (100, 30)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("nested_in", ["nothing", "a plain function", "an async function"])
+def test_more_threads_than_files_can_kick_off_at_once(nested_in):
+    script = """
+        from concurrent.futures import ThreadPoolExecutor
+        from crewai_py import Agent, Crew, Task
+        from crewai_py.llm import LLM
+        agent = Agent("Clerk", llm=LLM("openai/fake", base_url=URL, api_key="k", max_retries=0))
+        def plain(output):
+            return agent.kickoff("Check.").raw == "Done."
+        async def blocking(output):
+            return plain(output)
+        check = {"a plain function": plain, "an async function": blocking}.get(sys.argv[2])
+        crew = Crew([agent], [Task("Go.", guardrails=[check] if check else [])])
+        limit(128)
+        together = threading.Barrier(200)
+        def run(_):
+            together.wait()
+            return crew.kickoff().raw
+        with ThreadPoolExecutor(200) as pool:
+            assert set(pool.map(run, range(200))) == {"Done."}
+    """
+
+    def slowly(request):
+        time.sleep(0.05)
+        reply = {"choices": [{"message": {"content": "Done."}, "finish_reason": "stop"}]}
+        return Response(json=reply)
+
+    with serve(slowly) as server:
+        run_main(script, server.url, nested_in)
+    assert len(server.requests) == (200 if nested_in == "nothing" else 400)
+
+
 def test_waiters_go_in_order_and_their_wait_counts_towards_no_timeout(server):
     script = """
         held = await hold(PLACES)
@@ -235,3 +268,23 @@ def test_when_other_code_has_taken_every_file_the_error_says_so(server):
                 print(error)
     """
     assert "Raise `ulimit -n`" in run_main(script, server.url).stdout
+
+
+@pytest.mark.slow
+def test_the_reader_of_a_run_can_make_a_request_while_the_run_waits_for_it():
+    script = """
+        from crewai_py import Agent
+        from crewai_py.llm import LLM
+        agent = Agent("Clerk", llm=LLM("openai/fake", base_url=URL, api_key="k"))
+        async def read():
+            async with agent.kickoff_stream("Go.") as events:
+                async for event in events:
+                    if "word" in (event.text or ""):
+                        return await get()
+        await asyncio.gather(*(read() for _ in range(40)))
+    """
+    words = b'data: {"choices": [{"delta": {"content": "word "}}]}\n\n' * 600
+    reply = Response(body=words, headers={"content-type": "text/event-stream"})
+    with serve(reply) as server:
+        run_main(script, server.url)
+    assert len(server.requests) == 80
