@@ -129,7 +129,7 @@ class Exchange:
         # A request inside another's block holds that one up. One with no deadline may last as long
         # as others need: MCP's GET stream waits for its POSTs, and both for the model's calls.
         group = self._pool.group((self._depth, self.method if self.timeout == math.inf else None))
-        if self.guard or not group.enter_at_once():  # A guard's lookup needs a file too.
+        if not group.enter_at_once(may_reuse=not self.guard):  # A guard's lookup needs a file too.
             await self._wait_for_place(group)
         self._place = group
         checked = await self._check(self.guard, target) if self.guard else []

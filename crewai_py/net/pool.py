@@ -34,14 +34,15 @@ _FILES_OF_A_LOOP = 3  # Its selector, and the pair of sockets that wakes it.
 
 _pools: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
 _waiting: set[Group] = set()  # Those that have waiters.
+_taken = 0  # Places in use and idle connections, also those of loops that were closed.
 _tickets = itertools.count()
 _lock = threading.RLock()  # Reentrant, as the garbage collector may end a request at any point.
 
 
 def _forget_parent() -> None:
     """The sockets and the waiters are still the parent's, and its threads may have the lock."""
-    global _lock
-    _lock = threading.RLock()
+    global _lock, _taken
+    _lock, _taken = threading.RLock(), 0
     _pools.clear()
     _waiting.clear()
 
@@ -66,12 +67,12 @@ class Group:
         self.used = 0
         self.waiters: OrderedDict[asyncio.Future[None], int] = OrderedDict()  # With their tickets.
 
-    def enter_at_once(self) -> bool:
-        """Take an idle connection's place. Then call `take` or `make_room` before any await."""
-        if _waiting or not self.pool.idle:
-            return False
+    def enter_at_once(self, *, may_reuse: bool) -> bool:
+        """It may take an idle connection's place, so call `take` or `make_room` before an await."""
         with _lock:
-            self.used += 1
+            if _waiting or not ((may_reuse and self.pool.idle) or _is_surely_room()):
+                return False
+            self._add_used(1)
         return True
 
     async def enter(self) -> None:
@@ -92,18 +93,22 @@ class Group:
 
     def leave(self) -> None:
         with _lock:
-            self.used -= 1
+            self._add_used(-1)
         if _waiting:
             self.pool.call_soon(_admit)  # By then, a connection that was closed has freed its file.
 
     def admit_first(self) -> None:
         turn = next(iter(self.waiters))
         self._dequeue(turn)
-        self.used += 1
+        self._add_used(1)
         if self.pool.loop is asyncio.get_running_loop():
             _wake(turn)
         else:
             self.pool.call_soon(_wake, turn)
+
+    def _add_used(self, count: int) -> None:
+        self.used += count
+        _add_taken(count)
 
     def _dequeue(self, turn: asyncio.Future[None]) -> None:
         del self.waiters[turn]
@@ -132,13 +137,14 @@ class Pool:
         now = self.loop.time()
         for connection, (its_route, expiry) in reversed(self.idle.items()):
             if its_route == route and now < expiry and not connection.closed:
-                del self.idle[connection]
+                self._remove(connection)
                 connection.idle = False
                 return connection
         return None
 
     def keep(self, route: object, connection: Connection) -> None:
         connection.idle = True
+        _add_taken(1)
         self.idle[connection] = route, self.loop.time() + IDLE_SECONDS
         oldest, (its_route, _) = next(iter(self.idle.items()))
         most = MAX_IDLE_ON_ONE_ROUTE if its_route == route else MAX_IDLE
@@ -147,7 +153,7 @@ class Pool:
 
     def make_room(self) -> None:
         """Before dialling: if the budget is spent, the new connection replaces an idle one."""
-        if self.idle and (budget := _Budget()).free < 0:
+        if self.idle and not _is_surely_room() and (budget := _Budget()).free < 0:
             self._drop_oldest(max(1, len(self.idle) - budget.size))  # The limit may have fallen.
 
     def give_way(self) -> None:
@@ -173,8 +179,12 @@ class Pool:
             self._drop(connection)
 
     def _drop(self, connection: Connection) -> None:
-        del self.idle[connection]
+        self._remove(connection)
         connection.close()
+
+    def _remove(self, connection: Connection) -> None:
+        del self.idle[connection]
+        _add_taken(-1)
 
     def _sweep(self) -> None:
         now = self.loop.time()
@@ -194,20 +204,33 @@ class Pool:
 
 
 class _Budget:
-    """Half of the files that the loops leave. The rest are for tools, journals and servers.
-
-    It is counted afresh, at a cost for each loop, so a new limit or a closed loop needs no notice.
-    """
+    """An exact count, which leaves out closed loops. It has a cost for each loop."""
 
     def __init__(self) -> None:
         with _lock:
             self.pools = [pool for pool in _pools.values() if not pool.loop.is_closed()]
             groups = [group for pool in self.pools for group in pool.groups.values()]
         busy = [group.used for group in groups if group.used or group.waiters]
-        self.size = max(0, file_limit() - _FILES_OF_A_LOOP * len(self.pools)) // 2
+        self.size = _budget_size(len(self.pools))
         self.free = self.size - sum(busy) - sum(len(pool.idle) for pool in self.pools)
         self.assured = max(1, self.size // 4 // max(1, len(busy)))
         """The places that each group may have even when none is free."""
+
+
+def _budget_size(loops: int) -> int:
+    """Half of the files that the loops leave. The rest are for tools, journals and servers."""
+    return max(0, file_limit() - _FILES_OF_A_LOOP * loops) // 2
+
+
+def _is_surely_room() -> bool:
+    """Far from the limit, this spares a request the exact count."""
+    return _taken < _budget_size(len(_pools))
+
+
+def _add_taken(count: int) -> None:
+    global _taken
+    with _lock:
+        _taken += count
 
 
 def _admit() -> None:
