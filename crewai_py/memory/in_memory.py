@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from crewai_py.memory.entry import MemoryEntry
 from crewai_py.memory.guard import Guard
-from crewai_py.memory.ranking import best_by_words, nearest_of
+from crewai_py.memory.ranking import WordIndex, nearest_of
 
 
 class Shelf:
@@ -25,8 +25,8 @@ class Shelf:
         self._sources: dict[str | None, set[int]] = collections.defaultdict(set)
         self._expiries: list[tuple[float, int]] = []
         self._unindexed: set[int] = set()
-        self._postings: dict[str, dict[int, int]] = collections.defaultdict(dict)
-        self._lengths: dict[int, int] = {}
+        self._words = WordIndex()
+        self._length = 0
 
     def put(self, entry: MemoryEntry) -> None:
         """One that is here already keeps its place."""
@@ -60,29 +60,23 @@ class Shelf:
         return (self.entries[n] for n in numbers if source in (None, self.entries[n].source))
 
     def best(self, terms: Sequence[str], limit: int) -> list[tuple[float, int]]:
-        self._index()
-        postings = {term: self._postings[term] for term in terms if term in self._postings}
-        totals = len(self._lengths), sum(self._lengths.values())
-        return best_by_words(postings, self._lengths, totals, limit)
-
-    def _index(self) -> None:
-        for number in self._unindexed:
-            terms = self.entries[number].terms()
-            self._lengths[number] = len(terms)
-            for term, count in collections.Counter(terms).items():
-                self._postings[term][number] = count
-        self._unindexed.clear()
+        for number in sorted(self._unindexed):
+            counts = collections.Counter(self.entries[number].terms())
+            self._words.add(number, counts, counts.total())
+            self._length += counts.total()
+        self._unindexed = set()
+        return self._words.best(terms, (len(self.entries), self._length), limit)
 
     def _unlist(self, number: int) -> None:
         entry = self.entries[number]
         self._sources[entry.source].remove(number)
         if not self._sources[entry.source]:
             del self._sources[entry.source]
-        self._unindexed.discard(number)
-        for term in set(entry.terms()) if self._lengths.pop(number, 0) else ():
-            del self._postings[term][number]
-            if not self._postings[term]:
-                del self._postings[term]
+        if number in self._unindexed:
+            self._unindexed.remove(number)
+        else:
+            self._words.remove(number, terms := entry.terms())
+            self._length -= len(terms)
 
 
 class InMemoryStore:

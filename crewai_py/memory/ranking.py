@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 import heapq
+import itertools
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from crewai_py.memory.entry import MemoryEntry
@@ -13,8 +14,12 @@ from crewai_py.memory.words import terms
 
 _K1, _B = 1.2, 0.75  # BM25's usual constants.
 _MAX_TERMS = 64
+_POSTINGS, _LEAST_DEPTH = 20_000, 500  # For a whole query, and for each of its terms.
 _VECTOR_SHARE = 0.5
 _LEAST_SHARE = 40  # Characters. Fewer would tell a reader nothing.
+
+Posting = tuple[int, int, int]
+"""An entry's number, how often it has a term, and its length."""
 
 
 def term_weights(holders: Mapping[str, int], entries: int) -> dict[str, float]:
@@ -31,23 +36,77 @@ def damping(entries: int, length: int) -> tuple[float, float]:
     return _K1 * (1 - _B), _K1 * _B * entries / max(length, 1)
 
 
+def search_depth(terms: int, limit: int) -> int:
+    """How many of each term's holders a search reads, so that its cost has a bound."""
+    return max(_POSTINGS // terms, _LEAST_DEPTH, limit)
+
+
 def best_by_words(
-    postings: Mapping[str, Mapping[int, int]],
-    lengths: Mapping[int, int],
+    holders: Mapping[str, int],
     totals: tuple[int, int],
     limit: int,
+    newest: Callable[[list[str], int], Iterable[Sequence[Posting]]],
+    among: Callable[[str, list[int]], Iterable[Posting]],
 ) -> list[tuple[float, int]]:
     """The best scores, each with its entry's number. The higher number wins a tie.
 
-    `postings` has each query term's count in each entry, and `totals` is what `damping` takes.
+    `totals` is what `damping` takes. `newest` gives so many postings of each term, newest first,
+    and `among` gives one term's postings for these entries. A term with more holders than
+    `search_depth` counts for its newest, and for as many older entries: those that rarer terms
+    have put in the lead. `redis/scope.lua` does the same.
     """
+    if not (weights := term_weights(holders, totals[0])):
+        return []
     base, slope = damping(*totals)
-    holders = {term: len(counts) for term, counts in postings.items()}
+    depth = search_depth(len(weights), limit)
     scores: dict[int, float] = collections.defaultdict(float)
-    for term, weight in term_weights(holders, totals[0]).items():
-        for number, count in postings[term].items():
-            scores[number] += weight * count / (count + base + slope * lengths[number])
+    for (term, weight), found in zip(weights.items(), newest(list(weights), depth), strict=True):
+        if holders[term] > len(found) == depth:
+            oldest = found[-1][0]
+            older = sorted((score, n) for n, score in scores.items() if n < oldest)[-depth:]
+            found = [*found, *among(term, [n for _, n in older])] if older else found
+        for number, count, length in found:
+            scores[number] += weight * count / (count + base + slope * length)
     return heapq.nlargest(limit, zip(scores.values(), scores, strict=True))
+
+
+class WordIndex:
+    """Postings in memory."""
+
+    def __init__(self) -> None:
+        self._postings: dict[str, dict[int, Posting]] = collections.defaultdict(dict)
+        self._unsorted: set[str] = set()
+
+    def add(self, number: int, counts: Mapping[str, int], length: int) -> None:
+        by_count = {count: (number, count, length) for count in set(counts.values())}
+        for term, count in counts.items():
+            postings = self._postings[term]
+            if next(reversed(postings), number) > number:
+                self._unsorted.add(term)
+            postings[number] = by_count[count]
+
+    def remove(self, number: int, terms: Iterable[str]) -> None:
+        for term in set(terms):
+            del self._postings[term][number]
+            if not self._postings[term]:
+                del self._postings[term]
+                self._unsorted.discard(term)
+
+    def best(
+        self, terms: Sequence[str], totals: tuple[int, int], limit: int
+    ) -> list[tuple[float, int]]:
+        holders = {term: len(self._postings.get(term, ())) for term in terms}
+        return best_by_words(holders, totals, limit, self._newest, self._among)
+
+    def _newest(self, terms: list[str], depth: int) -> Iterator[list[Posting]]:
+        for term in terms:
+            if term in self._unsorted:
+                self._unsorted.remove(term)
+                self._postings[term] = dict(sorted(self._postings[term].items()))
+            yield list(itertools.islice(reversed(self._postings[term].values()), depth))
+
+    def _among(self, term: str, numbers: list[int]) -> Iterable[Posting]:
+        return filter(None, map(self._postings[term].get, numbers))
 
 
 def cosine(one: Sequence[float], other: Sequence[float]) -> float:

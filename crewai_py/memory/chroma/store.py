@@ -21,7 +21,7 @@ from crewai_py.memory.chroma import api
 from crewai_py.memory.chroma.api import Record, Where, pieces
 from crewai_py.memory.chroma.commits import UNBORN, Plan, Planner, Reader, Scope, View, by_size
 from crewai_py.memory.entry import MemoryEntry, pack, unpack
-from crewai_py.memory.ranking import best_by_words, nearest_of
+from crewai_py.memory.ranking import WordIndex, nearest_of
 from crewai_py.memory.records import details, digest, rebuild
 from crewai_py.memory.store import expect_timeout
 from crewai_py.net.url import parse_url
@@ -128,13 +128,12 @@ class ChromaStore:
     def search(self, scope: str, terms: Sequence[str], limit: int) -> list[MemoryEntry]:
         async def read(view: View) -> list[MemoryEntry]:
             holders = {r.fields["number"]: r for r in await view.find(*_holding(view, terms))}
-            postings: dict[str, dict[int, int]] = {term: {} for term in terms}
+            index, wanted = WordIndex(), set(terms)
             for number, record in holders.items():
                 counts = json.loads(record.fields["counts"])
-                for term in counts.keys() & postings.keys():
-                    postings[term][number] = counts[term]
-            lengths = {number: record.fields["length"] for number, record in holders.items()}
-            ranked = best_by_words(postings, lengths, view.totals(), limit)
+                held = {term: counts[term] for term in counts.keys() & wanted}
+                index.add(number, held, record.fields["length"])
+            ranked = index.best(terms, view.totals(), limit)
             return await _whole(view, [(score, holders[number]) for score, number in ranked])
 
         return self._read(scope, read)

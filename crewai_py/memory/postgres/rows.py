@@ -17,7 +17,7 @@ from typing import Any
 
 from crewai_py._postgres import Query
 from crewai_py.memory.entry import MemoryEntry, pack, unpack
-from crewai_py.memory.ranking import damping, nearest_of, term_weights
+from crewai_py.memory.ranking import Posting, best_by_words, nearest_of
 from crewai_py.memory.records import batches, details, digest, rebuild
 from crewai_py.memory.tables import Counted, Filter
 
@@ -69,21 +69,8 @@ class Rows:
             self._scope,
             json.dumps(list(terms)),
         )
-        if not (weights := term_weights(dict(holders), self._entries)):
-            return []
-        # OFFSET 0 keeps it to one look-up for each term, whatever the planner's statistics say.
-        # Adding in one order gives equal entries equal scores.
-        ranked = self._query(
-            "SELECT sum((pair->>1)::float8 * count / (count + %s::float8 + %s::float8 * length) "
-            "ORDER BY place), entry "
-            "FROM json_array_elements(%s::json) WITH ORDINALITY AS wanted (pair, place), "
-            "LATERAL (SELECT entry, count, length FROM @_postings "
-            "WHERE scope = %s AND term = pair->>0 OFFSET 0) AS found GROUP BY entry "
-            "HAVING entry NOT IN (SELECT number FROM @_entries WHERE scope = %s "
-            "AND expires_at <= %s) ORDER BY 1 DESC, 2 DESC LIMIT %s",
-            *damping(self._entries, self._length),
-            *(json.dumps(list(weights.items())), self._scope, self._scope, self._now, limit),
-        )
+        totals = self._entries, self._length
+        ranked = best_by_words(dict(holders), totals, limit, self._newest, self._among)
         found = self._numbered([number for _, number in ranked])
         return [replace(found[number], score=score) for score, number in ranked]
 
@@ -125,6 +112,24 @@ class Rows:
             self._query(statement, self._entries, self._length, self._added, self._scope)
         else:
             self._query("DELETE FROM @_scopes WHERE number = %s", self._scope)
+
+    def _newest(self, terms: list[str], depth: int) -> list[list[Posting]]:
+        rows = self._query(
+            "SELECT (SELECT json_agg(ARRAY[entry, count, length] ORDER BY entry DESC)::text FROM "
+            "(SELECT entry, count, length FROM @_postings WHERE scope = %s AND term = value "
+            "AND entry NOT IN (SELECT number FROM @_entries WHERE scope = %s AND expires_at <= %s) "
+            "ORDER BY entry DESC LIMIT %s) AS found) "
+            "FROM json_array_elements_text(%s::json) WITH ORDINALITY ORDER BY ordinality",
+            *(self._scope, self._scope, self._now, depth, json.dumps(terms)),
+        )
+        return [json.loads(postings or "[]") for (postings,) in rows]
+
+    def _among(self, term: str, numbers: list[int]) -> list[Posting]:
+        return self._query(
+            "SELECT entry, count, length FROM @_postings "
+            f"WHERE scope = %s AND term = %s AND entry = {_LISTED.format('bigint')}",
+            *(self._scope, term, ",".join(map(str, numbers))),
+        )
 
     def _add(self, entries: Sequence[Counted]) -> None:
         where, values = self._where(Filter(ids=[entry.id for entry, _ in entries]))

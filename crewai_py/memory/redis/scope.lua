@@ -129,19 +129,33 @@ function verbs.count()
   return {call('HLEN', texts), call('HGET', totals, 'length') or 0, holders}
 end
 
+-- As `best_by_words` in ranking.py.
 function verbs.search()
-  local scores, numbers = {}, {}
+  local scores, numbers, depth = {}, {}, given.depth
+  local function is_better(a, b)
+    return scores[a] > scores[b] or (scores[a] == scores[b] and a > b)
+  end
   for _, pair in ipairs(given.weights) do
-    for _, member in ipairs(under('t:' .. pair[1])) do
+    local heading = 't:' .. pair[1]
+    local found = under(heading, depth)
+    if #found == depth then
+      local oldest, older = found[depth]:match(' (%d+) %d+ %d+$'), {}
+      for _, number in ipairs(numbers) do
+        if number < oldest then older[#older + 1] = number end
+      end
+      table.sort(older, is_better)
+      for n = 1, math.min(#older, depth) do
+        found[#found + 1] = under(heading .. ' ' .. older[n], 1)[1]
+      end
+    end
+    for _, member in ipairs(found) do
       local number, count, length = member:match(' (%d+) (%d+) (%d+)$')
       if not scores[number] then numbers[#numbers + 1] = number end
       local part = pair[2] * count / (count + given.base + given.slope * length)
       scores[number] = (scores[number] or 0) + part
     end
   end
-  table.sort(numbers, function(a, b)
-    return scores[a] > scores[b] or (scores[a] == scores[b] and a > b)
-  end)
+  table.sort(numbers, is_better)
   return rows(numbers, given.limit, scores)
 end
 

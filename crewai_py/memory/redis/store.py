@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from crewai_py._keywords import strict_keywords
 from crewai_py.memory.entry import MemoryEntry, expect_name, pack, unpack
-from crewai_py.memory.ranking import closest, damping, nearest_of, term_weights
+from crewai_py.memory.ranking import closest, damping, nearest_of, search_depth, term_weights
 from crewai_py.memory.records import VERSION, check_version, details, digest, rebuild
 from crewai_py.memory.store import StoreError, expect_timeout
 from crewai_py.net.errors import NetError
@@ -109,7 +109,8 @@ class RedisStore:
             return []
         base, slope = damping(entries, int(length))
         query = {"weights": list(weights.items()), "base": base, "slope": slope, "limit": limit}
-        return [_entry(*row) for row in self._run(scope, "search", **query)]
+        found = self._run(scope, "search", depth=search_depth(len(weights), limit), **query)
+        return [_entry(*row) for row in found]
 
     def nearest(self, scope: str, vector: Sequence[float], limit: int) -> list[MemoryEntry]:
         ids: dict[int, str] = {}

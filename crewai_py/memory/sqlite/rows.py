@@ -15,10 +15,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from crewai_py.memory.entry import MemoryEntry, pack, unpack
-from crewai_py.memory.ranking import closest, damping, term_weights
+from crewai_py.memory.ranking import Posting, best_by_words, closest
 from crewai_py.memory.tables import Counted, Filter
 
 _BLOCK = 4096  # Entries.
+_WORTH_KEEPING = 64  # Holders of a term in a block. Fewer are as quickly counted again.
 _PLAIN = ("id", "source", "owner", "created_at", "expires_at", "embedder", "content")
 _COLUMNS = ", ".join((*_PLAIN, "metadata", "vector"))
 _EXPIRED = "FROM entries INDEXED BY by_expiry WHERE scope = :scope AND expires_at <= :now"
@@ -31,12 +32,15 @@ _FILTERS = {  # In order of preference for its index, which the planner has no s
     "now": ("by_age", "(expires_at IS NULL OR expires_at > :now)"),
 }
 
+Tallies = dict[int, tuple[object, dict[tuple[int, str], int]]]
+"""By scope: a stamp that any deletion changes, and a term's holders in each full block."""
+
 
 class Rows:
     """One scope's rows, within one transaction."""
 
-    def __init__(self, db: sqlite3.Connection, name: str) -> None:
-        self._db = db
+    def __init__(self, db: sqlite3.Connection, name: str, tallies: Tallies | None = None) -> None:
+        self._db, self._tallies = db, {} if tallies is None else tallies
         query = "SELECT number, entries, length, added FROM scopes WHERE name = ?"
         row: tuple[int, int, int, int] = db.execute(query, [name]).fetchone() or (0, 0, 0, 0)
         self._scope, self._entries, self._length, self._added = row
@@ -49,29 +53,21 @@ class Rows:
         return [_entry(row) for row in found]
 
     def search(self, terms: Sequence[str], limit: int) -> list[MemoryEntry]:
-        blocks = ", ".join(map(str, self._blocks()))
-        postings = f"FROM postings WHERE scope = :scope AND block IN ({blocks}) AND term ="
-        count = f"SELECT count(*) {postings} :term"
-        holders = {
-            term: self._db.execute(count, {**self._values, "term": term}).fetchone()[0]
-            for term in terms
-        }
-        if not (weights := term_weights(holders, self._entries)):
-            return []
-        base, slope = damping(self._entries, self._length)
-        values = self._values | {"base": base, "slope": slope, "limit": limit}
-        for n, (term, weight) in enumerate(weights.items()):
-            values |= {f"term{n}": term, f"weight{n}": weight}
-        parts = " UNION ALL ".join(
-            f"SELECT entry, :weight{n} * count / (count + :base + :slope * length) AS part "
-            f"{postings} :term{n}"
-            for n in range(len(weights))
-        )
+        blocks = list(self._blocks())
         query = (
-            f"SELECT sum(part), entry FROM ({parts}) GROUP BY entry "
-            f"HAVING entry NOT IN (SELECT number {_EXPIRED}) ORDER BY 1 DESC, 2 DESC LIMIT :limit"
+            "SELECT entry, count, length FROM postings WHERE scope = :scope AND term = :term "
+            f"AND block IN ({', '.join(map(str, blocks))}) "
+            f"AND entry NOT IN (SELECT number {_EXPIRED}) "
+            "ORDER BY block DESC, entry DESC LIMIT :depth"
         )
-        return self._scored(self._db.execute(query, values).fetchall())
+
+        def newest(terms: list[str], depth: int) -> Iterator[list[Posting]]:
+            for term in terms:
+                values = self._values | {"term": term, "depth": depth}
+                yield self._db.execute(query, values).fetchall()
+
+        holders, totals = self._holders(terms, blocks), (self._entries, self._length)
+        return self._scored(best_by_words(holders, totals, limit, newest, self._among))
 
     def nearest(self, vector: Sequence[float], limit: int) -> list[MemoryEntry]:
         clause, values = self._where(Filter(embedded=True))
@@ -135,6 +131,44 @@ class Rows:
         query, block = "SELECT min(block) FROM postings WHERE scope = ? AND block > ?", -1
         while (block := self._db.execute(query, [self._scope, block]).fetchone()[0]) is not None:
             yield block
+
+    def _holders(self, terms: Sequence[str], blocks: list[int]) -> dict[str, int]:
+        """Counting reads every posting, so the counts of full blocks are kept between searches."""
+        kept, holders = self._tally(), dict.fromkeys(terms, 0)
+        query = (
+            "SELECT value, (SELECT count(*) FROM postings WHERE scope = ? AND block = ? "
+            "AND term = value) FROM json_each(?)"
+        )
+        for block in blocks:
+            counts = {term: kept[block, term] for term in holders if (block, term) in kept}
+            others = json.dumps(
+                [term for term in holders if term not in counts], ensure_ascii=False
+            )
+            counts.update(self._db.execute(query, [self._scope, block, others]))
+            for term, count in counts.items():
+                holders[term] += count
+                if count >= _WORTH_KEEPING and block < self._added // _BLOCK:
+                    kept[block, term] = count
+        return holders
+
+    def _tally(self) -> dict[tuple[int, str], int]:
+        if self._added < _BLOCK:
+            return {}
+        # The oldest entry tells a scope from an emptied one whose number it has taken.
+        query = "SELECT id, created_at FROM entries INDEXED BY by_age WHERE scope = ? LIMIT 1"
+        stamp = self._added - self._entries, self._db.execute(query, [self._scope]).fetchone()
+        known = self._tallies.get(self._scope)
+        if not known or known[0] != stamp:
+            known = self._tallies[self._scope] = stamp, {}
+        return known[1]
+
+    def _among(self, term: str, numbers: list[int]) -> list[Posting]:
+        query = (
+            "SELECT entry, count, length FROM json_each(?) CROSS JOIN postings WHERE scope = ? "
+            "AND block = (SELECT block FROM entries WHERE number = value) "
+            "AND term = ? AND entry = value"
+        )
+        return self._db.execute(query, [json.dumps(numbers), self._scope, term]).fetchall()
 
     def _scored(self, ranked: list[tuple[float, int]]) -> list[MemoryEntry]:
         query = f"SELECT {_COLUMNS} FROM entries WHERE number = ?"

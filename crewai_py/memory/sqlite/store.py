@@ -13,7 +13,7 @@ from typing import Any
 from crewai_py._keywords import strict_keywords
 from crewai_py._sqlite import WIPE_PAUSE_SECONDS, empty_log
 from crewai_py.memory.sqlite.database import Lane
-from crewai_py.memory.sqlite.rows import Rows
+from crewai_py.memory.sqlite.rows import Rows, Tallies
 from crewai_py.memory.store import StoreError, locate
 from crewai_py.memory.tables import TableStore
 
@@ -31,6 +31,7 @@ class SQLiteStore(TableStore):
         self.path, self.timeout = locate(path, timeout), timeout
         self._writer = Lane(self.path, timeout)
         self._readers = [Lane(self.path, timeout) for _ in range(_READERS)]
+        self._tallies: Tallies = {}
 
     def __repr__(self) -> str:
         return f"SQLiteStore({str(self.path)!r})"
@@ -79,7 +80,7 @@ class SQLiteStore(TableStore):
     @contextlib.contextmanager
     def _reading(self, scope: str) -> Iterator[Rows]:
         with self._snapshot() as db:
-            yield Rows(db, scope)
+            yield Rows(db, scope, self._tallies)
 
     @contextlib.contextmanager
     def _writing(self, scope: str) -> Iterator[Rows]:
