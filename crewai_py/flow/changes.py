@@ -13,6 +13,8 @@ from typing import Any, Literal, NamedTuple
 
 from crewai_py.flow.parts import assign, contents, remove
 
+_RUN = 8  # So many items in a row show where two lists agree again, even if items repeat.
+
 
 class Change(NamedTuple):
     action: Literal["set", "delete", "append", "splice", "add", "discard"]
@@ -30,7 +32,7 @@ def between(target: Any, before: Any, after: Any) -> Iterator[Change]:
         return iter(())
     if isinstance(now, dict):
         return _in_parts(target, before, now)
-    return (_in_set if isinstance(target, set) else _in_sequence)(target, before, now)
+    return (_in_set if isinstance(target, set | frozenset) else _in_sequence)(target, before, now)
 
 
 def apply(changes: Iterable[Change]) -> None:
@@ -46,10 +48,12 @@ def apply(changes: Iterable[Change]) -> None:
         elif action == "discard":
             target.difference_update(value)
         elif isinstance(target, deque):
-            items = list(target)
-            items[slice(*name)] = value
-            target.clear()
-            target.extend(items)
+            start, stop = name
+            target.rotate(-start)
+            for _ in range(start, stop):
+                target.popleft()
+            target.extendleft(reversed(value))
+            target.rotate(start)
         else:
             target[slice(*name)] = value
 
@@ -106,27 +110,46 @@ def _in_sequence(target: Any, old: list[Any], new: list[Any]) -> Iterator[Change
     replaced = list(_differences(old, new))
     displaced = {id(old[index]) for index in replaced}
     reordered = any(id(new[index]) in displaced for index in replaced)
-    # Half of a sort or an insertion would be worse than none, so those are one change.
+    # Half of a sort or an insertion would be worse than none, so those are splices, which
+    # never merge with the changes of another step.
     if len(new) < len(old) or reordered or (replaced and len(new) > len(old)):
-        yield from _splices(target, old, new, replaced[0] if replaced else len(new))
+        yield from _splices(target, old, new)
         return
     yield from (Change("set", target, index, new[index]) for index in replaced)
     if len(new) > len(old):
         yield Change("append", target, value=new[len(old) :])
 
 
-def _splices(target: Any, old: list[Any], new: list[Any], start: int) -> Iterator[Change]:
-    """Neither the items before `start` nor a queue's remaining ones are written again."""
-    old, new = old[start:], new[start:]
-    taken = next((index for index, item in enumerate(old) if new and item is new[0]), len(old))
-    left = len(old) - taken
-    if 0 < left <= len(new) and next(_differences(old[taken:], new), None) is None:
-        yield Change("splice", target, (start, start + taken), [])
-        if new[left:]:
-            yield Change("append", target, value=new[left:])
-        return
+def _splices(target: Any, old: list[Any], new: list[Any]) -> Iterator[Change]:
+    """What stays is not written again. Removals come first, since a deque may be full."""
     end = next(_differences(old[::-1], new[::-1]), min(len(old), len(new)))
-    yield Change("splice", target, (start, start + len(old) - end), new[: len(new) - end])
+    old, new = old[: len(old) - end], new[: len(new) - end]
+    removals, insertions = [], []
+    i = j = 0
+    while i < len(old) or j < len(new):
+        if i < len(old) and j < len(new) and (old[i] is new[j] or _is_same(old[i], new[j])):
+            i, j = i + 1, j + 1
+            continue
+        next_i, next_j = _next_agreement(old, new, i, j)
+        removals += [Change("splice", target, (i, next_i), [])] if next_i > i else []
+        insertions += [Change("splice", target, (j, j), new[j:next_j])] if next_j > j else []
+        i, j = next_i, next_j
+    yield from (*reversed(removals), *insertions)
+
+
+def _next_agreement(old: list[Any], new: list[Any], i: int, j: int) -> tuple[int, int]:
+    """The nearest indexes from `i` and `j` on at which both have the same run of objects."""
+    in_old: dict[tuple[int, ...], int] = {}
+    in_new: dict[tuple[int, ...], int] = {}
+    for ahead in range(max(len(old) - i, len(new) - j)):
+        one = tuple(map(id, old[i + ahead : i + ahead + _RUN]))
+        other = tuple(map(id, new[j + ahead : j + ahead + _RUN]))
+        in_old.setdefault(one, i + ahead)
+        in_new.setdefault(other, j + ahead)
+        for run in (one, other):
+            if run and run in in_old and run in in_new:
+                return in_old[run], in_new[run]
+    return len(old), len(new)
 
 
 def _differences(old: list[Any], new: list[Any]) -> Iterator[int]:

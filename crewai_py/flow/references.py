@@ -3,7 +3,7 @@
 - What was there before the step is `{"$": "at", "value": address}`.
 - A new object that the entry holds twice is `{"$": "shared", "id": n, "value": ...}` the first
   time, and then `{"$": "same", "id": n}`.
-- A new version of a list, dict, set or long text is `{"$": "edited", "of": address, "value": ...}`,
+- A new version of a collection or a long text is `{"$": "edited", "of": address, "value": ...}`,
   with only the difference, so that `log = log + [line]` does not store the log again.
 
 An address is a path in the state or the argument, as they were before the step's wave. A member of
@@ -13,8 +13,8 @@ a set has no path, so its address starts with the entry that stored it and its n
 from __future__ import annotations
 
 import copy
-from collections import Counter
-from collections.abc import Collection, Iterable
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +36,7 @@ from crewai_py.flow.places import Path, Places, path_text
 from crewai_py.schema import InvalidValue
 
 _LONG_TEXT = 200
+_MUTABLE: dict[type, Callable[[Any], Any]] = {tuple: list, frozenset: set}
 _Number = tuple[str, int]
 
 
@@ -79,6 +80,8 @@ class Writer(Packer):
             return [action, stored, self.pack(value, path)]
         if isinstance(target, dict) or is_record(type(target)):
             self._note_earlier(value, parts_of(target).get(name), (*address, name))
+        elif isinstance(target, list):
+            self._note_earlier(value, target[name], (*address, name))
         return [action, stored, self.pack(value, (*path, name))]
 
     def _note_earlier(self, new: Any, old: Any, address: Path) -> None:
@@ -113,7 +116,7 @@ class Writer(Packer):
                 self._note_earlier(held, before.get(name), (*address, name))
         elif type(old) is str:
             return {"$": "edited", "of": self._pack_address(address), "value": value[len(old) :]}
-        elif type(old) in (list, dict, set) and old and value:
+        elif _is_worth_comparing(old, value):
             self._reuse_parts(old)
             of, changes = self._pack_address(address), between(old, contents(old), value)
             edits = [self._pack_edit(change, address, path) for change in changes]
@@ -195,9 +198,9 @@ class Reader(Packer):
     def _edited(self, old: Any, edits: Any) -> Any:
         if isinstance(edits, str):
             return old + edits
-        new = copy.copy(old)
+        new = _MUTABLE.get(type(old), copy.copy)(old)
         apply(Change(action, new, self.unpack(name), self.unpack(v)) for action, name, v in edits)
-        return new
+        return type(old)(new) if type(old) in _MUTABLE else new
 
     def _at(self, stored: list[Any]) -> Any:
         address = self.unpack(stored)
@@ -217,6 +220,12 @@ class Reader(Packer):
 
 def _no_address(path: Path) -> InvalidValue:
     return InvalidValue(f"{path_text(path)} is in a set or a key, and no step has put it there")
+
+
+def _is_worth_comparing(old: Any, new: Any) -> bool:
+    if type(old) is deque and old.maxlen != new.maxlen:
+        return False
+    return type(old) in (list, dict, set, deque, *_MUTABLE) and bool(old and new)
 
 
 def _is_extension(old: Any, new: Any) -> bool:

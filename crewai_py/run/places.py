@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -134,7 +134,9 @@ class FreePlaces:
         self._numbers: dict[str, Iterator[int]] = {}
         self.taken: set[str] = set()
         self._displaced: dict[Identity, str] = {}
-        self._names = dict.fromkeys(place.name for place in recorded if place.name)
+        self._names = Counter(place.name for place in recorded if place.name)
+        """Of the free places alone, since each name costs every new agent a digest."""
+        self._name_at = {place.key: place.name for place in recorded if place.name}
         self._by_identity: dict[Identity, deque[Place]] = {}
         self._by_request: dict[tuple[str, object], deque[Place]] = {}
         for place in recorded:
@@ -153,6 +155,10 @@ class FreePlaces:
         if place:
             earlier = itertools.takewhile(identity.__ne__, place.identities)
             self._displaced |= dict.fromkeys(earlier, place.key)
+        if place and (name := self._name_at.get(place.key)):
+            self._names[name] -= 1
+            if not self._names[name]:
+                del self._names[name]
         key = place.key if place else self._new_key(guest.label)
         self.taken.add(key)
         return key

@@ -77,7 +77,8 @@ class Record:
         self._effects: dict[str, Effect] = {}
         self._attempt = self._position = 0
         self._setbacks: set[str] = set()
-        self._paid_for: list[Body] = []
+        self._paid_for: dict[str, list[Body]] = {}
+        """By each key above the step that paid."""
         self._opened = time.monotonic()
         for self._position, entry in enumerate(writer.entries):
             with reading(entry):
@@ -89,7 +90,8 @@ class Record:
         key = entry.get("step", "")
         self.seconds_before = entry.get("active", self.seconds_before)
         if "spent" in entry:
-            self._paid_for.append(entry)
+            for above in map(parent_of, ancestry(key)):
+                self._paid_for.setdefault(above, []).append(entry)
         if entry["type"] == "setback" or (entry.get("kind"), entry.get("ending")) == _FAILED_TASK:
             self._setbacks.add(key)
         match entry:
@@ -171,10 +173,9 @@ class Record:
 
     def spent_under(self, key: str) -> Iterator[tuple[Body, str]]:
         """What each step below `key` spent before this attempt, and on which model or tool."""
-        for entry in self._paid_for:
-            if entry.get("step", "").startswith(f"{key}/"):
-                name = entry.get("attrs", {}).get("answered_by") or entry.get("name", "")
-                yield entry["spent"], name
+        for entry in self._paid_for.get(key, ()):
+            name = entry.get("attrs", {}).get("answered_by") or entry.get("name", "")
+            yield entry["spent"], name
 
     # Writing
 

@@ -7,7 +7,7 @@ import sys
 def lines_run(package, function, *args):
     """How many lines of one of our packages the call runs on this thread."""
     count, earlier = 0, sys.gettrace()
-    folder = os.path.join("crewai_py", package, "")
+    folder = f"crewai_py{os.sep}{package}{os.sep}"
 
     def trace(frame, event, argument):
         nonlocal count
