@@ -1,7 +1,9 @@
 """A bad deploy or a full disk holds a session up. It goes on once the cause is gone."""
 
+import asyncio
 import signal
 import sys
+import threading
 import time
 
 import pytest
@@ -72,6 +74,24 @@ def test_a_session_outlasts_a_bad_deploy_and_can_be_cancelled(cause, serving, jo
         session, frames = client.until(ids[0]), client.frames(ids[0])
     assert (session["status"], "stalled" in session, paid) == ("completed", False, [("A", 250)])
     assert [each["type"] for each in frames].count("crew.kickoff.stalled") == 1
+
+
+def test_a_session_that_ends_while_it_is_being_read_is_not_said_to_have_stalled(serve, monkeypatch):
+    go, reason = threading.Event(), retries.reason
+
+    def once_it_has_ended(store, head):
+        if not go.is_set():
+            go.set()
+            time.sleep(0.5)
+        return reason(store, head)
+
+    llm = MockLLM(lambda _: asyncio.to_thread(lambda: go.wait(20) and "Done."))
+    client = serve(crews={"clerk": Agent("Clerk", llm=llm)})
+    id = client.kickoff({"inputs": {"message": "Go."}}, "clerk")
+    until(lambda: llm.requests)
+    monkeypatch.setattr(retries, "reason", once_it_has_ended)
+    assert "stalled" not in client.get(f"sessions/{id}").json
+    assert client.until(id)["status"] == "completed"
 
 
 def test_one_worker_tries_again_after_ever_longer_delays(serve, monkeypatch):

@@ -60,7 +60,7 @@ class Tables:
         dead: set[int] = set()
 
         def probe(head: Head) -> bool:
-            if not self.is_held(head):
+            if not self._is_locked(head):
                 dead.add(head.epoch)
             return head.epoch in dead
 
@@ -167,6 +167,15 @@ class Tables:
         locks.hold(self._lock_file, head.epoch)
 
     def is_held(self, head: Head) -> bool:
+        if self._is_locked(head):
+            return True
+        if not head.epoch or not self._look_again():
+            return False
+        # A worker that has let go since `head` was read had it then, and did not die.
+        latest = self.head(head.run_id)
+        return latest is None or latest.epoch != head.epoch
+
+    def _is_locked(self, head: Head) -> bool:
         return bool(head.epoch) and locks.is_held(self._lock_file, head.epoch)
 
     def afterwards(self, work: Callable[[Store], None]) -> None:
