@@ -84,8 +84,7 @@ class _Host:
             accepting = asyncio.create_task(self._accept(listener))
             started.set_result(self)
             await self._stopping.wait()
-            await self._cancel([accepting])
-            listener.close()
+            await self._stop_accepting(accepting, listener)
             for close in closing:
                 close()
             await self._cancel(list(self._idle))
@@ -96,7 +95,7 @@ class _Host:
             await self._cancel(self._tasks)
 
     async def _accept(self, listener: socket.socket) -> None:
-        while True:
+        while not self._stopping.is_set():
             try:
                 sock, _ = await self._loop.sock_accept(listener)
             except ConnectionError:
@@ -113,6 +112,14 @@ class _Host:
             else:
                 sock.close()
             await asyncio.sleep(0)  # The task starts, and so will close its socket in any case.
+
+    async def _stop_accepting(self, accepting: asyncio.Task[None], listener: socket.socket) -> None:
+        """Cancelling `sock_accept` as a caller arrives would leave that caller's socket open."""
+        with contextlib.suppress(NotImplementedError):  # Windows' loop has no readers.
+            self._loop.remove_reader(listener)
+        await asyncio.sleep(0)  # A socket that is already accepted gets its task.
+        await self._cancel([accepting])
+        listener.close()
 
     def _drop_idlest(self) -> bool:
         """Make room, so that callers who say nothing cannot keep out those who do."""

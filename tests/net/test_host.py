@@ -8,6 +8,7 @@ import socket
 import ssl
 import threading
 import time
+import warnings
 
 import pytest
 
@@ -321,3 +322,13 @@ def test_a_handshake_that_never_comes_does_not_hold_up_a_shutdown(caplog):
             silent = stack.enter_context(connect(url))
             assert get(url, ssl_context=trusting_context()).status == 200
         assert (rest(silent), caplog.records) == (b"", [])
+
+
+def test_a_caller_who_arrives_at_the_shutdown_leaves_no_open_socket_and_no_error(caplog):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(40):
+            with socket.socket() as late, hosting(echo) as url:
+                time.sleep(0.001)
+                late.setblocking(False)
+                late.connect_ex(("127.0.0.1", int(url.rpartition(":")[2])))
+    assert ([str(each.message) for each in caught], caplog.records) == ([], [])
