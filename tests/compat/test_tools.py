@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import sys
 from pathlib import Path
 
 import pytest
@@ -196,6 +197,7 @@ def test_a_rag_tool_searches_what_is_added():
 
 def test_a_pdf_with_no_reader_says_what_to_pass(monkeypatch):
     monkeypatch.setattr("sys.path", [])
+    monkeypatch.delitem(sys.modules, "pypdf", raising=False)
     with pytest.raises(ConfigError, match=r"Install pypdf.*TXTSearchTool"):
         PDFSearchTool(pdf="a.pdf")
 

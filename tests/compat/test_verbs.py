@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,7 @@ def test_knowledge_sources_reach_the_prompt():
 def test_a_pdf_source_with_no_reader_says_what_to_pass(monkeypatch):
     Path("a.pdf").touch()
     monkeypatch.setattr("sys.path", [])
+    monkeypatch.delitem(sys.modules, "pypdf", raising=False)
     with pytest.raises(ConfigError, match=r"Install pypdf.*StringKnowledgeSource"):
         PDFKnowledgeSource(file_paths=[Path("a.pdf")])
 
