@@ -136,7 +136,6 @@ class FreePlaces:
         self._displaced: dict[Identity, str] = {}
         self._names = Counter(place.name for place in recorded if place.name)
         """Of the free places alone, since each name costs every new agent a digest."""
-        self._name_at = {place.key: place.name for place in recorded if place.name}
         self._by_identity: dict[Identity, deque[Place]] = {}
         self._by_request: dict[tuple[str, object], deque[Place]] = {}
         for place in recorded:
@@ -155,10 +154,10 @@ class FreePlaces:
         if place:
             earlier = itertools.takewhile(identity.__ne__, place.identities)
             self._displaced |= dict.fromkeys(earlier, place.key)
-        if place and (name := self._name_at.get(place.key)):
-            self._names[name] -= 1
-            if not self._names[name]:
-                del self._names[name]
+        if place and place.name:
+            self._names[place.name] -= 1
+            if not self._names[place.name]:
+                del self._names[place.name]
         key = place.key if place else self._new_key(guest.label)
         self.taken.add(key)
         return key
