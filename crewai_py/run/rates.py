@@ -142,7 +142,7 @@ class _Request:
         return 0
 
     def queue_for(self, limits: list[RateLimit]) -> None:
-        """`limits` is a beginning of its own."""
+        """Be in the queues of `limits`, which are the first few of its own, and in no other."""
         for limit in self._queued_for[len(limits) :]:
             _queues[limit].remove(self)
         for limit in limits[len(self._queued_for) :]:
