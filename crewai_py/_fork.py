@@ -20,8 +20,12 @@ def on_fork(**handlers: Callable[[], object]) -> None:
 def fork_safe_lock() -> threading.Lock:
     """A lock that is free in a forked child, whichever thread held it. For what outlives a run."""
     lock = threading.Lock()
-    _locks.add(lock)
+    free_in_child(lock)
     return lock
+
+
+def free_in_child(lock: threading.Lock | threading.RLock) -> None:
+    _locks.add(lock)
 
 
 def _free_locks() -> None:

@@ -22,7 +22,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Hashable
 
-from crewai_py._fork import on_fork
+from crewai_py._fork import free_in_child, on_fork
 from crewai_py._open_files import file_limit
 from crewai_py.net.connection import Connection
 
@@ -37,12 +37,13 @@ _waiting: set[Group] = set()  # Those that have waiters.
 _taken = 0  # Places in use and idle connections, also those of loops that were closed.
 _tickets = itertools.count()
 _lock = threading.RLock()  # Reentrant, as the garbage collector may end a request at any point.
+free_in_child(_lock)
 
 
 def _forget_parent() -> None:
-    """The sockets and the waiters are still the parent's, and its threads may have the lock."""
-    global _lock, _taken
-    _lock, _taken = threading.RLock(), 0
+    """The sockets and the waiters are still the parent's."""
+    global _taken
+    _taken = 0
     _pools.clear()
     _waiting.clear()
 
