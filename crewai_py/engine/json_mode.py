@@ -2,33 +2,30 @@
 
 Such a model copies whatever it sees itself say, and answers from its head whenever it may. So each
 turn is one fresh question that restates the work so far, and the server holds the reply to a
-schema of the calls. One of them always ends the task, so that no tool is ever forced.
+schema: a list of steps, or an ending. An ending is always allowed, so that no tool is ever forced.
 
-A task has four phases, each with its own way to end and the examples that teach it. The name of the
-call that ends a task decides how readily a small model takes it. Offered "answer" before it has a
-result, or after an error, it makes one up. The wording and the order of the examples were tuned on
-tests/benchmarks/small_model, so run that after any change.
+On a CPU the prompt is the cost, and a server evaluates only what follows the part that it has seen.
+So every request starts with the same examples, and a later turn only adds to the first question.
+
+The wording and the order of the examples were tuned on tests/benchmarks/bfcl.py and
+tests/benchmarks/small_model, so run both after any change.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from crewai_py._util.json import as_json
 from crewai_py._util.text import render
+from crewai_py.engine.call_evidence import Evidence, reads_like_a_lookup
 from crewai_py.engine.history import MessageHistory, joined, retold
+from crewai_py.engine.json_plan import UNKNOWN, LaterStep, Plan, PlanStep, Progress, read_steps
 from crewai_py.engine.loose_json import whole_json
-from crewai_py.engine.parsers import (
-    Answer,
-    AskAgain,
-    IsTool,
-    NextAction,
-    UseTools,
-)
+from crewai_py.engine.parsers import Answer, AskAgain, IsTool, NextAction, UseTools
 from crewai_py.engine.spec import AgentSpec
 from crewai_py.engine.streaming import LiveJson
 from crewai_py.engine.tool_modes import NativeMode
@@ -37,16 +34,21 @@ from crewai_py.llm.schemas import closed, inlined
 
 Schema = Mapping[str, Any]
 
-_THEN = "pass_result_to"
-_PLANNED = "Next: "  # What a call says of it in the history, so that a resumed run knows.
+# The key that ends a task decides how readily a small model takes it. Offered "answer" before it
+# has a result, or after an error, it makes one up.
+_UNAIDED, _GIVE_UP, _ANSWER = "textbook_knowledge", "give_up", "answer"
+_NEXT_CALL, _CORRECTED_CALL, _VERDICT = "next_call", "corrected_call", "appropriate"
+_LAST_STEP = {"step": _ANSWER}  # With no such step to write, it goes on through all of its tools.
+_MOST_STEPS = 9
 _SHORT_RESULT = 60
-_TRIES = 2  # Of a call that fails, since the failure may pass.
+_SEPARATE_PARTS = re.compile(r"\b(?:and|also|plus|as well)\b", re.IGNORECASE)
 
 
 class JsonMode(NativeMode):
     """It still reads the other forms, for a server that ignores the schema."""
 
     _is_held_to_schema = True
+    restates_work = True
 
     def __init__(
         self, agent: AgentSpec, history: MessageHistory, may_have_effects: Callable[[str], bool]
@@ -54,114 +56,162 @@ class JsonMode(NativeMode):
         self._prompts, self._history = agent.prompts, history
         self._may_have_effects = may_have_effects
         # What was last written, and so how its reply is read.
+        self._request = Request(())
+        self._progress = Progress((), may_have_effects)
         self._ending = ""
-        self._schema: Schema | None = None
-        self._work: Sequence[Message] = ()
+        self._in_doubt: list[PlanStep] = []
 
     def write(self, request: Request) -> Request:
-        at = self._history.task_position()
-        earlier = retold(request.messages[:at], self._prompts)
-        task, *self._work = request.messages[at:]
+        prompts, at = self._prompts, self._history.task_position()
+        earlier = retold(request.messages[:at], prompts)
+        task, *work = request.messages[at:]
+        is_check = len(work) > 1 and work[-1].content == render(prompts.json_check)
+        self._in_doubt = read_steps(work[-2].content) if is_check else []
+        if self._in_doubt:
+            del work[-2:]
         may_call = request.tool_choice == "auto"
-        phase = _phase(self._work) if may_call else RESULT
-        self._schema = request.output_schema
-        ending = _ending(phase, request.tools, self._schema)
-        self._ending = ending.name
-        system = [earlier.pop(0).content] if earlier and earlier[0].role == "system" else []
-        examples = FIRST.examples + (phase.examples if phase is not FIRST else ())
+        self._request, self._progress = request, Progress(work, self._is_effect)
+        self._ending = _ending(self._progress, may_call)
         messages = [
-            Message("system", "\n\n".join([*system, render(self._prompts.json)]).strip()),
-            *(message for each in examples for message in self._shown(each)),
-            *earlier,
-            self._question(phase, [*request.tools, ending], task, self._work),
+            Message("system", render(prompts.json)),
+            *(message for example in _EXAMPLES for message in self._shown(*example)),
+            *(Message("user", each.content) if each.role == "system" else each for each in earlier),
+            self._question(request.tools, task, work),
         ]
-        schema = _reply_schema(request.tools if may_call else (), ending)
+        schema = _reply_schema(request, self._progress, self._ending)
+        if may_call and not work and self._named_lookups():
+            schema["anyOf"].pop()  # It can still decline, with "?" or with no call among its steps.
+        if self._in_doubt:
+            proposal = _compact({"steps": [self._in_doubt[0].as_json()]})
+            messages += [Message("assistant", proposal), request.messages[-1]]
+            schema = _object_of(**{_VERDICT: {"type": "boolean"}})
         return dataclasses.replace(
             request, messages=joined(messages), tools=(), tool_choice="auto", output_schema=schema
         )
 
     def live(self) -> LiveJson:
-        return LiveJson(None if self._schema else self._ending)
+        return LiveJson(None if self._request.output_schema else self._ending)
 
     def read(self, reply: Reply, is_tool: IsTool) -> NextAction:
-        action = self._read_json(reply, is_tool) or super().read(reply, is_tool)
+        text = (self._text_of(reply) or "").strip()
+        if self._in_doubt:
+            if whole_json(text) == {_VERDICT: False}:
+                return self._no_call()
+            return self._follow(self._in_doubt, is_confirmed=True)
+        if not reply.tool_calls:
+            if steps := read_steps(text) or _read_call(text):
+                return self._follow(steps, is_confirmed=False)
+            if ending := self._read_ending(text, reply.finish_reason == "length", is_tool):
+                return ending
+        action = super().read(reply, is_tool)
         if not isinstance(action, UseTools):
             return action
-        fresh = [call for call in action.calls if not self._is_spent(call)]
+        fresh = [call for call in action.calls if not self._progress.is_spent(call)]
         return UseTools(fresh, action.said) if fresh else AskAgain("answer_now")
 
-    def _read_json(self, reply: Reply, is_tool: IsTool) -> NextAction | None:
-        text = (self._text_of(reply) or "").strip()
+    def _follow(self, steps: list[PlanStep], *, is_confirmed: bool) -> NextAction:
+        told = (each for each in self._request.messages if each.role != "assistant")
+        evidence = Evidence("\n".join(each.content for each in told))
+        plan = Plan(steps, self._request.tools, self._progress, evidence)
+        if not plan.calls:
+            return self._no_call()
+        if plan.is_doubtful and not is_confirmed:
+            return AskAgain("json_check", _compact({"steps": [s.as_json() for s in plan.steps]}))
+        later = plan.later()
+        if not self._progress.results:  # It often forgets the last part of a task.
+            used = [x for x in self._request.tools if any(x.name == s.call.name for s in steps)]
+            is_chain = not _SEPARATE_PARTS.search(self._asked)
+            later += [LaterStep(x.name, "", is_chain) for x in self._named_lookups(beside=used)]
+        return UseTools(plan.calls, "\n".join(step.as_note() for step in later))
+
+    def _no_call(self) -> AskAgain:
+        return AskAgain("answer_now" if self._progress.results else "json_no_fit")
+
+    def _named_lookups(self, beside: Sequence[ToolSpec] = ()) -> list[ToolSpec]:
+        lookups, evidence = filter(reads_like_a_lookup, self._request.tools), Evidence(self._asked)
+        return [tool for tool in lookups if evidence.names(tool, beside)]
+
+    @property
+    def _next_step(self) -> LaterStep | None:
+        is_due = self._request.tool_choice == "auto" and not self._progress.has_failed
+        return next(iter(self._progress.planned), None) if is_due else None
+
+    @property
+    def _asked(self) -> str:
+        """The task without its context, which may mention anything."""
+        prompt = self._history.prompt
+        return f"{prompt.description} {prompt.message}"
+
+    def _is_effect(self, name: str) -> bool:
+        named = (tool for tool in self._request.tools if tool.name == name)
+        return self._may_have_effects(name) and not any(map(reads_like_a_lookup, named))
+
+    def _read_ending(self, text: str, is_cut_off: bool, is_tool: IsTool) -> NextAction | None:
         value = whole_json(text)
-        if value is None and reply.finish_reason == "length" and text.startswith("{"):
+        if value is None and is_cut_off and text.startswith("{"):
             begun = "".join(piece for _, piece in self.live().feed(text))
             return Answer(begun, cut_off=True) if begun.strip() else AskAgain("cut_off")
+        schema = self._request.output_schema
         match value:
-            case {"name": str(name), "arguments": dict(arguments)} if not reply.tool_calls:
-                if name == self._ending or (name == ANSWER and not is_tool(name)):
-                    return self._answer(arguments)
-                then = value.get(_THEN)
-                goes_on = isinstance(then, str) and then != ANSWER and is_tool(then)
-                return UseTools([ToolCall(name, arguments)], f"{_PLANNED}{then}" if goes_on else "")
-        return None
+            case {"steps": list()}:
+                return self._no_call()
+            case {"name": str(name), "arguments": dict(answer)} if not is_tool(name):
+                if name not in (self._ending, _ANSWER):
+                    return None
+                is_whole = schema and schema.get("type") == "object"
+                answer = answer if is_whole else answer.get("text", answer or "")
+            case dict() if value.keys() in ({self._ending}, {_ANSWER}):
+                [answer] = value.values()
+            case _:
+                return None
+        said = answer.strip() if isinstance(answer, str) and not schema else as_json(answer)
+        return Answer(said) if said else AskAgain("empty")
 
-    def _answer(self, arguments: dict[str, Any]) -> NextAction:
-        if self._schema:
-            return Answer(as_json(arguments if _is_object(self._schema) else arguments.get("text")))
-        value = arguments.get("text", arguments or "")
-        text = value.strip() if isinstance(value, str) else as_json(value)
-        return Answer(text) if text else AskAgain("empty")
-
-    def _is_spent(self, call: ToolCall) -> bool:
-        """A small model repeats a call when it is done, and the tool may have effects.
-
-        Only a new effect since then is a reason to make the call again.
-        """
-        failures: list[bool] = []
-        made: list[tuple[str, Any]] = []
-        for each in self._work:
-            if not each.answers:
-                continue
-            other = each.answers.name, each.answers.arguments
-            if other == (call.name, call.arguments):
-                failures.append(each.failed)
-            elif not each.failed and other not in made and self._may_have_effects(other[0]):
-                failures.clear()
-            made += [] if each.failed else [other]
-        return not all(failures) or len(failures) >= _TRIES
-
-    def _shown(self, example: Example) -> list[Message]:
-        work = [Message("assistant", _PLANNED + example.planned)] if example.planned else []
-        work += example.results
-        phase = _phase(work)
-        tools = [*example.tools, _ending(phase, example.tools, None)]
-        reply = {"name": example.call.name, "arguments": example.call.arguments}
-        return [
-            self._question(phase, tools, Message("user", example.task), work),
-            Message("assistant", _compact(reply | ({_THEN: example.then} if example.then else {}))),
-        ]
+    def _shown(self, tools: Sequence[ToolSpec], task: str, *steps: PlanStep | str) -> list[Message]:
+        listed = [step.as_json() for step in steps if isinstance(step, PlanStep)]
+        reply = {"steps": [*listed, _LAST_STEP]} if listed else {_UNAIDED: steps[0]}
+        question = self._question(tools, Message("user", task), ())
+        return [question, Message("assistant", _compact(reply))]
 
     def _question(
-        self, phase: Phase, tools: Sequence[ToolSpec], task: Message, work: Sequence[Message]
+        self, tools: Sequence[ToolSpec], task: Message, work: Sequence[Message]
     ) -> Message:
-        prompts = self._prompts
-        advice = {FAILED: prompts.json_retry, NEXT: prompts.json_next}.get(phase, "")
         text = render(
-            prompts.json_turn,
+            self._prompts.json_turn,
             tools="\n".join(map(_signature, tools)),
             task=task.content,
-            done="\n".join(self._retold(each) for each in work if not _is_call(each)),
-            advice=render(advice, name=_planned(work), result=_gist(work)),
+            done="\n".join(self._retold(each) for each in work if not each.tool_calls),
+            advice=self._advice() if work else "",
         )
         images = [image for each in (task, *work) for image in each.images]
         documents = [document for each in (task, *work) for document in each.documents]
         return Message("user", text, images, documents=documents)
 
+    def _advice(self) -> str:
+        prompts, progress = self._prompts, self._progress
+        if progress.has_failed:
+            return render(prompts.json_retry) if self._request.tool_choice == "auto" else ""
+        if not (step := self._next_step):
+            return ""
+        last = progress.results[-1].content
+        result = last if len(last) <= _SHORT_RESULT else "the result"
+        if not step.words and not step.needs_result:
+            return render(prompts.json_also, name=step.tool, result=result)
+        advice = render(prompts.json_step, step=step.words)
+        if step.needs_result:
+            advice += " " + render(prompts.json_next, name=step.tool, result=result)
+        return advice.strip()
+
     def _retold(self, message: Message) -> str:
         if call := message.answers:
+            # The model would copy the arguments, where it should correct them or use the result.
             values = {"name": call.name, "arguments": _compact(call.arguments)}
             if not message.failed:
+                if self._next_step and self._next_step.needs_result:
+                    values["arguments"] = "()"
                 return render(self._prompts.json_result, result=message.content, **values)
+            if self._progress.has_failed:
+                values["arguments"] = ""
             # Told twice that a call failed, the model no longer reads why.
             lead = render(self._prompts.tool_failed, name=call.name, error="")
             why = message.content.removeprefix(lead)
@@ -171,56 +221,63 @@ class JsonMode(NativeMode):
         return message.content
 
 
-def _phase(work: Sequence[Message]) -> Phase:
-    results = [each for each in work if each.answers]
-    if not results:
-        return FIRST
-    if results[-1].failed:
-        return FAILED
-    return NEXT if _planned(work) else RESULT
+def _read_call(text: str) -> list[PlanStep]:
+    value = whole_json(text)
+    match isinstance(value, dict) and (value.get(_NEXT_CALL) or value.get(_CORRECTED_CALL)):
+        case {"name": str(name), "arguments": dict(arguments)}:
+            return [PlanStep("", ToolCall(name, arguments))]
+    return []
 
 
-def _is_call(message: Message) -> bool:
-    return bool(message.tool_calls) or (
-        message.role == "assistant" and message.content.startswith(_PLANNED)
-    )
+def _ending(progress: Progress, may_call: bool) -> str:
+    if not progress.results:
+        return _UNAIDED if may_call else _ANSWER
+    is_unfinished = may_call and (progress.has_failed or progress.planned)
+    return _GIVE_UP if is_unfinished or all(x.failed for x in progress.results) else _ANSWER
 
 
-def _planned(work: Sequence[Message]) -> str:
-    """The tool that the model last said would need its call's result."""
-    said = next((each.content for each in reversed(work) if each.role == "assistant"), "")
-    return said.removeprefix(_PLANNED) if said.startswith(_PLANNED) else ""
+# The schema of a reply
 
 
-def _gist(work: Sequence[Message]) -> str:
-    """The last result, if it is short enough to say twice."""
-    last = next((each.content for each in reversed(work) if each.answers), "")
-    return last if len(last) <= _SHORT_RESULT else "the result"
+def _reply_schema(request: Request, progress: Progress, ending: str) -> dict[str, Any]:
+    """A list of steps at first. Later one call, since a list would start over."""
+    answer = inlined(request.output_schema) if request.output_schema else {"type": "string"}
+    tools = request.tools if request.tool_choice == "auto" else ()
+    if progress.planned and not progress.has_failed:
+        tools = [tool for tool in tools if tool.name == progress.planned[0].tool] or tools
+    choices = [_object_of(**{ending: answer})]
+    if tools and progress.results:
+        key = _CORRECTED_CALL if progress.has_failed else _NEXT_CALL
+        calls = [_object_of(name={"const": x.name}, arguments=_arguments(x)) for x in tools]
+        choices.insert(0, _object_of(**{key: {"anyOf": calls}}))
+    elif tools:
+        step = {"anyOf": [*map(_step_schema, tools), _object_of(step={"const": _ANSWER})]}
+        steps = {"type": "array", "items": step, "minItems": 1, "maxItems": _MOST_STEPS}
+        choices.insert(0, _object_of(steps=steps))
+    return {"type": "object", "anyOf": choices}
 
 
-def _ending(phase: Phase, tools: Sequence[ToolSpec], schema: Schema | None) -> ToolSpec:
-    name = phase.ending
-    while any(tool.name == name for tool in tools):
-        name += "_"
-    whole = inlined(schema) if schema else {"type": "string"}
-    is_object = schema and _is_object(schema)
-    return ToolSpec(name, phase.description, whole if is_object else _object_of(text=whole))
+def _step_schema(tool: ToolSpec) -> dict[str, Any]:
+    arguments = _arguments(tool)
+    arguments["properties"] = properties = dict(arguments.get("properties", {}))
+    for name in properties.keys() & arguments.get("required", ()):
+        if properties[name] != {"type": "string"}:
+            properties[name] = {"anyOf": [properties[name], {"const": UNKNOWN}]}
+    return _object_of(step={"type": "string"}, name={"const": tool.name}, arguments=arguments)
 
 
-def _is_object(schema: Schema) -> bool:
-    return schema.get("type") == "object"
-
-
-def _reply_schema(tools: Sequence[ToolSpec], ending: ToolSpec) -> dict[str, Any]:
-    then = {_THEN: {"enum": list(dict.fromkeys([*(tool.name for tool in tools), ANSWER]))}}
-    calls = [_object_of(**_call_schema(tool), **then) for tool in tools]
-    return {"type": "object", "anyOf": [*calls, _object_of(**_call_schema(ending))]}
-
-
-def _call_schema(tool: ToolSpec) -> dict[str, Any]:
+def _arguments(tool: ToolSpec) -> dict[str, Any]:
     """Without bounds and patterns, some of which no server can make a grammar of."""
     whole = inlined(tool.parameters)
-    return {"name": {"const": tool.name}, "arguments": closed(whole, all_required=False) or whole}
+    return dict(closed(whole, all_required=False) or whole)
+
+
+def _object_of(**properties: Any) -> dict[str, Any]:
+    sealed = {"required": list(properties), "additionalProperties": False}
+    return {"type": "object", "properties": properties, **sealed}
+
+
+# Tools and values, as the model reads them
 
 
 def _signature(tool: ToolSpec) -> str:
@@ -259,146 +316,56 @@ def _compact(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str, separators=(",", ":"))
 
 
-# The phases
-
-
-ANSWER = "answer"
-
-
-@dataclass(frozen=True)
-class Example:
-    tools: Sequence[ToolSpec]
-    task: str
-    call: ToolCall
-    then: str = ""
-    """What needs the result of `call`, unless that ends the task."""
-    results: Sequence[Message] = ()
-    planned: str = ""
-    """What was said to need the last of `results`."""
-
-
-@dataclass(frozen=True, eq=False)
-class Phase:
-    ending: str
-    """The name of the call that ends the task."""
-    description: str
-    examples: tuple[Example, ...]
-    """Those of `FIRST` open every request, so that a server can cache them. Those of a later
-    phase follow them, since the last examples count for most."""
-
-
-def _object_of(**properties: Any) -> dict[str, Any]:
-    sealed = {"required": list(properties), "additionalProperties": False}
-    return {"type": "object", "properties": properties, **sealed}
+# The examples: the tools if they are new, the task, and its steps or its answer
 
 
 def _tool(name: str, description: str, **types: str) -> ToolSpec:
-    return ToolSpec(name, description, _object_of(**{k: {"type": v} for k, v in types.items()}))
+    schema = _object_of(**{key.rstrip("_"): {"type": kind} for key, kind in types.items()})
+    return ToolSpec(
+        name, description, schema | {"required": [key for key in types if key[-1] != "_"]}
+    )
 
 
-def _call(name: str, **arguments: Any) -> ToolCall:
-    return ToolCall(name, arguments)
-
-
-def _result(call: ToolCall, text: str, failed: bool = False) -> list[Message]:
-    return [Message("tool", text, answers=call, failed=failed)]
+def _step(step: str, name: str, **arguments: Any) -> PlanStep:
+    return PlanStep(step, ToolCall(name, arguments))
 
 
 _BOOKS = [
+    _tool("born", "A person's year of birth.", person="string"),
     _tool("author", "The author of a book.", title="string"),
-    _tool("birth_year", "The year in which a person was born.", person="string"),
+    _tool("renew", "Renew a loan.", title="string"),
 ]
-_BUSES = [
-    _tool("next_bus", "When the next bus leaves."),
-    _tool("buy_ticket", "Buy a ticket.", stop="string"),
-]
-_CLUB = [_tool("chairperson", "The member who chairs the club this year.")]
-_LOANS = [
-    _tool("find_loan", "Look up a library loan.", loan_id="string"),
-    _tool("renew_loan", "Renew a loan.", loan_id="string"),
-]
-_NOTES = [
-    _tool("get_time", "The time of day."),
-    _tool("delete_note", "Delete a note.", note_id="string"),
-]
-_RULES = [_tool("search_rules", "Search the library's rules.", query="string")]
-_SONGS = [_tool("play_song", "Play a song.", title="string")]
-_TRAILS = [
+_TRAVEL = [
     _tool("length", "The length of a trail.", trail="string"),
     _tool("subtract", "Subtract b from a.", a="number", b="number"),
+    _tool("find_bus", "Look up a bus.", town="string", after_hour_="integer", direct_="boolean"),
 ]
-_BORN, _AUTHOR = "What is the birth year of Emma's author?", _call("author", title="Emma")
-_DUE, _LOAN = "When is loan L-8 due?", _call("find_loan", loan_id="L-8")
-_DUE_ON = _result(_LOAN, "Emma is due on 4 May. Return it at the front desk.")
-_NO_LOAN = "ValueError: No loan '9'. The loans are L-8 and L-9."
-_UNAIDED = "textbook_knowledge"
-
-FIRST = Phase(
-    _UNAIDED,
-    "Do a task that none of the other functions is about.",
+_EXAMPLES: list[tuple[Sequence[ToolSpec], str, *tuple[PlanStep | str, ...]]] = [
     (
-        Example(_BOOKS, _BORN, _AUTHOR, "birth_year"),
-        Example(_SONGS, "Name a yellow fruit.", _call(_UNAIDED, text="A banana.")),
-        Example(_BUSES, "When does my bus go?", _call("next_bus"), ANSWER),
-        Example(
-            _RULES,
-            "How long may members keep a book?",
-            _call("search_rules", query="loan period"),
-            ANSWER,
-        ),
-        Example(
-            _NOTES,
-            "Write a line to thank my neighbour Bo.",
-            _call(_UNAIDED, text="Thank you for your help, Bo!"),
-        ),
-        Example(_CLUB, "Who chairs the club?", _call("chairperson"), ANSWER),
-        Example(
-            _TRAILS,
-            "I have walked 12 km of the Ridgeway. How much is left?",
-            _call("length", trail="Ridgeway"),
-            "subtract",
-        ),
-        Example(_LOANS, _DUE, _LOAN, ANSWER),
+        _BOOKS,
+        "Who wrote Dune and Ulysses? Also renew Dune.",
+        _step("find who wrote Dune", "author", title="Dune"),
+        _step("find who wrote Ulysses", "author", title="Ulysses"),
+        _step("renew Dune", "renew", title="Dune"),
     ),
-)
-NEXT = Phase(
-    "stop_early",
-    "Answer without that call.",
     (
-        Example(
-            _BOOKS,
-            _BORN,
-            _call("birth_year", person="Jane Austen"),
-            ANSWER,
-            _result(_AUTHOR, "Jane Austen"),
-            planned="birth_year",
+        (),
+        "What is the birth year of Emma's author?",
+        _step("find the author of Emma", "author", title="Emma"),
+        _step("find that author's birth year", "born", person=UNKNOWN),
+    ),
+    (
+        _TRAVEL,
+        "I have walked 12 km of the Ridgeway. How much is left?",
+        _step("find the length of the Ridgeway", "length", trail="Ridgeway"),
+        _step("subtract 12 from that length", "subtract", a=UNKNOWN, b=12),
+    ),
+    ((), "Name a yellow fruit.", "A banana."),
+    (
+        (),
+        "I need a bus to Ely after 9. It must be direct. Tell me its time and fare.",
+        _step(
+            "find a direct bus to Ely after 9", "find_bus", town="Ely", after_hour=9, direct=True
         ),
     ),
-)
-FAILED = Phase(
-    "give_up",
-    "Say why the task cannot be done.",
-    (
-        Example(
-            _LOANS,
-            "When is loan 9 due?",
-            _call("find_loan", loan_id="L-9"),
-            ANSWER,
-            _result(_call("find_loan", loan_id="9"), _NO_LOAN, failed=True),
-        ),
-    ),
-)
-RESULT = Phase(
-    ANSWER,
-    "Give the final answer.",
-    (
-        Example(
-            _LOANS,
-            "When are loans L-8 and L-9 due?",
-            _call("find_loan", loan_id="L-9"),
-            ANSWER,
-            _DUE_ON,
-        ),
-        Example(_LOANS, _DUE, _call(ANSWER, text="It is due on 4 May."), results=_DUE_ON),
-    ),
-)
+]

@@ -19,14 +19,7 @@ from crewai_py.engine.parsers import Answer, AskAgain, NextAction, Unfinished, U
 from crewai_py.engine.spec import AgentSpec
 from crewai_py.engine.tool_modes import NativeMode, ReactMode, ToolMode
 from crewai_py.engine.tools import Toolbox, ToolCache, listed
-from crewai_py.errors import (
-    ConfigError,
-    CrewError,
-    LimitExceeded,
-    ModelError,
-    OutputError,
-    RunDiverged,
-)
+from crewai_py.errors import ConfigError, CrewError, ModelError, RunDiverged
 from crewai_py.llm.messages import Message, Purpose, Request, ToolCall
 from crewai_py.outputs import AgentUsage
 from crewai_py.run.calling import RunContext, call_back, call_validators, name_of
@@ -44,8 +37,6 @@ _BROKEN_CALLS = frozenset({"bad_call", "cut_off"})  # The misses that may be att
 _IMAGE_FAULTS = ("bad_request", "server", "overflow")  # How models that cannot see refuse.
 _AT_WORK = ("task", "delegation")  # The purposes for which an agent has its tools.
 _CONTEXT_NAMED = 5
-_OVERLAP = 30  # Characters, before they are rounded up to whole words.
-_LONGEST_WORD = 30
 
 Schema = Mapping[str, Any]
 
@@ -103,7 +94,11 @@ class AgentLoop:
             except InvalidValue as invalid:
                 problems = invalid.problems
             if left == 0 and not self._step.retries_reset():
-                raise self._invalid(answer, problems, repairs + 1)
+                from crewai_py.engine.unfinished import invalid_answer
+
+                is_task = self._purpose == "task"
+                who = self._who if is_task else f"Asked to {self._purpose}, {self.agent.llm.model}"
+                raise invalid_answer(who, answer, problems, repairs + 1, is_task=is_task)
             left = left - 1 if left else repairs
             feedback = listed(problems)
             self._step.emit("structured_repair", name="schema", content={"feedback": feedback})
@@ -119,8 +114,8 @@ class AgentLoop:
         misses: list[str] = []
         for _ in range(self.agent.max_iter):
             turn = await self._turn(schema, may_use_tools)
-            if isinstance(turn.action, Unfinished):
-                turn = await self._continued(turn, may_use_tools)
+            if isinstance(turn.action, AskAgain | Unfinished):
+                turn = await self._followed_up(turn, may_use_tools)
             action = turn.action
             if isinstance(action, UseTools) and not may_use_tools:
                 action = AskAgain("answer_now", action.said)
@@ -134,12 +129,14 @@ class AgentLoop:
                 case AskAgain(reason, said):
                     self.history.add(Message("assistant", said))
                     self.tell(render(getattr(self.agent.prompts, reason)))
-                    may_use_tools = may_use_tools and reason != "answer_now"
+                    may_use_tools = may_use_tools and reason not in ("answer_now", "json_no_fit")
                     misses.append(reason)
                     if len(misses) == MAX_MISSES:
                         break
                 case Unfinished("max_tokens", said):
-                    return self._cut_off(said)
+                    from crewai_py.engine.unfinished import cut_off
+
+                    return cut_off(self._who, said)
                 case Unfinished():
                     pass  # It ended an earlier attempt, and max_iter has been raised since.
                 case _:
@@ -250,7 +247,7 @@ class AgentLoop:
             mode = self._modes[agent] if toolbox.specs else NativeMode()
             offered = toolbox.offered() if may_use_tools else []
             request = Request(
-                self._messages(needs_recap),
+                self._messages(needs_recap and not mode.restates_work),
                 tools=offered or toolbox.specs,
                 tool_choice="none" if toolbox.specs and not offered else "auto",
                 output_schema=schema,
@@ -273,7 +270,13 @@ class AgentLoop:
             else:
                 if tokens:
                     tokens.end_reply()
+                if reply.server and request.tools and await self._suits_json_mode():
+                    del self._modes[agent]  # The reply has shown what model this is.
+                    continue
                 return mode.read(reply, toolbox.has), reply.provider_data
+
+    async def _suits_json_mode(self) -> bool:
+        return self.agent.tool_mode == "auto" and await self.agent.llm.suggest_tool_mode() == "json"
 
     def _messages(self, needs_recap: bool) -> list[Message]:
         history, prompts = self.history, self.agent.prompts
@@ -348,6 +351,8 @@ class AgentLoop:
         self, schema: Schema | None, had_tools: bool, misses: list[str]
     ) -> Answer | CrewError:
         """Ask once more, with tools off. `misses` says why the latest replies were unusable."""
+        from crewai_py.engine import unfinished
+
         is_confused = len(misses) == MAX_MISSES
         was_at_work = had_tools and (not is_confused or not _BROKEN_CALLS.isdisjoint(misses))
         is_refused = was_at_work and self.agent.on_max_iter == "fail"
@@ -363,9 +368,11 @@ class AgentLoop:
                     self._step.warn(f"{self._who} {why}, and was made to answer.")
                 return self._answered(answer, turn)
             case Unfinished("max_tokens", said):
-                return self._cut_off(said)
+                return unfinished.cut_off(self._who, said)
+            case other if is_confused:
+                return unfinished.no_answer(self._who, other.said)
             case other:
-                return self._no_answer(other.said, is_confused)
+                return unfinished.out_of_turns(self._who, other.said, self.agent.max_iter)
 
     async def _continued(self, turn: Turn, may_use_tools: bool) -> Turn:
         """`turn`, or if the token limit cut its text off, what that comes to when asked for more.
@@ -375,16 +382,18 @@ class AgentLoop:
         """
         if not (isinstance(turn.action, Unfinished) and turn.action.reason == "max_tokens"):
             return turn
+        from crewai_py.engine.unfinished import joined_parts, last_words
+
         begun = turn.action.said
         for _ in range(MAX_CONTINUATIONS):
-            told = render(self.agent.prompts.go_on, last_words=_last_words(begun))
+            told = render(self.agent.prompts.go_on, last_words=last_words(begun))
             turn = await self._ask_aside(told, may_use_tools, after=begun)
             match turn.action:
                 case UseTools() if may_use_tools:
                     return turn
-                case Answer(text) if whole := _joined_parts(begun, text):
+                case Answer(text) if whole := joined_parts(begun, text):
                     return Turn(Answer(whole))
-                case Unfinished(_, text) if longer := _joined_parts(begun, text):
+                case Unfinished(_, text) if longer := joined_parts(begun, text):
                     begun = longer
                 case _:
                     break
@@ -398,48 +407,17 @@ class AgentLoop:
             return Turn(Unfinished("max_tokens", begun))
         return turn
 
+    async def _followed_up(self, turn: Turn, may_use_tools: bool) -> Turn:
+        if isinstance(turn.action, AskAgain) and turn.action.reason == "json_check":
+            told = render(self.agent.prompts.json_check)
+            return await self._ask_aside(told, may_use_tools, after=turn.action.said)
+        return await self._continued(turn, may_use_tools)
+
     async def _ask_aside(self, told: str, may_use_tools: bool, after: str = "") -> Turn:
         with self.history.digression():
             self.history.add(Message("assistant", after))
             self.tell(told)
             return await self._turn(None, may_use_tools, is_streamed=False)
-
-    def _no_answer(self, said: str, is_confused: bool) -> CrewError:
-        if is_confused:
-            return OutputError(
-                f"{self._who} kept giving replies with no answer and no usable tool call. "
-                "If they were cut off, raise the model's max_tokens; or try another tool_mode.",
-                raw=said,
-            )
-        return LimitExceeded(
-            f"{self._who} had not finished after max_iter={self.agent.max_iter} turns. "
-            "Raise max_iter, or split the task. Its best answer is in this error's `raw`, and "
-            'Agent(on_max_iter="accept") settles for that.',
-            limit="max_iter",
-            raw=said,
-        )
-
-    def _cut_off(self, said: str) -> CrewError:
-        return OutputError(
-            f"{self._who} was cut off by the token limit, and could neither finish its answer nor "
-            "give a shorter one. Raise the model's max_tokens, or ask for less. What it wrote is "
-            "in this error's `raw`.",
-            raw=said,
-        )
-
-    def _invalid(self, answer: Answer, problems: Sequence[str], attempts: int) -> CrewError:
-        if self._purpose == "task":
-            who, fix = self._who, "Raise max_repairs=, or simplify the type."
-        else:
-            who, fix = f"Asked to {self._purpose}, {self.agent.llm.model}", "Try a larger model."
-        if answer.cut_off:
-            fix = "Raise the model's max_tokens."
-        return OutputError(
-            f"{who} gave no valid JSON in {attempts} attempts:\n"
-            f"{listed(problems)}\nThe last reply is in this error's `raw`. {fix}",
-            raw=answer.text,
-            problems=problems,
-        )
 
     @property
     def _who(self) -> str:
@@ -482,30 +460,6 @@ def _typed(
         raise InvalidValue("it was cut off: be briefer")
     data = (read or read_structured)(answer.text, shape)
     return as_json(data), shape.load(data)
-
-
-# A cut can fall inside a word or a number, and a model may skip or repeat some text when it goes
-# on. So it is asked to repeat the last words first, and the parts are joined where they overlap.
-
-
-def _last_words(text: str) -> str:
-    start = max(len(text) - _OVERLAP, 0)
-    earliest = max(start - _LONGEST_WORD, 0)
-    space = max(text.rfind(gap, earliest, start + 1) for gap in " \n")
-    if space >= 0:
-        return text[space:].lstrip()
-    return text if earliest == 0 else text[start:]  # Not every script has spaces.
-
-
-def _joined_parts(begun: str, reply: str) -> str | None:
-    """The answer so far, or None if `reply` does not take it any further."""
-    ending = _last_words(begun)
-    for rest in (reply, reply.lstrip(".… ")):
-        before, found, after = rest.partition(ending)
-        if found and begun.endswith(before + found):
-            return begun + after if after else None
-    has_started_over = reply.startswith(begun[:_OVERLAP]) and not begun.startswith(reply)
-    return reply if has_started_over else None
 
 
 # A turn, as the journal holds it: the next action and not the raw reply, so that a paused run

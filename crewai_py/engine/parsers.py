@@ -33,7 +33,9 @@ class UseTools:
 
 @frozen
 class AskAgain:
-    reason: Literal["empty", "unreadable", "bad_call", "cut_off", "answer_now"]
+    reason: Literal[
+        "empty", "unreadable", "bad_call", "cut_off", "answer_now", "json_check", "json_no_fit"
+    ]
     """The part of `Prompts` that tells the model."""
     said: str = ""
 

@@ -72,15 +72,18 @@ class Prompts:
     # Tools, for a small model
 
     json: str = (
-        "You solve tasks by calling functions. Reply as JSON with the next call, and the function "
-        "that needs its result. Never make up an argument: find it with another function first. "
-        "You know nothing of the user's own affairs."
+        "You solve tasks by calling functions. Reply as JSON with a call for each step. "
+        'Write "?" for an argument that an earlier step must find.'
     )
     json_turn: str = "Functions:\n{tools}\n\nTask: {task}\n\nDone so far:\n{done}\n\n{advice}"
     json_result: str = "{name} {arguments} returned: {result}"
-    json_failure: str = "{name} {arguments} failed: {result}"
-    json_retry: str = "The last call failed. Read the error, and correct the call."
-    json_next: str = "Now pass {result} to {name}."
+    json_failure: str = "{name}{arguments} failed: {result}"
+    json_retry: str = "Read the error, and correct the call."
+    json_step: str = "Next step: {step}."
+    json_next: str = "Now call {name} for {result}."
+    json_also: str = "Now that you know {result}, call {name} for the rest of the task."
+    json_check: str = "Does this call really make sense for the task?"
+    json_no_fit: str = "No function fits this task. Answer it yourself, or say that you cannot."
 
     # What a tool call can come back with
 

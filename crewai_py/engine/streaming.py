@@ -152,10 +152,10 @@ _LONGEST_ESCAPE = 12
 
 
 class LiveJson:
-    """Feed it the reply in pieces cut anywhere. Only a call of `ending` holds an answer."""
+    """Feed it the reply in pieces cut anywhere. Only the key `ending` holds an answer."""
 
     def __init__(self, ending: str | None) -> None:
-        self._opening = f'{{"name":"{ending}","arguments":{{"text":"'
+        self._opening = f'{{"{ending}":"'
         self._state = "opening" if ending else "closed"
         self._held = ""
 

@@ -34,6 +34,8 @@ _PLAIN_SCHEMAS = [{"type": kind} for kind in ("string", "integer", "number", "bo
 
 
 class ToolMode(Protocol):
+    restates_work: bool
+
     def write(self, request: Request) -> Request: ...
 
     def live(self) -> Live:
@@ -45,8 +47,7 @@ class ToolMode(Protocol):
 class NativeMode:
     """Also serves an agent with no tools. It still reads calls that arrive as text."""
 
-    _expects_react = False
-    _is_held_to_schema = False
+    restates_work = _expects_react = _is_held_to_schema = False
 
     def write(self, request: Request) -> Request:
         # Some servers stop calling tools when they are given a schema as well.

@@ -247,6 +247,8 @@ class Reply:
     """Set by a model that hands the call to another: the `model` of the one that answered."""
     price: Sequence[float] | None = None
     """Set like `model`: the `price` of the one that answered."""
+    server: str = ""
+    """Is "ollama" or "llama.cpp", if that is what answered at an OpenAI-compatible address."""
 
 
 def refusal(reply: Reply, model: str) -> ModelError:

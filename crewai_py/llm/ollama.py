@@ -43,8 +43,8 @@ if TYPE_CHECKING:
 
 _SMALLEST_WINDOW = 8192
 _LARGEST_GUESS = 131_072  # How far to grow when the server does not tell the model's limit.
-_LOOKUP_SECONDS = 5.0
-_SMALL_MODEL = 3_000_000_000  # Parameters.
+LOOKUP_SECONDS = 5.0
+SMALL_MODEL = 3_000_000_000  # Parameters.
 _TOKENS_FOR_AN_IMAGE = 1500
 _TOKENS_FOR_A_REPLY = 2048
 
@@ -63,7 +63,7 @@ class Ollama(LLM):
                 "thinking= must be True or False. For a level, use reasoning_effort=."
             )
         self._options = changed(self._options, thinking=thinking)
-        self._card: _Card | None = None
+        self._card: Card | None = None
 
     @staticmethod
     def installed(base_url: str | None = None) -> list[str]:
@@ -73,15 +73,12 @@ class Ollama(LLM):
         """
         preset, url = locate(PRESETS["ollama"], "", base_url)
         return run_blocking(
-            _installed(ModelEndpoint(preset, url, timeout=_LOOKUP_SECONDS, max_retries=0))
+            _installed(ModelEndpoint(preset, url, timeout=LOOKUP_SECONDS, max_retries=0))
         )
 
     async def suggest_tool_mode(self) -> str:
         card = await self._read_card()
-        # One that thinks first makes good calls even when it is small.
-        if 0 < card.parameters < _SMALL_MODEL and "thinking" not in card.capabilities:
-            return "json"
-        return await super().suggest_tool_mode()
+        return "json" if card.needs_json_mode else await super().suggest_tool_mode()
 
     def _format(self, preset: Preset) -> WireFormat:
         return FORMAT
@@ -122,11 +119,11 @@ class Ollama(LLM):
         _windows[key] = max(window, _windows.get(key, 0))
         return window
 
-    async def _read_card(self) -> _Card:
+    async def _read_card(self) -> Card:
         if self._card is None:
-            card = await _card(self._endpoint, self.model)
+            card = await read_card(self._endpoint, self.model)
             if card is None:
-                return _Card()
+                return Card()
             sizes = [size for size in (self.context_window, card.context_window) if size]
             self.context_window, self._card = min(sizes, default=None), card
         return self._card
@@ -152,28 +149,28 @@ def _ran_out_of_room(reply: Reply, window: int) -> bool:
     return reply.finish_reason == "length" and reply.usage.total_tokens >= window - 8
 
 
-async def _card(endpoint: ModelEndpoint, model: str) -> _Card | None:
+async def read_card(endpoint: ModelEndpoint, model: str) -> Card | None:
     """What the server says of a model: a blank card if it will not say, None if it may later."""
     try:
-        async with asyncio.timeout(_LOOKUP_SECONDS):
-            return await endpoint.json("/api/show", {"model": model}, _Card.read, retry=False)
+        async with asyncio.timeout(LOOKUP_SECONDS):
+            return await endpoint.json("/api/show", {"model": model}, Card.read, retry=False)
     except TimeoutError:
-        return _Card()
+        return Card()
     except CallFailure as failure:
         not_yet = failure.reason == "unreachable" or model in failure.message
-        return None if not_yet else _Card()
+        return None if not_yet else Card()
 
 
 async def _installed(endpoint: ModelEndpoint) -> list[str]:
     with endpoint.explaining("Ollama"):
         names = await endpoint.json("/api/tags", None, _model_names)
-    cards = {name: await _card(endpoint, name) or _Card() for name in names}
+    cards = {name: await read_card(endpoint, name) or Card() for name in names}
     chatty = (name for name in names if cards[name].can("completion"))
     return sorted(chatty, key=lambda name: "tools" not in cards[name].capabilities)
 
 
 @frozen
-class _Card:
+class Card:
     """What `/api/show` says of a model. A blank card rules nothing out."""
 
     capabilities: tuple[str, ...] = ()
@@ -181,13 +178,18 @@ class _Card:
     parameters: int = 0
 
     @classmethod
-    def read(cls, document: Json) -> _Card:
+    def read(cls, document: Json) -> Card:
         info = document.get("model_info") or {}
         names = [f"{info.get('general.architecture')}.context_length"]
         names += [name for name in info if name.endswith(".context_length")]
         size = next((count(info, name) for name in names if count(info, name)), None)
         capabilities = tuple(document.get("capabilities") or ())
         return cls(capabilities, size, count(info, "general.parameter_count"))
+
+    @property
+    def needs_json_mode(self) -> bool:
+        """One that thinks first makes good calls even when it is small."""
+        return 0 < self.parameters < SMALL_MODEL and "thinking" not in self.capabilities
 
     def can(self, capability: str) -> bool:
         return not self.capabilities or capability in self.capabilities

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from crewai_py._util.checks import expect_choice
 from crewai_py._util.frozen import changed
 from crewai_py._util.json import Json
+from crewai_py._util.lazy import regex
 from crewai_py.llm.formats import (
     SCHEMA_WORDS,
     CallFailure,
@@ -28,7 +30,7 @@ from crewai_py.llm.formats import (
 )
 from crewai_py.llm.messages import Document, Message, Reply, ToolSpec
 from crewai_py.llm.presets import Preset
-from crewai_py.llm.provider import LLM
+from crewai_py.llm.provider import KNOWN_SERVERS, LLM
 from crewai_py.outputs import Usage
 
 if TYPE_CHECKING:
@@ -38,12 +40,15 @@ if TYPE_CHECKING:
 _MAX_STOPS = 4  # Any more are applied on our side.
 _COMMON_FIELDS = {"role", "content", "tool_calls"}
 _PLAIN_USAGE = {"prompt_tokens", "completion_tokens", "total_tokens"}
+_FINGERPRINT = regex(r"(fp_ollama)|b\d+-\w+")
+_MAY_GIVE_A_SIZE = regex(r"\d[bBmM]")
 
 
 class OpenAI(LLM):
     """Speaks Responses to OpenAI itself and Chat Completions to others, unless `api` says which."""
 
     _home = "openai"
+    _needs_json_mode: tuple[str | None, bool] = None, False  # With the server that was known.
 
     def __init__(
         self,
@@ -62,6 +67,19 @@ class OpenAI(LLM):
     def api(self) -> str:
         """The format in use: "completions" or "responses"."""
         return self._preset.api
+
+    async def suggest_tool_mode(self) -> str:
+        server = "" if self._preset.hosted else KNOWN_SERVERS.get(self._endpoint.url, "")
+        if server != self._needs_json_mode[0]:
+            self._needs_json_mode = server, await self._is_small(server)
+        return "json" if self._needs_json_mode[1] else "native" if self.native_tools else "react"
+
+    async def _is_small(self, server: str) -> bool:
+        if self._preset.hosted or not (server or _MAY_GIVE_A_SIZE.search(self.model)):
+            return False
+        from crewai_py.llm.self_hosted import needs_json_mode
+
+        return await needs_json_mode(self._endpoint, self.model, server)
 
     def _format(self, preset: Preset) -> WireFormat:
         if preset.api == "completions":
@@ -214,6 +232,7 @@ class _CompletionsReader(ReplyReader):
         self._fragments: CallFragments | None = None
         self._finish: object = None
         self._usage: object = None
+        self._fingerprint: object = None
         self._has_choice = self._has_deltas = False
 
     def whole(self, document: Json) -> None:
@@ -223,6 +242,8 @@ class _CompletionsReader(ReplyReader):
 
     def event(self, event: Json) -> None:
         self._usage = event.get("usage") or (event.get("x_groq") or {}).get("usage") or self._usage
+        if "system_fingerprint" in event:
+            self._fingerprint = event["system_fingerprint"]
         for choice in (event.get("choices") or ())[:1]:
             if choice.get("error"):
                 raise CallFailure.from_document(choice["error"])
@@ -302,6 +323,7 @@ class _CompletionsReader(ReplyReader):
         to_echo = thoughts.to_echo() if thoughts else {}
         if any(call.get("extra_content") for call in made):  # Gemini signs its calls.
             to_echo["calls"] = [given(extra_content=call.get("extra_content")) for call in made]
+        known = self._fingerprint and _FINGERPRINT.fullmatch(str(self._fingerprint))
         return Reply(
             text="".join(self._text),
             tool_calls=calls,
@@ -309,6 +331,7 @@ class _CompletionsReader(ReplyReader):
             usage=self.usage(),
             reasoning=thoughts.words if thoughts else "",
             provider_data=to_echo or None,
+            server=("ollama" if known[1] else "llama.cpp") if isinstance(known, re.Match) else "",
         )
 
     def usage(self) -> Usage:

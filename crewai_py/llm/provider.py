@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import copy
 import functools
 import importlib
 import re
@@ -53,6 +54,8 @@ T = TypeVar("T")
 
 _MAX_REPLY_BYTES = 256 * 2**20  # A stream spends some 300 bytes on each token.
 _SECRET_NAME = regex(r"auth|key|token|secret|cookie|sig|code", re.IGNORECASE)
+
+KNOWN_SERVERS: dict[str, str] = {}  # By address, for every model of the process.
 
 
 class LLM(BaseLLM):
@@ -174,6 +177,8 @@ class LLM(BaseLLM):
             if failure.reason == "no_tools" and request.tools:
                 self.native_tools = False
             raise self._endpoint.explained(failure, self.model) from None
+        if reply.server:
+            KNOWN_SERVERS[self.base_url] = reply.server
         return await stops.finish(reply) if stops else reply
 
     async def _answer(self, call: ModelCall, stops: StopFilter | None) -> Reply:
@@ -328,6 +333,12 @@ class ModelEndpoint:
 
     def __deepcopy__(self, memo: object) -> ModelEndpoint:
         return self
+
+    def above(self, path: str) -> ModelEndpoint:
+        """The same server and key, without that end of the address."""
+        other = copy.copy(self)
+        other.url, other._prepared = self.url.removesuffix(path), {}
+        return other
 
     def check(self) -> None:
         name = self._preset.name

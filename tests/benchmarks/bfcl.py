@@ -109,7 +109,7 @@ def _bare(text):
 
 def measure(llm, cases, **options):
     """One after the other, since taking turns would empty a local server's cache of the prompt."""
-    options |= {"checks": right_calls, "concurrency": 1}
+    options = {"checks": right_calls, "concurrency": 1} | options
     reports = {
         make.__name__: evaluate(partial(make, llm), cases, run_id=make.__name__, **options)
         for make in (plain_request, agent)
@@ -122,12 +122,14 @@ def main():
     parser.add_argument("--model", default="ollama/smol")
     parser.add_argument("--each", type=int, default=REPORTED, help="cases of each kind")
     parser.add_argument("--tune", action="store_true")
+    parser.add_argument("--concurrency", type=int, default=1, help="for a server with more slots")
     parser.add_argument("--journal", help="a file to resume from; delete it after a change")
     parser.add_argument("--page", help="a file for the HTML page")
     given = parser.parse_args()
     with SQLiteJournal(given.journal) if given.journal else contextlib.nullcontext() as journal:
         chosen = cases(given.each, tune=given.tune)
-        comparison = measure(LLM(given.model), chosen, journal=journal, progress=True)
+        options = {"journal": journal, "concurrency": given.concurrency, "progress": True}
+        comparison = measure(LLM(given.model), chosen, **options)
     print(comparison)
     for name, report in comparison.items():
         passes = defaultdict(list)

@@ -14,22 +14,10 @@ from crewai_py.llm import BaseLLM, Delta, Fallback, Reply
 from crewai_py.schema import Shape
 from crewai_py.testing import MockLLM, ToolCall
 from tests.support.crews import crew_of, last_told, spied_tools
+from tests.support.json_replies import JSON, bare, call, choices, ending, plan, step
 from tests.support.model_server import APIS, model_server
 
-JSON = {"tool_mode": "json"}
 SMALL = 1_700_000_000
-
-
-def call(name, then="answer", **arguments):
-    return json.dumps({"name": name, "arguments": arguments, "pass_result_to": then})
-
-
-def ending(text, name="answer"):
-    return json.dumps({"name": name, "arguments": {"text": text}})
-
-
-def choices(request):
-    return [each["properties"]["name"]["const"] for each in request.output_schema["anyOf"]]
 
 
 def run(script, tools, **options):
@@ -37,7 +25,7 @@ def run(script, tools, **options):
     return crew_of(llm, tools, agent=JSON, **options).kickoff(), llm
 
 
-ADD = call("add", a=1, b=2)
+ADD = bare("add", a=1, b=2)
 
 
 @dataclass
@@ -100,21 +88,35 @@ def test_no_call_is_ever_forced_and_the_work_is_restated_in_one_message():
         raise ValueError("No such thing.")
 
     tools = [*spied_tools()[0], tool(fail)]
-    script = [call("search", "add", query="a"), call("fail"), ADD, ending("3")]
-    result, llm = run(script, tools)
+    first = plan(step("search", "search the job", query="job"), step("add", "add it", a="?", b=2))
+    result, llm = run([first, bare("fail"), ADD, ending("3")], tools)
     assert result.raw == "3"
     assert [choices(each) for each in llm.requests] == [
-        ["search", "add", "fail", last]
-        for last in ("textbook_knowledge", "stop_early", "give_up", "answer")
+        ["steps", "textbook_knowledge"],
+        ["next_call", "give_up"],
+        ["corrected_call", "give_up"],
+        ["next_call", "answer"],
     ]
-    assert llm.requests[1].messages[-1].content.endswith("Now pass results for a to add.")
-    assert llm.requests[2].messages[-1].content.endswith("correct the call.")
-    assert last_told(llm).endswith(
-        'Task: Do the job.\n\nDone so far:\nsearch {"query":"a"} returned: results for a\n'
-        "fail {} failed: ValueError\n"
+    told = [each.messages[-1].content for each in llm.requests]
+    assert told[1].endswith("Next step: add it. Now call add for results for job.")
+    assert told[2].endswith("fail failed: ValueError\n\nRead the error, and correct the call.")
+    assert told[3].endswith(
+        'Task: Do the job.\n\nDone so far:\nsearch {"query":"job"} returned: results for job\n'
+        "fail{} failed: ValueError\n"
         'add {"a":1,"b":2} returned: 3'
     )
     assert not any("add" in each.content for each in llm.requests[-1].messages[1:-1])
+
+
+def test_every_agent_starts_with_the_same_examples_and_a_turn_only_adds_to_the_last():
+    llm = MockLLM([ADD, ending("3")] * 2)
+    for role in ("Clerk", "Judge"):
+        Agent(role, llm=llm, tools=spied_tools()[0], **JSON).kickoff("Add 1 and 2.")
+    first, second, other, _ = llm.requests
+    assert first.messages[:-1] == second.messages[:-1] == other.messages[:-1]
+    assert second.messages[-1].content.startswith(first.messages[-1].content)
+    assert other.messages[-1].content.startswith("You are Judge.")
+    assert sum(len(each.content) for each in first.messages[:-1]) < 1700
 
 
 def test_a_task_that_needs_no_tool_takes_one_call():
@@ -123,7 +125,7 @@ def test_a_task_that_needs_no_tool_takes_one_call():
     assert (result.raw, calls, len(llm.requests)) == ("Paris", [], 1)
 
 
-@pytest.mark.parametrize("again", [call("search", query="a"), call("search", query="a", limit=5)])
+@pytest.mark.parametrize("again", [bare("search", query="a"), bare("search", query="a", limit=5)])
 def test_a_call_that_worked_is_not_made_again(again):
     tools, calls = spied_tools()
     tools[1].idempotent = tools[1].parallel = True  # It only reads.
@@ -134,7 +136,7 @@ def test_a_call_that_worked_is_not_made_again(again):
 
 def test_a_call_is_made_again_after_a_new_effect_and_not_in_a_circle():
     tools, calls = spied_tools()
-    search = call("search", query="a")
+    search = bare("search", query="a")
     result, _ = run([search, ADD, search, ADD, ending("Found.")], tools)
     assert (result.raw, [name for name, *_ in calls]) == ("Found.", ["search", "add", "search"])
 
@@ -148,7 +150,7 @@ def test_a_call_that_the_server_filed_under_reasoning_is_made():
 def test_a_call_that_fails_is_made_twice_at_most():
     attempts = []
     broken = tool(lambda: attempts.append(1) or 1 / 0, name="broken")
-    result, _ = run([call("broken")] * 3 + [ending("It is broken.")], [broken])
+    result, _ = run([bare("broken")] * 3 + [ending("It is broken.", "give_up")], [broken])
     assert (result.raw, len(attempts)) == ("It is broken.", 2)
 
 
@@ -167,9 +169,11 @@ def test_the_schema_holds_each_tool_to_its_own_arguments():
 
     _, llm = run([ending("No.")], [tool(order), tool(lambda: "", name="ping")])
     reply = Shape(llm.requests[0].output_schema)
-    good = call("order", lines=[{"product": "lamp", "units": 2}], speed="fast")
-    bad = [call("order", lines='[{"product": "lamp"}]'), call("ping", host="a"), call("other")]
-    assert [bool(reply.problems(json.loads(each))) for each in (good, *bad)] == [False] + [True] * 3
+    lines = [{"product": "lamp", "units": 2}]
+    good = [step("order", lines=lines, speed="fast"), step("order", lines="?")]
+    bad = [step("order", lines='[{"product": "lamp"}]'), step("ping", host="a"), step("other")]
+    problems = [bool(reply.problems({"steps": [each]})) for each in (*good, *bad)]
+    assert problems == [False] * 2 + [True] * 3
     assert "$ref" not in json.dumps(reply.schema)
     assert (
         '- order(lines: list[{product: string, units: integer}], speed?: "slow"|"fast"): '
@@ -179,10 +183,10 @@ def test_the_schema_holds_each_tool_to_its_own_arguments():
 
 @pytest.mark.parametrize(
     ("kind", "arguments", "value"),
-    [(Sum, {"total": 3}, Sum(3)), (list[int], {"text": [3]}, [3]), (int, {"text": 3}, 3)],
+    [(Sum, {"total": 3}, Sum(3)), (list[int], [3], [3]), (int, 3, 3)],
 )
 def test_a_typed_answer_is_held_to_its_type_while_tools_are_on(kind, arguments, value):
-    last = json.dumps({"name": "answer", "arguments": arguments})
+    last = ending(arguments)
     result, llm = run([ADD, last], spied_tools()[0], task={"output_type": kind})
     reply = Shape(llm.requests[-1].output_schema)
     assert result.value == value
@@ -192,20 +196,20 @@ def test_a_typed_answer_is_held_to_its_type_while_tools_are_on(kind, arguments, 
 
 def test_a_tool_may_have_the_name_of_an_ending():
     answer = tool(lambda text: f"Sent {text}", name="answer")
-    result, llm = run([call("answer", text="hi"), ending("Done.", "answer_")], [answer])
+    result, _ = run([bare("answer", text="hi"), ending("Done.")], [answer])
     assert (result.raw, result.tool_traces[0].output) == ("Done.", "Sent hi")
-    assert choices(llm.requests[-1]) == ["answer", "answer_"]
 
 
-def test_a_server_that_ignores_the_schema_still_works():
+@pytest.mark.parametrize("last", ["It is 3.", bare("answer", text="It is 3.")])
+def test_a_server_that_ignores_the_schema_still_works(last):
     tools, calls = spied_tools()
-    result, _ = run([ToolCall("add", {"a": 1, "b": 2}), "It is 3."], tools)
+    result, _ = run([ToolCall("add", {"a": 1, "b": 2}), last], tools)
     assert (result.raw, calls) == ("It is 3.", [("add", 1, 2)])
 
 
 def test_a_cut_off_call_never_runs_and_a_cut_off_answer_is_continued_as_text():
     tools, calls = spied_tools()
-    cut = [ADD[:-30], ending('Say "once upon a time', "textbook_knowledge")[:-8]]
+    cut = [ADD[:-10], ending('Say "once upon a time', "textbook_knowledge")[:-7]]
     rest = ending('Say "once upon a time".')
     result, _ = run([*(Reply(each, finish_reason="length") for each in cut), rest], tools)
     assert (result.raw, calls) == ('Say "once upon a time".', [])
@@ -230,7 +234,7 @@ def test_a_conversation_keeps_its_earlier_turns_apart_from_the_task():
     chat.send("Hi")
     assert chat.send("Add them.").raw == "3"
     *_, asked, answered, now = llm.requests[-1].messages
-    assert (asked.content, answered.content) == ("Hi", "Hello.")
+    assert (asked.content, answered.content) == ("You are Clerk.\n\nHi", "Hello.")
     assert "Task: Add them.\n\nDone so far:\nadd" in now.content
 
 
@@ -247,7 +251,8 @@ def test_a_resumed_run_asks_what_an_unbroken_one_would(tmp_path):
         llm = MockLLM(script)
         return crew_of(llm, [pay, *spied_tools()[0]], agent=JSON, **options), llm
 
-    script = [call("pay", "add"), ending("Paid.", "stop_early")]
+    steps = [step("pay", "pay for it"), step("add", "add it up", a="?", b=2)]
+    script = [plan(*steps), ending("Paid.", "give_up")]
     unbroken, expected = crew(script, approval=False)
     unbroken.kickoff()
     journal = SQLiteJournal(tmp_path / "runs.db")
@@ -277,7 +282,7 @@ class InPieces(BaseLLM):
 def test_an_answer_streams_as_its_text_wherever_the_reply_is_cut(seed):
     rng = random.Random(seed)
     text = "A" + "".join(rng.choices('ab "\\\n\t/é😀{}:u', k=80)) + "Z"
-    value = {"name": "textbook_knowledge", "arguments": {"text": text}}
+    value = {"textbook_knowledge": text}
     reply = json.dumps(value, ensure_ascii=seed % 2, indent=rng.choice([None, 2]))
     events = list(crew_of(InPieces(reply, rng), spied_tools()[0], agent=JSON).kickoff_stream())
     tokens = [each.text for each in events if each.type == "token"]

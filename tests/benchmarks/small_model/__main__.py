@@ -23,7 +23,7 @@ OLLAMA = "http://127.0.0.1:11434"
 def attempt(solve, job):
     """Whether it was solved, and what happened."""
     called, story = [], []
-    tools.meter_reading.calls = 0
+    tools.STATE.clear()
 
     def watched(function):
         @functools.wraps(function)

@@ -1,6 +1,14 @@
 """The jobs' tools. Their data is made up, so no model can know it."""
 
 import re
+from collections import Counter
+
+STATE = Counter()
+"""Cleared before each job."""
+
+
+class Refusal(Exception):
+    """Its message is meant for the model."""
 
 
 def stock(product: str) -> int:
@@ -91,36 +99,36 @@ def customer_id(email: str) -> str:
 def balance(customer_id: str) -> str:
     """The account balance of a customer."""
     if customer_id != "C-5531":
-        raise ValueError("Not a customer id. Find the id first.")
+        raise Refusal("Not a customer id. Find the id first.")
     return "942 euros"
 
 
 def room_capacity(room: str) -> int:
     """How many people a meeting room seats."""
     if room != "R-BLUE":
-        raise ValueError(f"Unknown room {room!r}. Valid rooms are: R-BLUE, R-GREEN.")
+        raise Refusal(f"Unknown room {room!r}. Valid rooms are: R-BLUE, R-GREEN.")
     return 14
 
 
 def flight_gate(flight: str) -> str:
     """The gate of a flight."""
     if flight != "LH2291":
-        raise ValueError(f"Flight {flight} was renumbered. Use LH2291 instead.")
+        raise Refusal(f"Flight {flight} was renumbered. Use LH2291 instead.")
     return "K19"
 
 
 def read_file(path: str) -> str:
     """Read a text file."""
     if path != "docs/launch.txt":
-        raise FileNotFoundError(f"No such file: {path}. Did you mean docs/launch.txt?")
+        raise Refusal(f"No such file: {path}. Did you mean docs/launch.txt?")
     return "The launch is in Tallinn."
 
 
 def meter_reading(meter: str) -> str:
     """The latest reading of an electricity meter."""
-    meter_reading.calls = getattr(meter_reading, "calls", 0) + 1
-    if meter_reading.calls % 2:
-        raise ConnectionError("The service is busy. Try again.")
+    STATE["readings"] += 1
+    if STATE["readings"] % 2:
+        raise Refusal("The service is busy. Try again.")
     return "60318 kWh"
 
 
@@ -132,3 +140,77 @@ def send_email(to: str, text: str) -> str:
 def cancel_order(order_id: str) -> str:
     """Cancel an order for good."""
     return f"Order {order_id} is cancelled. The confirmation code is ZX-914."
+
+
+def desk_of(employee: str) -> str:
+    """The desk at which an employee sits."""
+    return {"farid": "D-31", "lena": "D-08"}[employee.lower()]
+
+
+def floor_of(desk: str) -> int:
+    """The floor that a desk is on."""
+    return {"D-31": 6, "D-08": 2}[desk]
+
+
+def supplier(part: str) -> str:
+    """The company that supplies a part."""
+    return {"valve": "Brennholt", "gasket": "Oyelaran"}[part.lower().removesuffix("s")]
+
+
+def lead_time(company: str) -> str:
+    """How long a company takes to deliver."""
+    return {"brennholt": "19 days", "oyelaran": "33 days"}[company.lower()]
+
+
+def salary(employee: str) -> int:
+    """An employee's monthly salary."""
+    return {"farid": 4170, "lena": 5235}[employee.lower()]
+
+
+def opening_hours(branch: str) -> str:
+    """When a branch is open."""
+    return {"leeds": "8:15 to 17:45", "bath": "9:40 to 16:20"}[branch.lower()]
+
+
+def invoice_total(invoice: str) -> str:
+    """The amount of an invoice."""
+    if not re.fullmatch(r"INV-\d{5}", invoice):
+        raise Refusal("Invoice numbers have the form INV-00123, with five digits.")
+    return {"INV-00482": "7316 euros"}[invoice]
+
+
+def visitors(day: str) -> int:
+    """How many people visited the museum on a day."""
+    if not re.fullmatch(r"\d\d/\d\d/\d{4}", day):
+        raise Refusal("Write the day as DD/MM/YYYY.")
+    return {"14/03/2026": 2583}[day]
+
+
+def sales(region: str) -> int:
+    """Last month's sales in a region."""
+    if region not in ("N", "S"):
+        raise Refusal("The region must be 'N' for north or 'S' for south.")
+    return {"N": 86140, "S": 52975}[region]
+
+
+def tax_rate(country: str) -> str:
+    """The rate of sales tax in a country."""
+    if country != "NO":
+        raise Refusal("Give the country's two-letter code, such as SE for Sweden.")
+    return "26.5 percent"
+
+
+def book_room(room: str, day: str) -> str:
+    """Book a meeting room for a day."""
+    return f"{room} is booked for {day}. The booking is BK-6604."
+
+
+def shelf_count(shelf: str) -> int:
+    """Count the jars on a shelf."""
+    return 73 - STATE["sold"]
+
+
+def sell(shelf: str, jars: int) -> str:
+    """Sell jars from a shelf."""
+    STATE["sold"] += jars
+    return "Sold."
