@@ -112,6 +112,8 @@ class Crew(Declaration):
     """Treat every tool as if it had `cache=True`."""
     output_dir: str | os.PathLike[str] | None = None
     """Output files are relative to it, and may not leave it."""
+    output_mode: int = 0o600
+    """The permissions of a new output file, less the umask."""
     on_shared_file: str = "fail"
     """With "replace", a later task or row of a batch may write over an earlier one's file."""
     prompts: Prompts | None = None
@@ -318,6 +320,7 @@ class Crew(Declaration):
         expect_choice(self.on_max_reviews, ("fail", "accept"), "Crew(on_max_reviews=)")
         expect_count(self.max_delegation_depth, "Crew(max_delegation_depth=)")
         expect_instance(self.manager_agent, Agent, "Crew(manager_agent=)")
+        expect_count(self.output_mode, "Crew(output_mode=)")
         expect_choice(self.on_shared_file, ("fail", "replace"), "Crew(on_shared_file=)")
         checked_limits(self.limits, "Crew(limits=)")
         expect_instance(self.prompts, Prompts, "Crew(prompts=)")

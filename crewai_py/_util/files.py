@@ -12,8 +12,8 @@ from pathlib import Path, PurePath
 from crewai_py._util.lazy import regex
 
 
-def write_private(path: Path, data: bytes, *, draft: Path | None = None) -> None:
-    """Makes missing folders. A new file is for its owner alone; an old one keeps its mode.
+def write_private(path: Path, data: bytes, *, draft: Path | None = None, mode: int = 0o600) -> None:
+    """Makes missing folders. A new file has `mode`, less the umask; an old one keeps its own.
 
     The data goes to `draft` first, which must not exist. By default it has a random name.
     """
@@ -23,7 +23,7 @@ def write_private(path: Path, data: bytes, *, draft: Path | None = None) -> None
         return
     draft = draft or path.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

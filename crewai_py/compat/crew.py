@@ -1,4 +1,4 @@
-"""CrewAI's `Crew`, `Agent` and `Task`, and what its `@CrewBase` has besides the core's."""
+"""CrewAI's `Crew`, and what its `@CrewBase` has besides the core's."""
 
 from __future__ import annotations
 
@@ -7,36 +7,31 @@ import contextlib
 import copy
 import functools
 import os
-import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from crewai_py import project
-from crewai_py._util.checks import as_list, expect, expect_count
+from crewai_py._util.checks import expect, suggestion
 from crewai_py._util.text import placeholders
-from crewai_py.agent import Agent as CoreAgent
-from crewai_py.compat.hooks import Hook, core_hooks, hooks_of
+from crewai_py.compat.agent import Agent
+from crewai_py.compat.delegation import NATIVE_KEYWORDS
+from crewai_py.compat.files import core_files, files_among
+from crewai_py.compat.hooks import hooks_of
+from crewai_py.compat.identity import Identified, key_of
 from crewai_py.compat.keywords import (
-    NATIVE_ONLY,
-    Extensible,
-    added_fields,
     for_core,
     merged,
-    no_effect,
-    warn_if_idle,
     warn_once,
 )
 from crewai_py.compat.kickoff import (
-    OWN_INPUTS,
+    CrewSettings,
     Kickoff,
-    Translation,
-    bus_listeners,
     familiar_errors,
     review_on_stdin,
 )
-from crewai_py.compat.models import core_model, declared_model
-from crewai_py.compat.outputs import CrewOutput, UsageMetrics
+from crewai_py.compat.models import core_model
+from crewai_py.compat.outputs import UsageMetrics
 from crewai_py.compat.storage import (
     TRAINING_FILE,
     forget_kickoff,
@@ -44,16 +39,13 @@ from crewai_py.compat.storage import (
     save_kickoff,
     training_path,
 )
-from crewai_py.compat.tools import MCPServerAdapter, core_tools, listed
+from crewai_py.compat.task import Task
+from crewai_py.compat.templates import OWN_INPUTS, names_in, template_of
+from crewai_py.compat.tools import MCPServerAdapter
 from crewai_py.crew import Crew as CoreCrew
-from crewai_py.crew import Process
-from crewai_py.engine.policies import Guardrail
 from crewai_py.errors import ConfigError
-from crewai_py.llm.base import Prompt
-from crewai_py.outputs import TaskOutput as CoreTaskOutput
 from crewai_py.outputs import Usage
 from crewai_py.project.base import crew_method
-from crewai_py.run.blocking import run_blocking
 from crewai_py.task import Task as CoreTask
 
 Inputs = Mapping[str, Any]
@@ -61,27 +53,17 @@ Inputs = Mapping[str, Any]
 _OLD_MEMORIES = ("long", "short", "entity", "entities", "external")
 
 
-_SPELLINGS = {"max_retries": "guardrail_max_retries", "response_model": "output_pydantic"}
-
-
-class Crew(CoreCrew, Extensible):
-    """It takes the keywords of `crewai_py.Crew`, and these."""
-
-    process: Any = Process.sequential
-    llm: Any = None
-    manager_llm: Any = None
-    manager_agent: Any = None
-    planning_llm: Any = None
-    chat_llm: Any = None
-    memory: Any = None
-    knowledge_sources: Any = None
-    embedder: Any = None
-    trained_agents_file: Any = None
-    _project_hooks: Sequence[Hook] = ()
+class Crew(CrewSettings, Identified):
+    """It takes the keywords of `crewai_py.Crew`, and those of `CrewSettings`."""
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
-        passed = for_core(self, CoreCrew, merged(self, keywords))
+        given = merged(self, keywords)
+        with familiar_errors():
+            given |= _members_in(keywords.get("config") or {})
+        passed = for_core(self, CoreCrew, given)
+        self._is_native = not NATIVE_KEYWORDS.isdisjoint(passed)
         passed.setdefault("on_shared_file", "replace")  # A later task often revises a file.
+        passed.setdefault("output_mode", 0o666)
         own = dict(vars(self))
         with familiar_errors():
             super().__init__(*args, **passed)
@@ -92,6 +74,16 @@ class Crew(CoreCrew, Extensible):
         self.usage_metrics = self.token_usage = UsageMetrics()
         self.model_post_init(None)
 
+    @property
+    def key(self) -> str:
+        return key_of(*(getattr(each, "key", "") for each in (*self.agents, *self.tasks)))
+
+    def fetch_inputs(self) -> set[str]:
+        """The names that its agents' and tasks' texts need."""
+        texts = [text for each in self.agents for text in (each.role, each.goal, each.backstory)]
+        texts += [text for each in self.tasks for text in (each.description, each.expected_output)]
+        return names_in(*texts)
+
     def copy(self) -> Self:
         """With agents and tasks of its own."""
         made = copy.copy(self)
@@ -99,16 +91,19 @@ class Crew(CoreCrew, Extensible):
         twins: dict[Any, Any] = {each: copy.copy(each) for each in members}
         made.agents, made.tasks = [twins[a] for a in self.agents], [twins[t] for t in self.tasks]
         for task in made.tasks:
+            vars(task)["processed_by_agents"] = set()
             task.agent = twins.get(task.agent)
             task.context = task.context and [twins.get(link, link) for link in task.context]
         return made
 
     def kickoff(self, inputs: Inputs | None = None, **options: Any) -> Any:
-        with self._running(inputs) as run:
+        inputs, options = _with_files(inputs, options)
+        with self._running(inputs, options) as run:
             return run.result(run.crew.kickoff(inputs, **options))
 
     async def kickoff_async(self, inputs: Inputs | None = None, **options: Any) -> Any:
-        with self._running(inputs) as run:
+        inputs, options = _with_files(inputs, options)
+        with self._running(inputs, options) as run:
             return run.result(await run.crew.kickoff_async(inputs, **options))
 
     def kickoff_for_each(self, inputs: Iterable[Inputs], **options: Any) -> Any:
@@ -128,10 +123,11 @@ class Crew(CoreCrew, Extensible):
     akickoff, akickoff_for_each = kickoff_async, kickoff_for_each_async
 
     def kickoff_stream(self, inputs: Inputs | None = None, **options: Any) -> Any:
-        return Kickoff(self).crew.kickoff_stream(inputs, **options)
+        inputs, options = _with_files(inputs, options)
+        return Kickoff(self, None, inputs, options).crew.kickoff_stream(inputs, **options)
 
     async def fork_async(self, source: str, /, *, at: Any, **options: Any) -> Any:
-        run = Kickoff(self)
+        run = Kickoff(self, None, options.get("inputs"), options | {"source": source})
         at = run.crew.tasks[self.tasks.index(at)] if at in self.tasks else at
         with run.running(options.get("inputs")):
             return run.result(await run.crew.fork_async(source, at=at, **options))
@@ -140,7 +136,7 @@ class Crew(CoreCrew, Extensible):
         """Run the last kickoff again from a task, given as itself, its name or its `id`."""
         with familiar_errors():
             stored, done = load_kickoff(self, task_id)
-        with self._running(inputs or stored, done) as run:
+        with self._running(inputs or stored, options, done) as run:
             return run.result(run.crew.kickoff(inputs or stored, **options))
 
     def train(
@@ -186,9 +182,9 @@ class Crew(CoreCrew, Extensible):
 
     @contextlib.contextmanager
     def _running(
-        self, inputs: Inputs | None, done: Mapping[CoreTask, str] | None = None
+        self, inputs: Inputs | None, options: Inputs, done: Mapping[CoreTask, str] | None = None
     ) -> Iterator[Kickoff]:
-        run = Kickoff(self, done)
+        run = Kickoff(self, done, inputs, options)
         try:
             with run.running(inputs):
                 yield run
@@ -213,7 +209,9 @@ class Crew(CoreCrew, Extensible):
         many = isinstance(inputs, Iterable) and not isinstance(inputs, str | Mapping)
         expect(many, "kickoff_for_each(inputs=)", "a list of dicts", inputs)
         rows = list(inputs)
-        for path in (os.fspath(task.output_file) for task in self.tasks if task.output_file):
+        for path in (
+            template_of(os.fspath(task.output_file)) for task in self.tasks if task.output_file
+        ):
             names, dicts = placeholders(path), [row for row in rows if isinstance(row, Mapping)]
             if len({tuple(str(row.get(name)) for name in names) for row in dicts}) < len(dicts):
                 warn_once(
@@ -227,153 +225,39 @@ class Crew(CoreCrew, Extensible):
         self.usage_metrics = self.token_usage = UsageMetrics.of(total)
 
 
-def _keys_of(rows: Sequence[Inputs], key: Any) -> list[str]:
-    from crewai_py.engine.batch_rows import expect_key, key_of, same_key
+def _members_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A crew's `config` describes its agents and tasks, and a task names its agent's role."""
+    agents = [Agent(**x) if isinstance(x, dict) else x for x in config.get("agents", ())]
+    by_role = {each.role: each for each in agents}
+    tasks = []
+    for given in config.get("tasks", ()):
+        if isinstance(given, dict) and (role := given.get("agent")) not in (None, *by_role):
+            raise ConfigError(f"No agent has the role {role!r}. {suggestion(str(role), by_role)}")
+        is_described = isinstance(given, dict)
+        tasks.append(Task(**given | {"agent": by_role.get(role)}) if is_described else given)
+    return {name: made for name, made in (("agents", agents), ("tasks", tasks)) if made}
 
-    expect_key(key)
+
+def _with_files(inputs: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A file may also be among the inputs."""
+    given = options.get("input_files")
+    if among := files_among(inputs):
+        inputs, given = {**inputs, **{name: name for name in among}}, {**(given or {}), **among}
+    files, urls = core_files(given)
+    if urls:
+        raise ConfigError("Give an image's URL in a task's input_files=, or download it first.")
+    return inputs, options | {"input_files": files} if files else options
+
+
+def _keys_of(rows: Sequence[Inputs], key: Any) -> list[str]:
+    from crewai_py.engine import batch_rows as rules
+
+    rules.expect_key(key)
     first: dict[str, int] = {}
     for index, row in enumerate(rows):
-        if (earlier := first.setdefault(key_of(row, key), index)) != index:
-            raise same_key(earlier, index)
+        if (earlier := first.setdefault(rules.key_of(row, key), index)) != index:
+            raise rules.same_key(earlier, index)
     return list(first)
-
-
-class Agent(CoreAgent, Extensible):
-    """It takes the keywords of `crewai_py.Agent`, and these."""
-
-    llm: Any = None
-    tools: Any = None
-    memory: Any = None
-    knowledge_sources: Any = None
-    embedder: Any = None
-    mcps: Any = None
-    cache: bool = False
-    max_retry_limit: int = 2
-    """How often a failed model call is made again, after the provider's own retries."""
-    inject_date: bool = False
-    date_format: str = "%Y-%m-%d"
-    guardrail: Any = None
-    """For its own `kickoff`."""
-    guardrail_max_retries: int = 3
-    # Projects give an agent attributes with these names, which mean nothing to CrewAI.
-    instructions: Any = None
-    history: Any = None
-    handoffs: Any = ()
-    skills: Any = ()
-
-    def __init__(self, *args: Any, **keywords: Any) -> None:
-        passed = for_core(self, CoreAgent, merged(self, keywords, planning="reasoning"))
-        passed.setdefault("on_max_iter", "accept")  # Projects count on a best answer at max_iter.
-        own = dict(vars(self))
-        for name in NATIVE_ONLY.keys() & own.keys() - {*added_fields(self)}:
-            warn_if_idle("Agent", name, own[name])
-        with familiar_errors():
-            super().__init__(*args, config=passed)
-            vars(self).update(
-                own, llm=declared_model(own.get("llm")), tools=listed(own.get("tools"))
-            )
-            expect_count(self.max_retry_limit, "Agent(max_retry_limit=)")
-            core_tools(self.tools)  # A mistake shows where it is made.
-        self.id = uuid.uuid4()
-        if type(self).execute_task is not Agent.execute_task:
-            no_effect(f"In a crew, {type(self).__name__}.execute_task", "Use hooks or a tool.")
-        self.model_post_init(None)
-
-    def copy(self) -> Self:
-        made = copy.copy(self)
-        made.tools, made.id = listed(self.tools), uuid.uuid4()
-        return made
-
-    def execute_task(self, task: Any, context: str | None = None, tools: Any = None) -> str:
-        return str(task.execute_sync(self, context, tools).raw)
-
-    def kickoff(self, messages: Prompt, response_format: Any = None, **options: Any) -> CrewOutput:
-        return run_blocking(self.kickoff_async(messages, response_format, **options))
-
-    async def kickoff_async(
-        self, messages: Prompt, response_format: Any = None, **options: Any
-    ) -> CrewOutput:
-        with familiar_errors():
-            agent, options = self._core_agent({"response_format": response_format, **options})
-            return CrewOutput.of(await agent.kickoff_async(messages, **options))
-
-    akickoff = kickoff_async
-
-    def kickoff_stream(self, messages: Prompt, **options: Any) -> Any:
-        agent, options = self._core_agent(options)
-        return agent.kickoff_stream(messages, **options)
-
-    def _core_agent(self, options: dict[str, Any]) -> tuple[CoreAgent, dict[str, Any]]:
-        translation = Translation()
-        agent = translation.agent(self)
-        agent.hooks = [*as_list(agent.hooks, ""), *core_hooks(translation.originals)]
-        rules = [
-            Guardrail(translation.guardrail(rule), max_retries=self.guardrail_max_retries)
-            for rule in as_list(self.guardrail, "Agent(guardrail=)")
-        ]
-        return agent, options | {
-            "inputs": translation.templates.completed(options.get("inputs")),
-            "guardrails": [*rules, *options.get("guardrails", ())],
-            "on_event": [
-                *as_list(options.get("on_event"), "on_event="),
-                *bus_listeners(translation),
-            ],
-        }
-
-
-class Task(CoreTask, Extensible):
-    """It takes the keywords of `crewai_py.Task`, and `markdown`."""
-
-    tools: Any = None
-    markdown: bool = False
-
-    def __init__(self, *args: Any, **keywords: Any) -> None:
-        given = merged(self, keywords, **_SPELLINGS)
-        if given.get("context", ()) is None:
-            given["context"] = []
-        passed = for_core(self, CoreTask, given)
-        tools = listed(self.tools)
-        with familiar_errors():
-            super().__init__(*args, config=passed)
-            core_tools(tools)  # A mistake shows where it is made.
-            if isinstance(self.output_file, str):
-                self.output_file = _within_folder(self.output_file.strip())
-        self.tools, self.id = tools, uuid.uuid4()
-        self.guardrails = as_list(given.get("guardrails"), "Task(guardrails=)")
-        if type(self).execute_sync is not Task.execute_sync:
-            no_effect(f"In a crew, {type(self).__name__}.execute_sync", "Use hooks or a callback.")
-        self.model_post_init(None)
-
-    def execute_sync(self, agent: Any = None, context: str | None = None, tools: Any = None) -> Any:
-        """Run it alone, and return its `TaskOutput`."""
-        alone = copy.copy(self)
-        alone.agent, alone.tools = agent or self.agent, tools or self.tools
-        if context:
-            earlier = CoreTask("Context")
-            earlier.output = CoreTaskOutput(raw=context)
-            alone.context = [earlier]
-        with familiar_errors():
-            Kickoff(Crew(tasks=[alone])).crew.kickoff()
-        self.output = alone.output
-        return self.output
-
-    def execute(self, agent: Any = None, context: str | None = None, tools: Any = None) -> str:
-        """The older form, which returns text."""
-        return str(self.execute_sync(agent, context, tools).raw)
-
-
-class ConditionalTask(Task):
-    """It runs if `condition`, given the output of the task before it, is true."""
-
-
-def LLMGuardrail(description: str, llm: Any = None) -> Guardrail:
-    return Guardrail(description, llm=core_model(llm))
-
-
-def _within_folder(path: str) -> str:
-    if ".." in re.split(r"[/\\]", path):
-        raise ConfigError(f"output_file={path!r} has '..'. Name a path in the working folder.")
-    return path if "{" in path else path.removeprefix("/")
 
 
 def CrewBase(cls: Any) -> Any:

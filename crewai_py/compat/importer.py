@@ -19,7 +19,7 @@ from crewai_py.errors import ConfigError
 __version__ = "1.15.30"
 """That of the CrewAI whose behaviour is followed."""
 
-_ROOTS = ("crewai", "crewai_tools")
+_ROOTS = ("crewai", "crewai_tools", "crewai_files")
 
 
 def install() -> None:
@@ -114,7 +114,9 @@ _FLOW = {
 # A pattern for module names, and the names that such a module has, by their home here.
 _MODULES: dict[str, dict[str, str]] = {
     "crewai": {
-        ".crew": "Agent Crew Task",
+        ".agent": "Agent PlanningConfig",
+        ".task": "Task LLMGuardrail",
+        ".crew": "Crew",
         ".models": "LLM BaseLLM",
         ".outputs": "CrewOutput TaskOutput",
         ".flow": "Flow",
@@ -122,16 +124,32 @@ _MODULES: dict[str, dict[str, str]] = {
         ".importer": "__version__",
         "crewai_py": "Process",
     },
-    r"crewai\.agent(\.core)?": {".crew": "Agent"},
-    r"crewai\.agents(\.agent_builder(\.base_agent)?)?": {".crew:Agent": "BaseAgent"},
+    r"crewai\.agent(\.core|\.planning_config)?": {".agent": "Agent PlanningConfig"},
+    r"crewai\.lite_agent(_output)?": {".outputs:CrewOutput": "LiteAgentOutput"},
+    r"crewai\.security(\.fingerprint|\.security_config)?": {
+        ".identity": "Fingerprint SecurityConfig"
+    },
+    r"crewai\.skills(\.loader|\.models)?": {
+        ".skills": "Skill discover_skills activate_skill load_skill load_skills"
+    },
+    r"crewai\.a2a(\.config|\.updates|\.auth(\.client_schemes|\.schemas)?)?": {
+        ".a2a": "A2AClientConfig A2AServerConfig StreamingConfig PollingConfig "
+        "PushNotificationConfig BearerTokenAuth HTTPBasicAuth APIKeyAuth OAuth2ClientCredentials",
+        ".a2a:A2AClientConfig": "A2AConfig",
+    },
+    "crewai_files": {
+        ".files": "File ImageFile PDFFile TextFile AudioFile VideoFile FilePath FileUrl FileBytes "
+        "FileStream"
+    },
+    r"crewai\.agents(\.agent_builder(\.base_agent)?)?": {".agent:Agent": "BaseAgent"},
     r"crewai\.agents\.parser": {".outputs": "AgentAction AgentFinish"},
     r"crewai\.crew": {".crew": "Crew", ".outputs": "CrewOutput"},
     r"crewai\.crews(\.crew_output)?": {".outputs": "CrewOutput"},
     r"crewai\.process": {"crewai_py": "Process"},
-    r"crewai\.task": {".crew": "Task", ".outputs": "TaskOutput"},
+    r"crewai\.task": {".task": "Task", ".outputs": "TaskOutput"},
     r"crewai\.tasks(\.(task_output|output_format))?": {".outputs": "TaskOutput OutputFormat"},
-    r"crewai\.tasks\.conditional_task": {".crew": "ConditionalTask"},
-    r"crewai\.tasks\.llm_guardrail": {".crew": "LLMGuardrail"},
+    r"crewai\.tasks\.conditional_task": {".task": "ConditionalTask"},
+    r"crewai\.tasks\.llm_guardrail": {".task": "LLMGuardrail"},
     r"crewai\.types(\.usage_metrics)?": {".outputs": "UsageMetrics"},
     r"crewai\.(llm|llms(\.base_llm)?)": {".models": "LLM BaseLLM"},
     r"crewai\.project(\.(annotations|crew_base))?": {

@@ -21,7 +21,6 @@ from crewai_py.project.base import ConfigEntry
 
 _DOCKER = "To run code, give the agent crewai_py.tools.DockerTool()."
 _MEMORY = "memory=True keeps one store for the crew."
-_PROMPT = "Pass system_prompt= or prompts=."
 _ADVICE = {
     "allow_code_execution": _DOCKER,
     "code_execution_mode": _DOCKER,
@@ -31,22 +30,17 @@ _ADVICE = {
     "entity_memory": _MEMORY,
     "external_memory": _MEMORY,
     "memory_config": _MEMORY,
-    "system_template": _PROMPT,
-    "prompt_template": _PROMPT,
-    "response_template": _PROMPT,
-    "prompt_file": _PROMPT,
     "tracing": "Nothing is sent anywhere. To keep each run, pass journal=.",
     "checkpoint": "To resume runs, pass journal=.",
-    "output_log_file": "Pass a logger= that has a FileHandler.",
     "stream": "Call kickoff_stream().",
-    "multimodal": "Pass Task(images=).",
+    "multimodal": "Pass the images as input_files=.",
     "max_tokens": "Pass it to LLM().",
     "temperature": "Pass it to LLM().",
     "inputs": "Pass them to kickoff().",
 }
 # These are always on. Any other keyword asks for nothing when it is false or empty.
-_ALWAYS_ON = {"respect_context_window", "use_system_prompt", "create_directory", "full_output"}
-NATIVE_ONLY: dict[str, Any] = {"instructions": None, "history": None, "handoffs": (), "skills": ()}
+_ALWAYS_ON = {"respect_context_window", "create_directory", "full_output"}
+NATIVE_ONLY: dict[str, Any] = {"instructions": None, "history": None, "handoffs": ()}
 """An agent's keywords that only the native API acts on, with their defaults."""
 _NO_LIMIT_AT_ZERO = ("max_rpm", "max_execution_time")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}

@@ -8,28 +8,46 @@ them, so this layer's attributes are read with a default.
 from __future__ import annotations
 
 import contextlib
+import copy
 import datetime
 import functools
 import inspect
 import itertools
 import re
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from crewai_py._util.checks import as_list
-from crewai_py._util.text import is_missing, placeholders
 from crewai_py._util.threads import fork_safe_lock
 from crewai_py.agent import Agent as CoreAgent
 from crewai_py.compat import events
-from crewai_py.compat.hooks import Originals, core_hooks
-from crewai_py.compat.keywords import NATIVE_ONLY, core_keywords, no_effect
+from crewai_py.compat.delegation import MANAGER, delegation_tools, has_step
+from crewai_py.compat.files import core_files
+from crewai_py.compat.hooks import Hook, Originals, core_hooks
+from crewai_py.compat.keywords import (
+    NATIVE_ONLY,
+    Extensible,
+    added_fields,
+    core_keywords,
+    no_effect,
+)
 from crewai_py.compat.models import core_model, default_model
 from crewai_py.compat.outputs import CrewOutput, TaskOutput, TextOutput, UsageMetrics, as_step
+from crewai_py.compat.progress import KickoffListener
 from crewai_py.compat.storage import training_of
+from crewai_py.compat.templates import (
+    NO_SYSTEM_MESSAGE,
+    Templates,
+    prompt_file,
+    prompt_keywords,
+    show_inputs,
+    template_of,
+)
 from crewai_py.compat.tools import core_mcps, core_tools
 from crewai_py.crew import Crew as CoreCrew
 from crewai_py.crew import Process
-from crewai_py.engine.policies import Guardrail
+from crewai_py.engine.policies import Guardrail, as_guardrails
 from crewai_py.errors import ConfigError, CrewError, LimitExceeded
 from crewai_py.journal import Decision, Pending
 from crewai_py.llm.dicts import as_dict
@@ -44,15 +62,10 @@ from crewai_py.tools import Tool as CoreTool
 TRIGGER_INPUT = "crewai_trigger_payload"
 
 
-_BRACE = "_brace"
-"""An input of ours, which stands for a `{` that the core must not act on."""
-
-OWN_INPUTS = {_BRACE: "{"}
-_NO_PLACE = re.compile(r"\{(?=\{[\w-]+\}\}|(?![A-Za-z0-9_-]+\})[\w-]+\})")
-
-
 _DIVIDER = "\n\n----------\n\n"
-_MARKDOWN = "Write the answer in Markdown."
+MARKDOWN = "Write the answer in Markdown."
+_NATIVE_FILL = "/hook:_fill_inputs#1"
+"""A step of every run but one that delegates with CrewAI's tools."""
 
 
 _Sent = Iterator[tuple[Any, events.BaseEvent]]
@@ -61,10 +74,42 @@ _Sent = Iterator[tuple[Any, events.BaseEvent]]
 _asking = fork_safe_lock()
 
 
+class CrewSettings(CoreCrew, Extensible):
+    """What a kickoff reads of a crew, besides the core's keywords."""
+
+    process: Any = Process.sequential
+    llm: Any = None
+    manager_llm: Any = None
+    manager_agent: Any = None
+    planning_llm: Any = None
+    chat_llm: Any = None
+    memory: Any = None
+    knowledge_sources: Any = None
+    embedder: Any = None
+    trained_agents_file: Any = None
+    skills: Any = None
+    prompt_file: Any = None
+    output_log_file: Any = None
+    security_config: Any
+    _is_native: bool = False
+    _project_hooks: Sequence[Hook] = ()
+
+
 class Kickoff:
-    def __init__(self, given: Any, done: Mapping[CoreTask, str] | None = None) -> None:
+    def __init__(
+        self,
+        given: Any,
+        done: Mapping[CoreTask, str] | None = None,
+        inputs: Any = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
         """`done` has the answers of the crew's first tasks, which are then left out."""
         self._given, self._translation = given, Translation(given)
+        self._options = options or {}
+        self._translation.has_trigger = isinstance(inputs, Mapping) and bool(
+            inputs.get(TRIGGER_INPUT)
+        )
+        self._translation.name_files(self._options.get("input_files"))
         self._earlier = [task.output for task in done or () if task.output]
         self._replaced: list[Any] = []
         """What the `after_kickoff` callbacks have made of the result."""
@@ -81,6 +126,7 @@ class Kickoff:
 
     @contextlib.contextmanager
     def running(self, inputs: Mapping[str, Any] | None) -> Iterator[None]:
+        self._show(inputs if isinstance(inputs, Mapping) else {})  # A resume skips the callbacks.
         self._announce(events.CrewKickoffStartedEvent, inputs=inputs)
         try:
             with familiar_errors():
@@ -107,7 +153,10 @@ class Kickoff:
         tasks = translation.tasks(given.tasks[len(done or ()) :], done)
         has_person = given.reviewer or given.journal
         before = given.before_kickoff_callbacks if done is None else ()
+        delegates = self._delegates_as_crewai()
+        listeners = [translation.progress, *bus_listeners(translation)]
         changes = {
+            "verbose": False,
             "llm": core_model(given.llm),
             "planning_llm": core_model(given.planning_llm),
             "hooks": [*given.hooks, *core_hooks(translation.originals, given._project_hooks)],
@@ -115,12 +164,53 @@ class Kickoff:
             "training": training_of(given),
             "step_callback": _given_as(given.step_callback, as_step),
             "task_callback": _given_as(given.task_callback, translation.publish),
-            "before_kickoff_callbacks": [*before, self._fill_inputs],
+            "before_kickoff_callbacks": [
+                *before,
+                self._fill_inputs_to_delegate if delegates else self._fill_inputs,
+            ],
             "after_kickoff_callbacks": [self._after] if given.after_kickoff_callbacks else [],
-            "on_event": [*as_list(given.on_event, "Crew(on_event=)"), *bus_listeners(translation)],
+            "on_event": [*as_list(given.on_event, "Crew(on_event=)"), *listeners],
         }
         changes |= {"tasks": tasks, "agents": self._agents(tasks), **self._management()}
+        if delegates:
+            changes |= self._delegation(tasks, changes["agents"], changes["manager_agent"])
         return CoreCrew(**core_keywords(given, CoreCrew, **changes, **_sources_of(given)))
+
+    def _delegates_as_crewai(self) -> bool:
+        """A stored run goes on in the way in which it began."""
+        given, options = self._given, self._options
+        agents = [*given.agents, *(task.agent for task in given.tasks if task.agent)]
+        is_managed = given.process == Process.hierarchical
+        if given._is_native or not (is_managed or any(each.allow_delegation for each in agents)):
+            return False
+        journal = options.get("journal") or given.journal
+        return not has_step(journal, options.get("source") or options.get("run_id"), _NATIVE_FILL)
+
+    def _delegation(
+        self, tasks: Sequence[CoreTask], listed: list[CoreAgent], manager: CoreAgent | None
+    ) -> dict[str, Any]:
+        """Hand out CrewAI's tools. A manager does every task, with those of the task's agent."""
+        agents = list(dict.fromkeys([*listed, *(task.agent for task in tasks if task.agent)]))
+        if self._given.process != Process.hierarchical:
+            for agent in (each for each in agents if each.allow_delegation):
+                agent.tools = [*agent.tools, *delegation_tools()]
+            for task in tasks:
+                if task.tools and task.agent and task.agent.allow_delegation:
+                    task.tools = [*task.tools, *delegation_tools()]
+            return {"max_delegation_depth": 1}
+        manager = manager or self._translation.manager(self._given.manager_llm)
+        manager.allow_delegation = True
+        others = [each.role for each in agents if each is not manager]
+        manager.role = _unused_name(manager.role.strip(), others)
+        for task in tasks:
+            worker = task.agent if task.agent is not manager else None
+            own = task.tools or (worker or manager).tools
+            task.agent, task.tools = (
+                manager,
+                [*own, *delegation_tools([worker.role] if worker else ())],
+            )
+        plain = {"process": Process.sequential, "manager_agent": None, "manager_llm": None}
+        return {"agents": agents, "max_delegation_depth": 1, **plain}
 
     def _management(self) -> dict[str, Any]:
         given = self._given
@@ -148,9 +238,18 @@ class Kickoff:
 
     def _fill_inputs(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         self.inputs = inputs
-        if TRIGGER_INPUT in inputs.keys() - self._translation.templates.names:
-            no_effect(f"The input {TRIGGER_INPUT!r}", "Name it in a task's description.")
+        self._show(inputs)
         return self._translation.templates.completed(inputs)
+
+    def _fill_inputs_to_delegate(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Its name marks the run in a journal."""
+        return self._fill_inputs(inputs)
+
+    def _show(self, inputs: Mapping[str, Any]) -> None:
+        originals = self._translation.originals
+        for each in (*originals.agents, *originals.tasks.values()):
+            if isinstance(each, Extensible):
+                show_inputs(each, inputs)
 
     def _after(self, output: CoreCrewOutput) -> str:
         result = self._shown(output)
@@ -179,7 +278,9 @@ class Translation:
     """Makes the core's agents and tasks from the project's, for one kickoff."""
 
     def __init__(self, crew: Any = None) -> None:
-        self.originals, self.templates = Originals(crew), _Templates()
+        self.originals, self.templates = Originals(crew), Templates()
+        self.progress = KickoffListener(self.originals)
+        self.has_trigger = False
         self._agents: dict[CoreAgent, CoreAgent] = {}
         self._tasks: dict[CoreTask, CoreTask] = {}
 
@@ -187,7 +288,24 @@ class Translation:
         if given not in self._agents:
             self._agents[given] = self._new_agent(given)
             self.originals.agents.append(given)
+            if self.originals.crew and isinstance(given, Extensible):
+                vars(given)["crew"] = self.originals.crew
         return self._agents[given]
+
+    def manager(self, llm: Any) -> CoreAgent:
+        given = prompt_file(self.originals.crew).get("hierarchical_manager_agent", {})
+        texts = {name: self.templates.verbatim(given.get(name, x)) for name, x in MANAGER.items()}
+        return CoreAgent(
+            texts["role"],
+            texts["goal"],
+            texts["backstory"],
+            llm=self.model(llm),
+            on_max_iter="accept",
+        )
+
+    def name_files(self, files: Any) -> None:
+        """A task refers to a file as it does to an input."""
+        self.templates.defaults |= {name: name for name in files} if isinstance(files, dict) else {}
 
     def tasks(
         self, given: Sequence[CoreTask], done: Mapping[CoreTask, str] | None = None
@@ -202,7 +320,9 @@ class Translation:
     def shown(self, output: CoreTaskOutput) -> TaskOutput:
         """As the project sees it."""
         task = self.originals.tasks.get(output.name)
-        return TaskOutput.of(output, as_json=getattr(task, "output_json", None) is not None)
+        shown = TaskOutput.of(output, as_json=getattr(task, "output_json", None) is not None)
+        shown.messages = self.progress.messages_of(output.name, output.raw)
+        return shown
 
     def publish(self, output: CoreTaskOutput) -> TaskOutput:
         """Leave it on the project's task, as one object for its callbacks and the result."""
@@ -233,14 +353,35 @@ class Translation:
         if getattr(given, "inject_date", False):
             today = datetime.datetime.now().strftime(vars(given).get("date_format", "%Y-%m-%d"))
             texts["backstory"] += f"\nCurrent Date: {today}"
+        crew, role = self.originals.crew, template_of(given.role)
         changes = {
             "llm": self.model(given.llm, getattr(given, "max_retry_limit", 0)),
-            "tools": self._tools(given.tools, given),
+            "tools": [*self._tools(given.tools, given), *_remote_tools(given)],
+            "verbose": False,
             "mcps": core_mcps(given.mcps),
             "step_callback": _given_as(given.step_callback, as_step),
-            **_sources_of(given, getattr(self.originals.crew, "embedder", None), given.role),
+            **_sources_of(given, getattr(crew, "embedder", None), role),
+            **prompt_keywords(given, crew, self.templates),
+            **NATIVE_ONLY,
+            **self._skills(given),
         }
-        return CoreAgent(**core_keywords(given, CoreAgent, **texts, **changes, **NATIVE_ONLY))
+        if not getattr(given, "use_system_prompt", True):
+            changes["hooks"] = [*as_list(given.hooks, "Agent(hooks=)"), NO_SYSTEM_MESSAGE]
+        if planning := getattr(given, "planning_config", None):
+            changes["reasoning"] = True
+            changes["max_reasoning_attempts"] = (
+                planning.max_attempts or given.max_reasoning_attempts
+            )
+        return CoreAgent(**core_keywords(given, CoreAgent, **texts, **changes))
+
+    def _skills(self, agent: CoreAgent) -> dict[str, Any]:
+        own = () if "skills" in added_fields(agent) else agent.skills
+        if not (shared := getattr(self.originals.crew, "skills", None)) and not own:
+            return {"skills": ()}
+        from crewai_py.compat.skills import core_skills
+
+        folders, told = core_skills(own, shared)
+        return {"skills": folders, "instructions": self.templates.verbatim(told) or None}
 
     def _tools(self, given: Any, agent: CoreAgent | None) -> list[CoreTool]:
         tools = core_tools(given, cache=getattr(agent, "cache", False))
@@ -260,13 +401,17 @@ class Translation:
         self.originals.tasks[name] = given
         links, earlier = self._context(given, crew, done)
         description = self.templates.add(given.description)
+        if self._gets_trigger(given, crew):
+            description += self.templates.add(f"\n\nTrigger Payload: {{{TRIGGER_INPUT}}}")
         if earlier:
             description += "\n\nContext:\n" + self.templates.verbatim(_DIVIDER.join(earlier))
         expected = self.templates.add(given.expected_output)
         if vars(given).get("markdown"):
-            expected += f"\n{_MARKDOWN}"
+            expected += f"\n{MARKDOWN}"
         rules = as_list(given.guardrails or given.guardrail, "Task(guardrails=)")
         path = given.output_file
+        files, urls = core_files(given.input_files)
+        self.name_files(given.input_files)
         changes = {
             "name": name,
             "description": description,
@@ -279,8 +424,17 @@ class Translation:
             "condition": self._condition(given, previous, done),
             "callback": self._callback(given.callback),
             "output_file": self.templates.add(path) if isinstance(path, str) else path,
+            "input_files": files,
+            "images": [*given.images, *urls],
         }
+        if given.human_input and not getattr(self.originals.crew, "reviewer", None):
+            changes |= _with_endless_reviews(changes["guardrails"], given.guardrail_max_retries)
         return CoreTask(**core_keywords(given, CoreTask, **changes))
+
+    def _gets_trigger(self, task: CoreTask, crew: Collection[CoreTask]) -> bool:
+        allowed = getattr(task, "allow_crewai_trigger_context", None)
+        is_first = task is next(iter(crew)) and self.originals.crew.process == Process.sequential
+        return self.has_trigger and (is_first if allowed is None else allowed)
 
     def _context(
         self, task: CoreTask, crew: Collection[CoreTask], done: Mapping[CoreTask, str]
@@ -325,11 +479,28 @@ class Translation:
                 output.name, None
             )  # `test`, `train` and `chat` run it again.
             shown = self.publish(output)
+            self.progress.task_ends(output)
             result = callback and callback(shown, *context)
             output.raw = shown.raw  # Later tasks see an edit.
             return result
 
         return functools.wraps(callback)(publish) if callback else publish
+
+
+def _with_endless_reviews(guardrails: Any, retries: int) -> dict[str, Any]:
+    """The task's limit holds for its guardrails, and not for a person."""
+    rules = [copy.copy(each) for each in as_guardrails(guardrails, "Task(guardrails=)")]
+    for rule in rules:
+        rule.max_retries = retries if rule.max_retries is None else rule.max_retries
+    return {"guardrails": rules, "guardrail_max_retries": sys.maxsize}
+
+
+def _remote_tools(agent: CoreAgent) -> list[CoreTool]:
+    if not (given := getattr(agent, "a2a", None)):
+        return []
+    from crewai_py.compat.a2a import remote_tools
+
+    return remote_tools(given)
 
 
 def _given_as(function: Any, convert: Callable[[Any], Any]) -> Any:
@@ -362,30 +533,6 @@ def _sources_of(given: Any, embedder: Any = None, role: str = "") -> dict[str, A
 def _unused_name(name: str, taken: Collection[str]) -> str:
     numbered = (f"{name} ({number})" for number in itertools.count(2))
     return next(each for each in itertools.chain([name], numbered) if each not in taken)
-
-
-class _Templates:
-    """The texts of one kickoff, rewritten so that the core fills `{names}` as CrewAI does.
-
-    CrewAI has no escape, so `{{name}}` gives the value in braces. Its names are ASCII. With no
-    inputs at all, it fills nothing. None is filled in as the word "None".
-    """
-
-    def __init__(self) -> None:
-        self.names: set[str] = set()
-
-    def add(self, text: str) -> str:
-        text = _NO_PLACE.sub(f"{{{_BRACE}}}", text)
-        self.names.update(placeholders(text))
-        return text
-
-    def verbatim(self, text: str) -> str:
-        return self.add(text.replace("{", f"{{{_BRACE}}}"))
-
-    def completed(self, inputs: Mapping[str, Any] | None) -> dict[str, Any]:
-        given = inputs or {name: f"{{{name}}}" for name in sorted(self.names)}
-        words = {n: str(v) for n, v in given.items() if n in self.names and is_missing(v)}
-        return {**given, **words, **(OWN_INPUTS if _BRACE in self.names else {})}
 
 
 def bus_listeners(translation: Translation) -> list[_BusListener]:

@@ -116,6 +116,7 @@ class _Result(Output, _Dumps):
 class TaskOutput(_Result, CoreTaskOutput):
     summary: str = ""
     output_format: OutputFormat = OutputFormat.RAW
+    messages: list[dict[str, Any]] = dataclasses.field(default_factory=list, repr=False)
 
     def __post_init__(self) -> None:
         self.summary = " ".join(self.description.split(" ")[:10]) + "..."
@@ -139,6 +140,10 @@ class CrewOutput(_Result, CoreCrewOutput):
     @property
     def usage_metrics(self) -> dict[str, Any]:
         return UsageMetrics.of(self.token_usage).model_dump()
+
+    @property
+    def agent_role(self) -> str:
+        return self.tasks_output[-1].agent if self.tasks_output else ""
 
     def _data(self) -> dict[str, Any]:
         tasks = [each.model_dump() for each in self.tasks_output if isinstance(each, TaskOutput)]

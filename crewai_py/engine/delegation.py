@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any
@@ -34,19 +35,27 @@ def toolbox_for(
     Nobody in the chain is offered as a coworker, so there are no cycles.
     """
     agent = chain[-1]
-    tools = [*tools, *agent.extra_tools]
-    coworkers = [each for each in crew.coworker_specs() if each not in chain]
-    if coworkers and agent.allow_delegation and len(chain) <= crew.max_delegation_depth:
-        prompts = agent.prompts
-        tool = Delegate.described_as(render(prompts.delegate, coworkers=roster(coworkers, prompts)))
-        tool.crew, tool.chain, tool.coworkers, tool.tool_cache = crew, chain, coworkers, cache
-        tool.branches = {}
-        tools.append(tool)
+    declared = [tool for tool in tools if isinstance(tool, Delegate)]
+    tools = [*(tool for tool in tools if tool not in declared), *agent.extra_tools]
+    may_ask = agent.allow_delegation and len(chain) <= crew.max_delegation_depth
+    others = [each for each in crew.coworker_specs() if may_ask and each not in chain]
+    for given in declared or [Delegate.described_as("")]:
+        if coworkers := [x for x in others if not given.only or x.declared_role in given.only]:
+            listed, tool = roster(coworkers, agent.prompts), copy.copy(given)
+            told = render(agent.prompts.delegate, coworkers=listed)
+            tool.description = given.description + listed if declared else told
+            tool.crew, tool.chain, tool.coworkers, tool.tool_cache = crew, chain, coworkers, cache
+            tool.branches = {}
+            tools.append(tool)
     return Toolbox(agent, tools, cache)
 
 
 class Delegate(EngineTool):
+    """A subclass among an agent's tools stands in for this one, with a signature of its own."""
+
     name = DELEGATE
+    only: Sequence[str] = ()
+    """The declared roles of those whom it may ask, if not everyone."""
 
     crew: CrewSpec
     chain: Sequence[AgentSpec]
@@ -62,6 +71,9 @@ class Delegate(EngineTool):
         context: Annotated[str, "All that they need to know for it."] = "",
     ) -> None:
         """Only its signature is used."""
+
+    def request_in(self, arguments: Json) -> str:
+        return str(arguments["request"])
 
     def _may_overlap(self, arguments: Any) -> bool:
         """If every tool that the request may lead to does."""
@@ -81,12 +93,14 @@ class Delegate(EngineTool):
             self.tool_cache.merge(branch)
 
     async def perform(self, step: Step, agent: AgentSpec, arguments: Json) -> Outcome:
-        coworker = find_coworker(arguments["coworker"], self.coworkers)
+        role = arguments.get("coworker", "")
+        is_implied = not role and len(self.coworkers) == 1
+        coworker = self.coworkers[0] if is_implied else find_coworker(role, self.coworkers)
         if coworker is None:
-            told = no_such_coworker(arguments["coworker"], self.coworkers, agent.prompts)
+            told = no_such_coworker(role, self.coworkers, agent.prompts)
             return Outcome(told, failed=True)
         context = [(agent.role, arguments["context"])] if arguments.get("context") else []
-        prompt = TaskPrompt(arguments["request"], context=context)
+        prompt = TaskPrompt(self.request_in(arguments), context=context)
         delegation = coworker.delegation(step)
         delegation.content["request"] = prompt.description
         cache = self.branches[step.key] = self.tool_cache.branch()
@@ -97,7 +111,7 @@ class Delegate(EngineTool):
             step.check()
             delegation.warn_of(f"A request to {coworker.role!r} failed.", error)
             why = failure_of_agent(error, delegation.span.findings_of(ToolTrace), agent.prompts)
-            told = render(agent.prompts.tool_failed, name=DELEGATE, error=why)
+            told = render(agent.prompts.tool_failed, name=self.name, error=why)
             return await delegation.commit_failure(_FAILURE, Outcome(told, failed=True), error)
 
     async def _work(

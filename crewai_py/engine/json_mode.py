@@ -23,7 +23,7 @@ from crewai_py._util.json import as_json
 from crewai_py._util.text import render
 from crewai_py.engine.call_evidence import Evidence, reads_like_a_lookup
 from crewai_py.engine.history import MessageHistory, joined, retold
-from crewai_py.engine.json_plan import UNKNOWN, LaterStep, Plan, PlanStep, Progress, read_steps
+from crewai_py.engine.json_plan import UNKNOWN, LaterStep, Plan, PlanStep, WorkSoFar, read_steps
 from crewai_py.engine.loose_json import whole_json
 from crewai_py.engine.parsers import Answer, AskAgain, IsTool, NextAction, UseTools
 from crewai_py.engine.spec import AgentSpec
@@ -57,7 +57,7 @@ class JsonMode(NativeMode):
         self._may_have_effects = may_have_effects
         # What was last written, and so how its reply is read.
         self._request = Request(())
-        self._progress = Progress((), may_have_effects)
+        self._progress = WorkSoFar((), may_have_effects)
         self._ending = ""
         self._in_doubt: list[PlanStep] = []
 
@@ -70,7 +70,7 @@ class JsonMode(NativeMode):
         if self._in_doubt:
             del work[-2:]
         may_call = request.tool_choice == "auto"
-        self._request, self._progress = request, Progress(work, self._is_effect)
+        self._request, self._progress = request, WorkSoFar(work, self._is_effect)
         self._ending = _ending(self._progress, may_call)
         messages = [
             Message("system", render(prompts.json)),
@@ -229,7 +229,7 @@ def _read_call(text: str) -> list[PlanStep]:
     return []
 
 
-def _ending(progress: Progress, may_call: bool) -> str:
+def _ending(progress: WorkSoFar, may_call: bool) -> str:
     if not progress.results:
         return _UNAIDED if may_call else _ANSWER
     is_unfinished = may_call and (progress.has_failed or progress.planned)
@@ -239,7 +239,7 @@ def _ending(progress: Progress, may_call: bool) -> str:
 # The schema of a reply
 
 
-def _reply_schema(request: Request, progress: Progress, ending: str) -> dict[str, Any]:
+def _reply_schema(request: Request, progress: WorkSoFar, ending: str) -> dict[str, Any]:
     """A list of steps at first. Later one call, since a list would start over."""
     answer = inlined(request.output_schema) if request.output_schema else {"type": "string"}
     tools = request.tools if request.tool_choice == "auto" else ()

@@ -59,7 +59,7 @@ def read_steps(reply: str) -> list[PlanStep]:
     return steps
 
 
-class Progress:
+class WorkSoFar:
     """What the messages since the task was set say of the work on it."""
 
     def __init__(self, work: Sequence[Message], is_effect: Callable[[str], bool]) -> None:
@@ -103,7 +103,7 @@ class Plan:
         self,
         steps: Sequence[PlanStep],
         tools: Sequence[ToolSpec],
-        progress: Progress,
+        progress: WorkSoFar,
         evidence: Evidence,
     ) -> None:
         self._tools = {tool.name: tool for tool in tools}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated, Any
@@ -24,6 +25,19 @@ from crewai_py.schema import InvalidValue, Shape
 # A stored review that does not say is advisory: its run may have gone on from a rejection.
 _REVIEW = Serializer[Verdict](asdict, lambda stored: Verdict(**{"advisory": True} | stored))
 _FIX = 'Raise max_reviews, or take the last answer with Crew(on_max_reviews="accept").'
+_PRAISE = re.compile(
+    r"\b(approved?|accept\w*|fine|good|great|excellent|correct|meets|lgtm|ok(ay)?|well)\b", re.I
+)
+_NO_OBJECTION = re.compile(
+    r"\b(no|nothing)( \w+)? (changes?|issues?|problems?|errors?|revisions?)"
+    r"( (is|are))?( needed| required)?",
+    re.I,
+)
+_OBJECTION = re.compile(
+    r"n[o'’]t\b|\b(no|reject\w*|incorrect|incomplete|wrong|missing|lacks?|fails?|false|too|but|"
+    r"however|except|should|must|needs?|please|revise|fix|add|correct the|un(accept|approv)\w*)\b",
+    re.I,
+)
 
 
 @dataclass
@@ -168,11 +182,23 @@ def _review(crew: CrewSpec, prompt: TaskPrompt) -> Check | None:
             expected_output=prompt.expected_output,
             answer=output.raw,
         )
-        review = await ask_for(step, manager, question, shape_of(Review), "review")
+        shape = shape_of(Review)
+        review = await ask_for(step, manager, question, shape, "review", read=_read_review)
         feedback = review.feedback or "It does not do the task."
         return Verdict(review.approved, feedback, advisory=crew.on_max_reviews == "accept")
 
     return Check(manager.roles[0], judge, crew.max_reviews, manager, serializer=_REVIEW, fix=_FIX)
+
+
+def _read_review(text: str, shape: Shape) -> Any:
+    """Prose is a verdict too if it is plainly one. Any objection in it outweighs its praise."""
+    try:
+        return read_structured(text, shape)
+    except InvalidValue:
+        is_objection = _OBJECTION.search(_NO_OBJECTION.sub("", text))
+        if "{" in text or not (is_objection or _PRAISE.search(text) or _NO_OBJECTION.search(text)):
+            raise
+        return {"approved": not is_objection, "feedback": text if is_objection else ""}
 
 
 @functools.lru_cache(maxsize=64)

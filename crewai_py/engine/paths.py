@@ -50,9 +50,9 @@ def shared_file(files: Mapping[str, Path | None], may_replace: bool) -> ConfigEr
     return None
 
 
-def write_answer(path: Path, text: str) -> None:
+def write_answer(path: Path, text: str, mode: int) -> None:
     try:
-        write_private(path, text.encode(errors="replace"))
+        write_private(path, text.encode(errors="replace"), mode=mode)
     except OSError as error:
         raise CrewError(
             f"Cannot write the output file {str(path)!r}: {error.strerror}. "

@@ -281,6 +281,7 @@ class CrewSpec:
     cache: bool = False
     output_dir: str | os.PathLike[str] | None = None
     on_shared_file: str = "fail"
+    output_mode: int = 0o600
     before_kickoff_callbacks: Sequence[Callable[..., Any]] = ()
     after_kickoff_callbacks: Sequence[Callable[..., Any]] = ()
     task_callback: Callable[..., Any] | None = None

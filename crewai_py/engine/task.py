@@ -251,7 +251,7 @@ async def _publish(run: TaskRun, output: TaskOutput) -> None:
         if path:
             from crewai_py.engine.paths import write_answer
 
-            await in_thread(functools.partial(write_answer, path, output.raw))
+            await in_thread(functools.partial(write_answer, path, output.raw, run.crew.output_mode))
         await notify(step, observer, output)
         for callback in callbacks:
             await call_back(step, "callback", callback, output)

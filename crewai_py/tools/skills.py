@@ -55,7 +55,7 @@ class Skills:
         for source in as_list(sources, "Agent(skills=)"):
             is_path = isinstance(source, str | os.PathLike) and source != ""
             expect(is_path, "Agent(skills=)", "the paths of folders", source)
-            for skill in _skills_in(Path(source).expanduser()):
+            for skill in skills_in(Path(source).expanduser()):
                 if (first := found.setdefault(skill.name, skill)).file != skill.file:
                     logger = logging.getLogger("crewai_py")
                     logger.warning("The skill %s is used in place of %s.", first.file, skill.file)
@@ -68,14 +68,14 @@ class Skills:
 # Finding and reading skills
 
 
-def _skills_in(source: Path) -> Iterable[_Skill]:
+def skills_in(source: Path) -> Iterable[_Skill]:
     if not os.path.lexists(source):
         raise ConfigError(f"There is no skill at {source.absolute()}. Check the path.")
     if source.is_file() and source.name not in _FILE_NAMES:
         raise ConfigError(f"{source} is not a skill. Give a folder that holds a SKILL.md.")
     files = [source.parent.resolve() / source.name] if source.is_file() else _skill_files(source)
     skills: dict[str, _Skill] = {}
-    for skill in map(_read_skill, files):
+    for skill in map(read_skill, files):
         if (first := skills.setdefault(skill.name, skill)) is not skill:
             raise ConfigError(
                 f"{first.file} and {skill.file} are both named {skill.name!r}. A model picks a "
@@ -109,10 +109,14 @@ def _skill_files(source: Path) -> Iterator[Path]:
             waiting += [each for each in inside if is_folder(each) and not is_generated(each)]
 
 
-def _read_skill(file: Path) -> _Skill:
+def read_skill(file: Path) -> _Skill:
     if not file.is_file():
         raise ConfigError(f"{file} is not an ordinary file. If it is a link, check where it leads.")
-    before, *parts = _FENCE.split(read_text(file, "Move details to other files."), maxsplit=2)
+    return parse_skill(read_text(file, "Move details to other files."), file)
+
+
+def parse_skill(text: str, file: Path) -> _Skill:
+    before, *parts = _FENCE.split(text, maxsplit=2)
     if before.strip() or not parts:
         raise ConfigError(f"{file} has no front matter. Start it with the lines {_EXAMPLE}.")
     if len(parts) == 1:

@@ -70,7 +70,7 @@ def test_a_name_is_one_object_by_every_path():
         ("from crewai_tools import SeleniumScrapingTool", "Use ScrapeWebsiteTool"),
         ("from crewai_tools import DallETool", "function with @tool"),
         ("from crewai import Pipeline", "steps of a Flow"),
-        ("from crewai.a2a import A2AClientConfig", "RemoteAgent"),
+        ("from crewai.a2a import AgentCardSigningConfig", "RemoteAgent"),
         ("from crewai_tools import FileWriteTool", "Did you mean 'FileWriterTool'"),
         ("from crewai import Memory", "memory=True"),
         ("from crewai.flow.human_feedback import human_feedback", r"self\.ask"),

@@ -165,5 +165,6 @@ def test_an_agents_stray_keywords_stay_idle_though_the_native_agent_has_such_one
     llm = MockLLM(["Done."])
     with pytest.warns(UserWarning, match="has no effect"):
         clerk = agent(llm=llm, skills=["python"], instructions="Use {braces}.")
-    assert (clerk.kickoff("Hi.").raw, clerk.skills) == ("Done.", ["python"])
+    with pytest.warns(UserWarning, match="there is no 'python'"):
+        assert (clerk.kickoff("Hi.").raw, clerk.skills) == ("Done.", ["python"])
     assert "braces" not in llm.requests[0].text

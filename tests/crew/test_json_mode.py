@@ -14,7 +14,7 @@ from crewai_py.llm import BaseLLM, Delta, Fallback, Reply
 from crewai_py.schema import Shape
 from crewai_py.testing import MockLLM, ToolCall
 from tests.support.crews import crew_of, last_told, spied_tools
-from tests.support.json_replies import JSON, bare, call, choices, ending, plan, step
+from tests.support.json_replies import JSON, bare, choices, ending, plan, step
 from tests.support.model_server import APIS, model_server
 
 SMALL = 1_700_000_000

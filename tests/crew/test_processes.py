@@ -351,3 +351,23 @@ def test_a_manager_may_name_its_choice_in_a_sentence():
     crew = Crew(agents, [Task("Rhyme.")], llm=llm, process="hierarchical", manager_llm=llm)
     crew.max_reviews = 0
     assert crew.kickoff().tasks_output[0].agent == "Poet"
+
+
+@pytest.mark.parametrize(
+    ("review", "is_approved"),
+    [
+        ("The note is fine.", True),
+        ("Looks good, no changes needed.", True),
+        ("No issues.", True),
+        ("Good, but it lacks a date.", False),
+        ("This isn't correct.", False),
+        ("Unacceptable.", False),
+    ],
+)
+def test_a_review_in_prose_is_a_verdict(review, is_approved):
+    writer = MockLLM(["First.", "Second."])
+    manager = MockLLM([review, "Approved."])
+    task = Task("Write.", agent=Agent("Writer", llm=writer))
+    result = Crew(tasks=[task], process="hierarchical", manager_llm=manager).kickoff()
+    assert result.raw == ("First." if is_approved else "Second.")
+    assert (review in writer.requests[-1].text) != is_approved

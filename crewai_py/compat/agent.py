@@ -1,0 +1,165 @@
+"""CrewAI's `Agent`."""
+
+from __future__ import annotations
+
+import copy
+import uuid
+from collections.abc import Mapping
+from typing import Any, Self
+
+from crewai_py._util.checks import as_list, expect_count
+from crewai_py.agent import Agent as CoreAgent
+from crewai_py.compat.files import core_files
+from crewai_py.compat.hooks import core_hooks
+from crewai_py.compat.identity import Identified, key_of
+from crewai_py.compat.keywords import (
+    NATIVE_ONLY,
+    Extensible,
+    added_fields,
+    for_core,
+    merged,
+    no_effect,
+    warn_if_idle,
+)
+from crewai_py.compat.kickoff import (
+    Translation,
+    bus_listeners,
+    familiar_errors,
+)
+from crewai_py.compat.models import declared_model
+from crewai_py.compat.outputs import CrewOutput
+from crewai_py.compat.templates import show_inputs
+from crewai_py.compat.tools import core_tools, listed
+from crewai_py.engine.policies import Guardrail
+from crewai_py.llm.base import Prompt
+from crewai_py.run.blocking import run_blocking
+
+
+class PlanningConfig:
+    """The agent drafts one plan before a task, and refines it up to `max_attempts` times."""
+
+    max_attempts: int | None = None
+
+    def __init__(self, **settings: Any) -> None:
+        vars(self).update(settings)
+        for name in settings.keys() & {"llm", "system_prompt", "plan_prompt", "refine_prompt"}:
+            warn_if_idle("PlanningConfig", name, settings[name])
+
+
+class Agent(CoreAgent, Extensible, Identified):
+    """It takes the keywords of `crewai_py.Agent`, and these."""
+
+    llm: Any = None
+    tools: Any = None
+    memory: Any = None
+    knowledge_sources: Any = None
+    embedder: Any = None
+    mcps: Any = None
+    cache: bool = False
+    max_retry_limit: int = 2
+    """How often a failed model call is made again, after the provider's own retries."""
+    inject_date: bool = False
+    date_format: str = "%Y-%m-%d"
+    guardrail: Any = None
+    """For its own `kickoff`."""
+    guardrail_max_retries: int = 3
+    system_template: str | None = None
+    prompt_template: str | None = None
+    response_template: str | None = None
+    use_system_prompt: bool = True
+    planning_config: PlanningConfig | None = None
+    skills: Any = None
+    a2a: Any = None
+    security_config: Any
+    crew: Any = None
+    """The latest that it has worked in."""
+    last_messages: Any = ()
+    """Those of its own latest `kickoff`."""
+    # Projects give an agent attributes with these names, which mean nothing to CrewAI.
+    instructions: Any = None
+    history: Any = None
+    handoffs: Any = ()
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        passed = for_core(self, CoreAgent, merged(self, keywords, planning="reasoning"))
+        passed.setdefault("on_max_iter", "accept")  # Projects count on a best answer at max_iter.
+        own = dict(vars(self))
+        for name in NATIVE_ONLY.keys() & own.keys() - {*added_fields(self)}:
+            warn_if_idle("Agent", name, own[name])
+        with familiar_errors():
+            super().__init__(*args, config=passed)
+            vars(self).update(
+                own, llm=declared_model(own.get("llm")), tools=listed(own.get("tools"))
+            )
+            expect_count(self.max_retry_limit, "Agent(max_retry_limit=)")
+            core_tools(self.tools)  # A mistake shows where it is made.
+        self.id = uuid.uuid4()
+        if type(self).execute_task is not Agent.execute_task:
+            no_effect(f"In a crew, {type(self).__name__}.execute_task", "Use hooks or a tool.")
+        self.model_post_init(None)
+
+    @property
+    def key(self) -> str:
+        return key_of(self.role, self.goal, self.backstory)
+
+    @property
+    def planning_enabled(self) -> bool:
+        return bool(self.planning_config or self.reasoning)
+
+    def interpolate_inputs(self, inputs: Mapping[str, Any]) -> None:
+        with familiar_errors():
+            show_inputs(self, inputs, is_strict=True)
+
+    def copy(self) -> Self:
+        made = copy.copy(self)
+        made.tools, made.id = listed(self.tools), uuid.uuid4()
+        vars(made).pop("security_config", None)
+        return made
+
+    def message(self, content: str, **options: Any) -> str:
+        return self.kickoff(content, **options).raw
+
+    async def aexecute_task(self, task: Any, context: str | None = None, tools: Any = None) -> str:
+        return str((await task.aexecute_sync(self, context, tools)).raw)
+
+    def execute_task(self, task: Any, context: str | None = None, tools: Any = None) -> str:
+        return str(task.execute_sync(self, context, tools).raw)
+
+    def kickoff(self, messages: Prompt, response_format: Any = None, **options: Any) -> CrewOutput:
+        return run_blocking(self.kickoff_async(messages, response_format, **options))
+
+    async def kickoff_async(
+        self, messages: Prompt, response_format: Any = None, **options: Any
+    ) -> CrewOutput:
+        with familiar_errors():
+            agent, options = self._core_agent({"response_format": response_format, **options})
+            result = CrewOutput.of(await agent.kickoff_async(messages, **options))
+        self.last_messages = result.messages
+        return result
+
+    akickoff = kickoff_async
+
+    def kickoff_stream(self, messages: Prompt, **options: Any) -> Any:
+        agent, options = self._core_agent(options)
+        return agent.kickoff_stream(messages, **options)
+
+    def _core_agent(self, options: dict[str, Any]) -> tuple[CoreAgent, dict[str, Any]]:
+        translation = Translation()
+        agent = translation.agent(self)
+        agent.hooks = [*as_list(agent.hooks, ""), *core_hooks(translation.originals)]
+        rules = [
+            Guardrail(translation.guardrail(rule), max_retries=self.guardrail_max_retries)
+            for rule in as_list(self.guardrail, "Agent(guardrail=)")
+        ]
+        files, urls = core_files(options.get("input_files"))
+        return agent, options | {
+            "input_files": files,
+            "images": [*options.get("images", ()), *urls],
+            "inputs": translation.templates.completed(options.get("inputs")),
+            "guardrails": [*rules, *options.get("guardrails", ())],
+            "on_event": [
+                *as_list(options.get("on_event"), "on_event="),
+                translation.progress,
+                *bus_listeners(translation),
+            ],
+        }

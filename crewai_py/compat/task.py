@@ -1,0 +1,171 @@
+"""CrewAI's `Task`."""
+
+from __future__ import annotations
+
+import contextvars
+import copy
+import datetime
+import re
+import uuid
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+from crewai_py._util.checks import as_list
+from crewai_py._util.text import render
+from crewai_py.compat.identity import Identified, key_of
+from crewai_py.compat.keywords import (
+    Extensible,
+    for_core,
+    merged,
+    no_effect,
+)
+from crewai_py.compat.kickoff import (
+    MARKDOWN,
+    CrewSettings,
+    Kickoff,
+    familiar_errors,
+)
+from crewai_py.compat.models import core_model
+from crewai_py.compat.outputs import TaskOutput
+from crewai_py.compat.templates import show_inputs
+from crewai_py.compat.tools import core_tools, listed
+from crewai_py.engine.policies import Guardrail
+from crewai_py.engine.prompts import DEFAULT_PROMPTS
+from crewai_py.errors import ConfigError
+from crewai_py.outputs import TaskOutput as CoreTaskOutput
+from crewai_py.run.blocking import run_blocking
+from crewai_py.task import Task as CoreTask
+
+_SPELLINGS = {"max_retries": "guardrail_max_retries", "response_model": "output_pydantic"}
+_LEFT_BY_A_RUN = ("output", "start_time", "end_time", "used_tools", "tools_errors", "retry_count")
+
+
+class Task(CoreTask, Extensible, Identified):
+    """It takes the keywords of `crewai_py.Task`, and these."""
+
+    tools: Any = None
+    markdown: bool = False
+    input_files: Any = None
+    allow_crewai_trigger_context: bool | None = None
+    """Whether it is shown the input `crewai_trigger_payload`. By default the first task is."""
+    security_config: Any
+
+    # What its runs leave on it
+    start_time: datetime.datetime | None = None
+    end_time: datetime.datetime | None = None
+    used_tools: int = 0
+    tools_errors: int = 0
+    delegations: int = 0
+    retry_count: int = 0
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        given = merged(self, keywords, **_SPELLINGS)
+        if given.get("context", ()) is None:
+            given["context"] = []
+        passed = for_core(self, CoreTask, given)
+        tools, files = listed(self.tools), self.input_files
+        with familiar_errors():
+            super().__init__(*args, config=passed)
+            core_tools(tools)  # A mistake shows where it is made.
+            if isinstance(self.output_file, str):
+                self.output_file = _within_folder(self.output_file.strip())
+        self.tools, self.input_files, self.id = tools, files or {}, uuid.uuid4()
+        self.processed_by_agents: set[str] = set()
+        self.guardrails = as_list(given.get("guardrails"), "Task(guardrails=)")
+        if type(self).execute_sync is not Task.execute_sync:
+            no_effect(f"In a crew, {type(self).__name__}.execute_sync", "Use hooks or a callback.")
+        self.model_post_init(None)
+
+    @property
+    def key(self) -> str:
+        return key_of(self.description, self.expected_output)
+
+    @property
+    def execution_duration(self) -> float | None:
+        if not (self.start_time and self.end_time):
+            return None
+        return (self.end_time - self.start_time).total_seconds()
+
+    def prompt(self) -> str:
+        expected = f"{self.expected_output}\n{MARKDOWN}" if self.markdown else self.expected_output
+        return render(DEFAULT_PROMPTS.task, description=self.description, expected_output=expected)
+
+    def interpolate_inputs_and_add_conversation_history(self, inputs: Mapping[str, Any]) -> None:
+        with familiar_errors():
+            show_inputs(self, inputs, is_strict=True)
+
+    def increment_tools_errors(self) -> None:
+        self.tools_errors += 1
+
+    def increment_delegations(self, agent_name: str | None) -> None:
+        self.processed_by_agents |= {agent_name} if agent_name else set()
+        self.delegations += 1
+
+    def copy(
+        self, agents: Sequence[Any] = (), task_mapping: Mapping[str, Any] | None = None
+    ) -> Self:
+        """Its agent is the one of `agents` with that role, and its context is found by `key`."""
+        made = copy.copy(self)
+        twins = (each for each in agents if self.agent and each.role == self.agent.role)
+        made.agent, made.tools, made.id = next(twins, self.agent), listed(self.tools), uuid.uuid4()
+        made.processed_by_agents = set(self.processed_by_agents)
+        vars(made).pop("security_config", None)
+        if self.context and task_mapping:
+            made.context = [task_mapping.get(getattr(x, "key", ""), x) for x in self.context]
+        return made
+
+    def execute_sync(self, agent: Any = None, context: str | None = None, tools: Any = None) -> Any:
+        """Run it alone, and return its `TaskOutput`."""
+        return run_blocking(self.aexecute_sync(agent, context, tools))
+
+    def execute_async(
+        self, agent: Any = None, context: str | None = None, tools: Any = None
+    ) -> Future[Any]:
+        pool, inherited = ThreadPoolExecutor(1), contextvars.copy_context()
+        future = pool.submit(inherited.run, self.execute_sync, agent, context, tools)
+        pool.shutdown(wait=False)
+        return future
+
+    async def aexecute_sync(
+        self, agent: Any = None, context: str | None = None, tools: Any = None
+    ) -> Any:
+        alone = copy.copy(self)
+        alone.agent, alone.tools = agent or self.agent, tools or self.tools
+        if context:
+            earlier = CoreTask("Context")
+            earlier.output = CoreTaskOutput(raw=context)
+            alone.context = [earlier]
+        try:
+            with familiar_errors():
+                await Kickoff(CrewSettings(tasks=[alone], output_mode=0o666)).crew.kickoff_async()
+        finally:
+            vars(self).update({name: getattr(alone, name) for name in _LEFT_BY_A_RUN})
+        return self.output
+
+    def execute(self, agent: Any = None, context: str | None = None, tools: Any = None) -> str:
+        """The older form, which returns text."""
+        return str(self.execute_sync(agent, context, tools).raw)
+
+
+class ConditionalTask(Task):
+    """It runs if `condition`, given the output of the task before it, is true."""
+
+    def should_execute(self, context: Any) -> bool:
+        if self.condition is None:
+            raise ValueError("This ConditionalTask has no condition=.")
+        return bool(self.condition(context))
+
+    def get_skipped_task_output(self) -> TaskOutput:
+        role = self.agent.role if self.agent else ""
+        return TaskOutput(description=self.description, agent=role, status="skipped")
+
+
+def LLMGuardrail(description: str, llm: Any = None) -> Guardrail:
+    return Guardrail(description, llm=core_model(llm))
+
+
+def _within_folder(path: str) -> str:
+    if ".." in re.split(r"[/\\]", path):
+        raise ConfigError(f"output_file={path!r} has '..'. Name a path in the working folder.")
+    return path if "{" in path else path.removeprefix("/")
