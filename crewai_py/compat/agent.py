@@ -34,6 +34,15 @@ from crewai_py.engine.policies import Guardrail
 from crewai_py.llm.base import Prompt
 from crewai_py.run.blocking import run_blocking
 
+# Keywords that have no effect, and that projects read all the same.
+_IDLE_DEFAULTS = {
+    **dict.fromkeys(("apps", "function_calling_llm", "max_tokens", "from_repository")),
+    **dict.fromkeys(("allow_code_execution", "multimodal"), False),
+    "respect_context_window": True,
+    "code_execution_mode": "safe",
+    "callbacks": (),
+}
+
 
 class PlanningConfig:
     """The agent drafts one plan before a task, and refines it up to `max_attempts` times."""
@@ -98,6 +107,11 @@ class Agent(CoreAgent, Extensible, Identified):
             no_effect(f"In a crew, {type(self).__name__}.execute_task", "Use hooks or a tool.")
         self.model_post_init(None)
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in _IDLE_DEFAULTS:
+            return object.__getattribute__(self, name)
+        return _IDLE_DEFAULTS[name]
+
     @property
     def key(self) -> str:
         return key_of(self.role, self.goal, self.backstory)
@@ -113,7 +127,6 @@ class Agent(CoreAgent, Extensible, Identified):
     def copy(self) -> Self:
         made = copy.copy(self)
         made.tools, made.id = listed(self.tools), uuid.uuid4()
-        vars(made).pop("security_config", None)
         return made
 
     def message(self, content: str, **options: Any) -> str:

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import copy
 import functools
+import json
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -57,8 +58,10 @@ class Crew(CrewSettings, Identified):
     """It takes the keywords of `crewai_py.Crew`, and those of `CrewSettings`."""
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
-        given = merged(self, keywords)
         with familiar_errors():
+            if isinstance(keywords.get("config"), str):
+                keywords["config"] = json.loads(keywords["config"])
+            given = merged(self, keywords)
             given |= _members_in(keywords.get("config") or {})
         passed = for_core(self, CoreCrew, given)
         self._is_native = not NATIVE_KEYWORDS.isdisjoint(passed)
@@ -70,6 +73,7 @@ class Crew(CrewSettings, Identified):
             vars(self).update(own)
             if self.process == "hierarchical" and not (self.manager_llm or self.manager_agent):
                 raise ConfigError("A hierarchical crew needs manager_llm= or manager_agent=.")
+            _expect_context_first(self.tasks)
         self.id = uuid.uuid4()
         self.usage_metrics = self.token_usage = UsageMetrics()
         self.model_post_init(None)
@@ -87,11 +91,15 @@ class Crew(CrewSettings, Identified):
     def copy(self) -> Self:
         """With agents and tasks of its own."""
         made = copy.copy(self)
-        members = [*self.agents, *self.tasks, *(task.agent for task in self.tasks if task.agent)]
-        twins: dict[Any, Any] = {each: copy.copy(each) for each in members}
+        workers = [task.agent for task in self.tasks]
+        members = filter(None, [*self.agents, self.manager_agent, *workers, *self.tasks])
+        twins: dict[Any, Any] = {
+            each: each.copy() if isinstance(each, Agent | Task) else copy.copy(each)
+            for each in members
+        }
         made.agents, made.tasks = [twins[a] for a in self.agents], [twins[t] for t in self.tasks]
+        made.manager_agent, made.id = twins.get(self.manager_agent), uuid.uuid4()
         for task in made.tasks:
-            vars(task)["processed_by_agents"] = set()
             task.agent = twins.get(task.agent)
             task.context = task.context and [twins.get(link, link) for link in task.context]
         return made
@@ -223,6 +231,16 @@ class Crew(CrewSettings, Identified):
     def _add_usage(self, crews: Iterable[Crew]) -> None:
         total = sum((crew.usage_metrics for crew in crews), Usage())
         self.usage_metrics = self.token_usage = UsageMetrics.of(total)
+
+
+def _expect_context_first(tasks: Sequence[CoreTask]) -> None:
+    later = set(tasks)
+    for task in tasks:
+        later.discard(task)
+        for link in later.intersection(task.context or ()):
+            raise ConfigError(
+                f"{task!r} has a context dependency on a future task, {link!r}. Move that ahead."
+            )
 
 
 def _members_in(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -39,7 +39,7 @@ _ADVICE = {
     "inputs": "Pass them to kickoff().",
 }
 # These are always on. Any other keyword asks for nothing when it is false or empty.
-_ALWAYS_ON = {"respect_context_window", "create_directory", "full_output"}
+_ALWAYS_ON = {"respect_context_window", "full_output"}
 NATIVE_ONLY: dict[str, Any] = {"instructions": None, "history": None, "handoffs": ()}
 """An agent's keywords that only the native API acts on, with their defaults."""
 _NO_LIMIT_AT_ZERO = ("max_rpm", "max_execution_time")

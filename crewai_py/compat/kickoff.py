@@ -13,9 +13,11 @@ import datetime
 import functools
 import inspect
 import itertools
+import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from crewai_py._util.checks import as_list
@@ -410,6 +412,10 @@ class Translation:
             expected += f"\n{MARKDOWN}"
         rules = as_list(given.guardrails or given.guardrail, "Task(guardrails=)")
         path = given.output_file
+        if path and not getattr(given, "create_directory", True):
+            _expect_folder(template_of(os.fspath(path)))
+        is_inherited = given.tools == getattr(given, "_agents_tools", None)
+        own_tools = None if is_inherited else given.tools
         files, urls = core_files(given.input_files)
         self.name_files(given.input_files)
         changes = {
@@ -418,7 +424,7 @@ class Translation:
             "expected_output": expected,
             "agent": given.agent and self.agent(given.agent),
             "context": links,
-            "tools": self._tools(given.tools, given.agent) or None,
+            "tools": self._tools(own_tools, given.agent) or None,
             "guardrail": None,
             "guardrails": [self.guardrail(rule) for rule in rules],
             "condition": self._condition(given, previous, done),
@@ -493,6 +499,11 @@ def _with_endless_reviews(guardrails: Any, retries: int) -> dict[str, Any]:
     for rule in rules:
         rule.max_retries = retries if rule.max_retries is None else rule.max_retries
     return {"guardrails": rules, "guardrail_max_retries": sys.maxsize}
+
+
+def _expect_folder(path: str) -> None:
+    if "{" not in str(folder := Path(path).parent) and not folder.is_dir():
+        raise ConfigError(f"The folder {folder} does not exist, and create_directory is False.")
 
 
 def _remote_tools(agent: CoreAgent) -> list[CoreTool]:

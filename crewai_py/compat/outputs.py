@@ -44,6 +44,14 @@ class _Dumps:
 
 
 class UsageMetrics(Usage, _Dumps):
+    def __init__(self, *, total_tokens: int = 0, **counts: Any) -> None:
+        """The total is always the sum of the prompt's and the completion's."""
+        super().__init__(**counts)
+
+    def add_usage_metrics(self, usage_metrics: Usage) -> None:
+        for name, value in dataclasses.asdict(self + usage_metrics).items():
+            object.__setattr__(self, name, value)
+
     @classmethod
     def of(cls, usage: Usage) -> Self:
         return cls(**dataclasses.asdict(usage))

@@ -46,6 +46,7 @@ class Task(CoreTask, Extensible, Identified):
 
     tools: Any = None
     markdown: bool = False
+    create_directory: bool = True
     input_files: Any = None
     allow_crewai_trigger_context: bool | None = None
     """Whether it is shown the input `crewai_trigger_payload`. By default the first task is."""
@@ -70,7 +71,10 @@ class Task(CoreTask, Extensible, Identified):
             core_tools(tools)  # A mistake shows where it is made.
             if isinstance(self.output_file, str):
                 self.output_file = _within_folder(self.output_file.strip())
-        self.tools, self.input_files, self.id = tools, files or {}, uuid.uuid4()
+        self.input_files, self.id = files or {}, uuid.uuid4()
+        self._agents_tools = [] if tools else listed(self.agent and self.agent.tools)
+        """While `tools` is only these, the task has none of its own."""
+        self.tools = tools or [*self._agents_tools]
         self.processed_by_agents: set[str] = set()
         self.guardrails = as_list(given.get("guardrails"), "Task(guardrails=)")
         if type(self).execute_sync is not Task.execute_sync:
@@ -110,7 +114,6 @@ class Task(CoreTask, Extensible, Identified):
         twins = (each for each in agents if self.agent and each.role == self.agent.role)
         made.agent, made.tools, made.id = next(twins, self.agent), listed(self.tools), uuid.uuid4()
         made.processed_by_agents = set(self.processed_by_agents)
-        vars(made).pop("security_config", None)
         if self.context and task_mapping:
             made.context = [task_mapping.get(getattr(x, "key", ""), x) for x in self.context]
         return made
@@ -167,5 +170,7 @@ def LLMGuardrail(description: str, llm: Any = None) -> Guardrail:
 
 def _within_folder(path: str) -> str:
     if ".." in re.split(r"[/\\]", path):
-        raise ConfigError(f"output_file={path!r} has '..'. Name a path in the working folder.")
+        raise ConfigError(
+            f"Path traversal: output_file={path!r} has '..'. Name a path in the working folder."
+        )
     return path if "{" in path else path.removeprefix("/")

@@ -183,7 +183,7 @@ def test_context(context, seen):
 def test_context_may_come_from_another_crew_but_not_from_later():
     first = task(agent(script("Has {braces} and {{more}}.")))
     second = task(agent(echo()), context=[first])
-    with pytest.raises(ValueError, match="runs later"):
+    with pytest.raises(ValueError, match="future task"):
         crew(second, first).kickoff()
     crew(first).kickoff()
     assert "Has {braces} and {{more}}." in crew(second).kickoff({"a": 1}).raw

@@ -15,6 +15,7 @@ from crewai.a2a.auth import APIKeyAuth, BearerTokenAuth, OAuth2ClientCredentials
 from crewai.security import Fingerprint, SecurityConfig
 from crewai.skills import activate_skill, discover_skills
 from crewai.tools import tool
+from crewai.types.usage_metrics import UsageMetrics
 from crewai_files import FileBytes, ImageFile, TextFile
 
 import crewai_py
@@ -89,14 +90,37 @@ def test_a_task_runs_alone_on_a_thread_or_in_a_coroutine():
     assert one.execution_duration >= 0
 
 
-def test_a_copy_has_another_id_and_fingerprint_and_the_same_key():
+def test_a_task_shows_its_agents_tools_and_follows_them_until_it_has_its_own():
+    llm = script("One.", "Two.")
+    one = task(agent(llm, tools=[stock]))
+    assert one.tools == [stock]
+    one.agent.tools = []
+    crew(one).kickoff()
+    one.tools.append(tool("Other")(stock.func))
+    crew(one).kickoff()
+    assert [[x.name for x in each.tools] for each in llm.requests] == [[], ["stock", "other"]]
+
+
+def test_a_missing_folder_is_refused_before_any_call_if_it_may_not_be_made():
+    with pytest.raises(ValueError, match="create_directory"):
+        crew(task(agent(script()), output_file="out/a.md", create_directory=False)).kickoff()
+
+
+def test_usage_adds_up():
+    total, one = UsageMetrics(total_tokens=0), run(script("Hi.")).token_usage
+    total.add_usage_metrics(one)
+    total.add_usage_metrics(one)
+    assert (total.total_tokens, total.successful_requests) == (2 * one.total_tokens, 2)
+
+
+def test_a_copy_has_another_id_and_the_same_key():
     who = agent(script(), security_config=SecurityConfig(fingerprint="seed"))
     one, twin = task(who), who.copy()
-    assert who.fingerprint == Fingerprint.generate(seed="seed") != twin.fingerprint
+    assert who.fingerprint == Fingerprint.generate(seed="seed") == twin.fingerprint
     assert Fingerprint.from_dict(one.fingerprint.to_dict()) == one.fingerprint
     made = one.copy([twin], {})
     assert (made.agent, made.key, twin.key) == (twin, one.key, who.key)
-    assert (made.id, made.fingerprint) != (one.id, one.fingerprint)
+    assert made.id != one.id
 
 
 def test_a_crew_can_be_described_in_its_config():
