@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -22,9 +23,13 @@ from crewai_py.errors import ConfigError
 _MAX_BYTES = 1_000_000
 
 _MAX_DEPTH = 50
+_MAX_WARNINGS = 10
 _MAX_EXPANSION = 10_000_000
 """Characters that all aliases may stand for. A short file can otherwise name gigabytes."""
 _MAX_KEY = 1024  # PyYAML looks no further for a key's colon.
+
+_OnRepeat = Callable[[Any, int, int], None]
+"""Gets a key that a mapping has again, with the index of its earlier place and of this one."""
 
 _QUOTE_IT = "Put the whole value in quotes, or on indented lines below a '>'."
 
@@ -96,11 +101,21 @@ def load_yaml(path: str | os.PathLike[str]) -> Any:
     """What PyYAML's `safe_load` gives for the file, or a `ConfigError` with line, cause and fix."""
     expect(isinstance(path, str | os.PathLike), "load_yaml()", "a path", path)
     text = read_text(Path(path), "Pass long texts as inputs.")
+    repeats: list[tuple[Any, ...]] = []
     try:
-        return parse_yaml(text)
+        content = parse_yaml(text, lambda *repeat: repeats.append(repeat))
     except YamlError as error:
-        line = text.count("\n", 0, error.at) + 1
-        raise ConfigError(f"{os.fspath(path)}, line {line}: {error}") from None
+        raise ConfigError(f"{os.fspath(path)}, line {_line(text, error.at)}: {error}") from None
+    for key, earlier, at in repeats[:_MAX_WARNINGS]:
+        logging.getLogger("crewai_py").warning(
+            f"{os.fspath(path)}, line {_line(text, at)}: The key {key!r} replaces the one on line "
+            f"{_line(text, earlier)}. Rename or remove one of them, or check their indentation."
+        )
+    return content
+
+
+def _line(text: str, at: int) -> int:
+    return text.count("\n", 0, at) + 1
 
 
 def no_such_file(path: Path) -> str:
@@ -132,7 +147,7 @@ def read_text(path: Path, if_too_large: str) -> str:
         raise ConfigError(f"{path}, line {line}: {cause}") from None
 
 
-def parse_yaml(text: str) -> Any:
+def parse_yaml(text: str, on_repeat: _OnRepeat = lambda *_: None) -> Any:
     """Raises `YamlError`. `text` has no line break but "\\n"."""
     if odd := _UNREADABLE.search(text):
         cause = f"There is an invisible character, U+{ord(odd[0]):04X}."
@@ -144,7 +159,7 @@ def parse_yaml(text: str) -> Any:
             cause = f"A file holds one document, and {marker[0]!r} starts or ends another."
             raise YamlError(f"{cause} Remove it, or indent it if it is text.", marker.start())
         text = text[: marker.start()]
-    return _Parser(text).document(start)
+    return _Parser(text, on_repeat).document(start)
 
 
 class YamlError(Exception):
@@ -263,8 +278,9 @@ class _Anchor(NamedTuple):
 class _Parser(_Scanner):
     """Reads collections by recursive descent."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, on_repeat: _OnRepeat) -> None:
         super().__init__(text)
+        self._on_repeat = on_repeat
         self._anchors: dict[str, _Anchor | None] = {}  # None while its value is being read.
         self._parts: dict[int, list[Any]] = {}  # By id: a mapping, and all merged into it.
         self._depth = self._deepest = self._expansion = 0
@@ -406,12 +422,11 @@ class _Parser(_Scanner):
         starts: dict[Any, int] = {}
         with self._nested():
             for start, key, value in pairs:
-                if starts.setdefault(key, start) != start:
-                    line = self.text.count("\n", 0, starts[key]) + 1
-                    name = "<<" if key is _MERGE else key
-                    fix = "Rename or remove one of them, or check their indentation."
-                    raise YamlError(f"The key {name!r} is already on line {line}. {fix}", start)
-                own[key] = value
+                if key is _MERGE and key in own:
+                    raise YamlError("'<<' is given twice. Write one, as in '<<: [*a, *b]'.", start)
+                if key in own:
+                    self._on_repeat(key, starts[key], start)
+                own[key], starts[key] = value, start
         return self._merged(own, starts[_MERGE]) if _MERGE in own else own
 
     def _merged(self, own: dict[Any, Any], at: int) -> dict[Any, Any]:

@@ -303,6 +303,9 @@ class _ConfigFile(dict[str, ConfigEntry]):
 
     def _entries(self, subject: str) -> Mapping[str, Any]:
         stated = getattr(type(self._project), f"{subject}_config", None)
+        if stated is None and hasattr(type(self._project), f"{subject}_config"):
+            self._absence = f"{self._source} is None. Set it to the path of a YAML file."
+            return {}
         if isinstance(stated, Mapping):
             return stated
         expect(isinstance(stated, str | os.PathLike | None), self._source, "a path", stated)

@@ -373,3 +373,14 @@ def test_the_default_paths_are_beside_the_class_and_not_in_the_working_folder(tm
     )
     done = python("app/main.py", cwd=tmp_path)
     assert (done.stdout, done.stderr) == ("{'a': {'role': 'Beside'}} {}\n", "")
+
+
+def test_a_config_that_is_none_reads_no_file(tmp_path):
+    @CrewBase
+    class Plain:
+        tasks_config = None
+
+    (tmp_path / "config").mkdir(exist_ok=True)
+    (tmp_path / "config/tasks.yaml").write_text("other:\n  agent: of_another_class\n")
+    Plain.base_directory = tmp_path
+    assert Plain().tasks_config == {}

@@ -85,7 +85,7 @@ def test_values(text, load):
         ("a:\n  goal: Cover these:\n    - x", 2, "below a '>'"),
         ("a\n  role: x", 2, "the colon of the key above"),
         ("a:\n  role: x\n   goal: y", 3, "check its indentation"),
-        ("a:\n  role: x\n  role: y", 3, "'role' is already on line 2. Rename or remove"),
+        ("- &a {x: 1}\n- <<: *a\n  <<: *a", 3, "'<<' is given twice"),
         ("a:\n    role: x\n  goal: y", 3, "Line it up"),
         ("a:\n  role: x\n  goal:y\n", 3, "a colon and a space"),
         ("a:\n  goal: >\n  text\n", 3, "indent the line"),
@@ -211,3 +211,9 @@ def test_a_text_is_not_cut_short_at_a_hash(tmp_path, text):
     (path := tmp_path / "a.yaml").write_text(f"a: true #false\nb: two words # note\nc: {text}\n")
     with pytest.raises(ConfigError, match=r"line 3.*would drop the text from '#"):
         load_yaml(path)
+
+
+def test_a_key_given_twice_takes_its_last_value_with_a_warning(load, caplog):
+    assert repr(load("a:\n  role: x\n  goal: y\n  role: z")) == "{'a': {'role': 'z', 'goal': 'y'}}"
+    assert "line 4: The key 'role' replaces the one on line 2" in caplog.text
+    assert load("a: 1\n" * 1000) == {"a": 1} and len(caplog.records) == 11
