@@ -12,7 +12,7 @@ import contextvars
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -182,7 +182,12 @@ async def _recall_memories(
 
 
 async def _search(knowledge: Knowledge, query: str, step: Step) -> str:
-    passages = await knowledge.search_async(query)
+    passages = await knowledge._for_prompt(query)
+    if not passages:
+        step.warn(
+            f"No passage of {knowledge!r} matches the task, so the agent was given none. "
+            "To find passages by meaning, pass embedder=."
+        )
     where: dict[str, Any] = {
         "agent": step.context.agent,
         "task": step.context.task,
@@ -213,7 +218,9 @@ def _tools_of(agent: AgentSpec) -> list[Tool]:
         each.as_tool(name=f"search_knowledge_{number}".removesuffix("_1"))
         for number, each in enumerate(searched, 1)
     ]
-    if agent.memory and agent.memory.tools:
+    if agent.memory and agent.memory._own_tools:
+        tools += agent.memory._own_tools
+    elif agent.memory and agent.memory.tools:
         # Memories are a model's words, so like a coworker's they are no evidence for `grounded`.
         tools.append(Remember.described_as(render(agent.prompts.remember)))
         tools.append(Recall.described_as(render(agent.prompts.recall)))
@@ -227,13 +234,18 @@ class Remember(EngineTool):
         """Only its signature is used."""
 
     async def perform(self, step: Step, agent: AgentSpec, arguments: Json) -> Outcome:
-        text, prompts = arguments["text"].strip(), agent.prompts
-        if not 0 < len(text) <= MAX_NOTE_CHARS:
+        return self.note(step, agent, [arguments["text"]])
+
+    def note(self, step: Step, agent: AgentSpec, texts: Sequence[str]) -> Outcome:
+        texts, prompts = [text.strip() for text in texts], agent.prompts
+        if not (texts and all(0 < len(text) <= MAX_NOTE_CHARS for text in texts)):
             error = f"the text must have 1 to {MAX_NOTE_CHARS} characters"
             return Outcome(render(prompts.tool_failed, name=self.name, error=error), failed=True)
         task = next(each for each in step.lineage() if each.kind == "task")
         id = digest([step.context.nonce, step.key], length=24)
-        step.span.found.append(UnsavedMemory(id, text, step.context.agent, task.key))
+        for number, text in enumerate(texts):
+            own_id = f"{id}-{number}" if number else id
+            step.span.found.append(UnsavedMemory(own_id, text, step.context.agent, task.key))
         return Outcome(render(prompts.remembered))
 
 

@@ -46,6 +46,7 @@ _Work = Callable[[_Listener], Any]
 _working: contextvars.ContextVar[object] = contextvars.ContextVar("crewai_py.shared", default=None)
 
 
+_LIMIT = 5
 _MAX_CHUNK_CHARS = 100_000
 _TITLE_CHARS = 600  # A passage is embedded with its document's name and its headings.
 # Looking at a file takes microseconds, so this keeps lazy callers' looks under 1% of the time.
@@ -69,7 +70,7 @@ class Knowledge:
         embedder: EmbedderLike | None = None,
         readers: Mapping[str, UserReader] | None = None,
         mode: Literal["prompt", "tool", "both"] = "prompt",
-        limit: int = 5,
+        limit: int | None = None,
         max_chars: int = 4000,
         chunk_chars: int = 1000,
         encoding: str | None = None,
@@ -83,6 +84,7 @@ class Knowledge:
         expect(bool(self._roots), "Knowledge()", "some sources or texts=", None)
         expect_name(name, "Knowledge(name=)")
         expect_choice(mode, ("prompt", "tool", "both"), "Knowledge(mode=)")
+        self._prompt_limit, limit = limit, _LIMIT if limit is None else limit
         _expect_budget(limit, max_chars)
         expect_count(chunk_chars, "Knowledge(chunk_chars=)", least=100)
         expect(chunk_chars <= _MAX_CHUNK_CHARS, "chunk_chars=", "100,000 at most", chunk_chars)
@@ -147,6 +149,14 @@ class Knowledge:
         _expect_budget(limit, max_chars)
         await self.ingest_async(lazy=True)
         return _within(await self._index.search(query, limit), max_chars) if query.strip() else []
+
+    async def _for_prompt(self, query: str, limit: int | None = None) -> list[Passage]:
+        """The best passages. If the whole index fits `max_chars`, all the others follow them."""
+        best = await self.search_async(query, limit=limit)
+        if whole := await self._index.whole(self.max_chars):
+            others = [passage for passage in whole if passage not in best]
+            return [*best, *others][: limit or self._prompt_limit]
+        return best
 
     def as_tool(self, **options: Unpack[ToolOptions]) -> Tool:
         """A tool that searches, and makes a fact of each passage. It takes any tool's options."""

@@ -30,6 +30,7 @@ _FORMAT = 1
 _HASH_CHARS = 64
 _BATCH_PASSAGES, _BATCH_SECONDS = 256, 1.0  # Small files share a write and a call of the embedder.
 _RETRY_SECONDS = 60
+_FIRST_LOOK = 8  # Passages. Of the usual size, that many exceed the usual budget.
 
 OnProgress = Callable[[int, int, str], object]
 
@@ -98,12 +99,18 @@ class DocumentIndex:
         hits = await self._memory.recall_async(
             query, scope=self._passages, limit=limit, max_chars=sys.maxsize
         )
-        return [
-            Passage(
-                hit.content.partition("\n")[2], str(hit.source), **hit.metadata, score=hit.score
-            )
-            for hit in hits
-        ]
+        return list(map(_passage, hits))
+
+    async def whole(self, max_chars: int) -> list[Passage]:
+        """Every passage, or none if they exceed `max_chars`. The cost follows `max_chars`."""
+        count = _FIRST_LOOK
+        while True:
+            passages = await self.search("", count)
+            if sum(len(str(passage)) for passage in passages) > max_chars:
+                return []
+            if len(passages) < count:
+                return sorted(passages, key=lambda passage: passage.source)
+            count *= 4
 
     def clear(self) -> None:
         self._last = None
@@ -271,6 +278,11 @@ class DocumentIndex:
         warnings += (left_out_warning(names, cause) for cause, names in left_out.items())
         passages = sum(record["passages"] for record in records.values())
         return Report((), (), len(records), passages, tuple(warnings))
+
+
+def _passage(entry: MemoryEntry) -> Passage:
+    text = entry.content.partition("\n")[2]
+    return Passage(text, str(entry.source), **entry.metadata, score=entry.score)
 
 
 def _origin(record: Json) -> tuple[Any, ...]:

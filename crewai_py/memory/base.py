@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import re
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Self
 
 from crewai_py._util.checks import (
     as_list,
     expect,
+    expect_callable,
     expect_count,
     expect_instance,
     expect_positive,
@@ -35,6 +37,7 @@ PRIVATE = "owner::"
 _OF_NO_OWNER = "owner:"
 _MAX_QUERY_CHARS = 100_000
 _LEAST_SHARE = 40  # Characters. Fewer would tell a reader nothing.
+_DEEPER = 10
 _MAX_HITS = 2**31 - 1  # `limit=sys.maxsize` means all, and not every store can count that far.
 
 
@@ -45,6 +48,9 @@ class Memory:
     A method works in the `scope=` that it is given, taken as it is, or else in
     `scope_for(owner=owner)`. No method reads from two scopes.
     """
+
+    _own_tools: Sequence[Any] = ()
+    """What a subclass gives agents in place of the engine's memory tools."""
 
     def __init__(
         self,
@@ -170,11 +176,12 @@ class Memory:
         limit: int | None = None,
         max_chars: int | None = None,
         exclude: Iterable[str] = (),
+        where: Callable[[MemoryEntry], object] | None = None,
     ) -> list[MemoryEntry]:
         """The entries that best match `query`, best first; with no query, the newest.
 
         Their contents come to `max_chars` at most: long ones are cut to the part that matches.
-        Those whose ids are in `exclude` are left out.
+        Those whose ids are in `exclude` are left out, and those for which `where` is false.
         """
         scope = self._resolve(scope, owner)
         expect(isinstance(query, str), "recall()", "text", query)
@@ -183,17 +190,28 @@ class Memory:
         expect_count(limit, "limit=")
         expect_count(max_chars, "max_chars=", least=1)
         unwanted = set(as_list(exclude, "exclude=", str))
-        return await self._recall(query, [scope], limit, max_chars, unwanted)
+        expect_callable(where, "where=")
+        expect(not is_async(where), "where=", "a plain function", where)
+        return await self._recall(query, [scope], limit, max_chars, unwanted, where)
 
     async def _recall(
-        self, query: str, sources: Iterable[str], limit: int, max_chars: int, unwanted: set[str]
+        self,
+        query: str,
+        sources: Iterable[str],
+        limit: int,
+        max_chars: int,
+        unwanted: set[str],
+        where: Callable[[MemoryEntry], object] | None = None,
     ) -> list[MemoryEntry]:
         """The scopes in `sources` take turns, since the scores of two cannot be compared."""
         if not limit:
             return []
         query = storable(query.strip()[:_MAX_QUERY_CHARS])
         wanted, many = dict.fromkeys(terms(query)), min(limit + len(unwanted), _MAX_HITS)
-        found = [await self._search(scope, query, list(wanted), many) for scope in sources]
+        found = []
+        for scope in sources:
+            search = functools.partial(self._search, scope, query, list(wanted))
+            found.append(await (_filtered(search, many, where) if where else search(many)))
         in_turn = itertools.chain.from_iterable(itertools.zip_longest(*found))
         hits = [hit for hit in in_turn if hit and hit.id not in unwanted][:limit]
         return await in_thread(lambda: _fit(hits, max_chars, wanted))
@@ -244,7 +262,7 @@ class Memory:
         doomed = [self._resolve(scope, owner)]
         if doomed == [_OF_NO_OWNER]:
             doomed += [s for s in await call(self.store.scopes) if s.startswith(PRIVATE)]
-        return sum([await call(self.store.delete, each) for each in doomed])
+        return sum([await call(self._empty, each) for each in doomed])
 
     @strict_keywords
     async def erase_async(
@@ -288,6 +306,9 @@ class Memory:
         expect_name(owner, "owner=")
         return self.scope_for(owner=owner) if scope is None else scope
 
+    def _empty(self, scope: str) -> int:
+        return self.store.delete(scope)
+
     def _erase(self, owner: str | None, scope: str | None) -> int:
         store = self.store
         count = 0 if scope is None else store.delete(scope)
@@ -297,6 +318,21 @@ class Memory:
             count += sum(store.delete(s, owner=owner) for s in store.scopes(owner=owner))
         store.compact()
         return count
+
+
+async def _filtered(
+    search: Callable[[int], Awaitable[list[MemoryEntry]]],
+    limit: int,
+    where: Callable[[MemoryEntry], object],
+) -> list[MemoryEntry]:
+    """No store can apply a function, so the search goes deeper until enough hits pass."""
+    depth = limit
+    while True:
+        depth = min(depth * _DEEPER, _MAX_HITS)
+        hits = await search(depth)
+        passed = list(filter(where, hits))
+        if len(passed) >= limit or len(hits) < depth:
+            return passed[:limit]
 
 
 def _stamped(entry: MemoryEntry, owner: str | None, ttl: float | None) -> MemoryEntry:

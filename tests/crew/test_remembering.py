@@ -238,7 +238,8 @@ def test_a_replay_touches_neither_memory_nor_documents(tmp_path):
 
 def test_passages_reach_the_prompt_as_facts_that_ground_the_answer():
     llm = MockLLM(["30 days.", "28 days.", "Fine."])
-    crew = pipeline(llm, "How much holiday?", "Say thanks.", knowledge=Knowledge(texts=HANDBOOK))
+    handbook = Knowledge(texts=HANDBOOK, max_chars=60)
+    crew = pipeline(llm, "How much holiday?", "Say thanks.", knowledge=handbook)
     crew.tasks[0].guardrail = grounded()
     result = crew.kickoff()
     assert "[Leave, line 1]\nStaff get 28 days of holiday." in llm.requests[0].text
@@ -314,3 +315,26 @@ def test_a_memory_that_ended_with_its_process_gets_the_runs_saves_again(journal)
         crew().kickoff(run_id="r", journal=journal)
     crew().kickoff(run_id="r", journal=journal)
     assert "Lamps cost 12." in last_told(llm)
+
+
+def given_from(knowledge, question="Can I get my money back?"):
+    result = Agent("Clerk", llm=MockLLM(["Yes."]), knowledge=knowledge).kickoff(question)
+    return [fact.claim for fact in result.facts], result.warnings
+
+
+def test_knowledge_that_fits_is_given_whole_with_the_best_passage_first():
+    rules = [f"Rule {number}." for number in range(1, 10)]
+    assert given_from(Knowledge(texts=rules))[0] == rules
+    assert given_from(Knowledge(texts=rules, limit=2), "What is 7?")[0] == ["Rule 7.", "Rule 1."]
+
+
+def test_knowledge_that_neither_fits_nor_matches_gives_a_warning_and_is_not_read_whole():
+    sizes = []
+
+    class Counting(InMemoryStore):
+        def entries(self, scope, **filters):
+            sizes.append(len(found := super().entries(scope, **filters)))
+            return found
+
+    given, [warning] = given_from(Knowledge(texts="Lorem ipsum. " * 9000, store=Counting()))
+    assert given == [] and "No passage" in warning and max(sizes) < 10

@@ -122,3 +122,12 @@ def test_a_limit_beyond_any_count_gives_all(store):
     memory.save([MemoryEntry("hound"), MemoryEntry("puppy", id="p")])
     for query in ("", "hound puppy"):
         assert contents(memory.recall(query, exclude=["p"])) == ["hound"]
+
+
+def test_where_finds_an_entry_behind_any_number_of_better_ones():
+    memory = Memory()
+    memory.remember("An old note about tea, and much else.", metadata={"kind": "old"})
+    memory.save(MemoryEntry("Tea.") for _ in range(300))
+    for query in ("tea", ""):
+        [found] = memory.recall(query, limit=1, where=lambda entry: entry.metadata)
+        assert found.metadata == {"kind": "old"}
