@@ -33,6 +33,7 @@ from crewai_py.compat.kickoff import (
     Translation,
     bus_listeners,
     familiar_errors,
+    members_of,
     review_on_stdin,
 )
 from crewai_py.compat.models import core_model, declared_model
@@ -74,7 +75,9 @@ class Crew(CoreCrew, Extensible):
     planning_llm: Any = None
     chat_llm: Any = None
     memory: Any = None
+    knowledge: Any = None
     knowledge_sources: Any = None
+    knowledge_config: Any = None
     embedder: Any = None
     trained_agents_file: Any = None
     _project_hooks: Sequence[Hook] = ()
@@ -90,6 +93,10 @@ class Crew(CoreCrew, Extensible):
                 raise ConfigError("A hierarchical crew needs manager_llm= or manager_agent=.")
         self.id = uuid.uuid4()
         self.usage_metrics = self.token_usage = UsageMetrics()
+        if self.knowledge_sources:
+            from crewai_py.compat.knowledge import attach_knowledge
+
+            attach_knowledge(self, None, [each.llm or self.llm for each in members_of(self)])
         self.model_post_init(None)
 
     def copy(self) -> Self:
@@ -181,6 +188,16 @@ class Crew(CoreCrew, Extensible):
         if command_type in ("kickoff_outputs", "all"):
             forget_kickoff(self)
 
+    def query_knowledge(
+        self, query: list[str], results_limit: int = 3, score_threshold: float = 0.35
+    ) -> Any:
+        return (
+            self.knowledge.query(query, results_limit, score_threshold) if self.knowledge else None
+        )
+
+    async def aquery_knowledge(self, *args: Any, **keywords: Any) -> Any:
+        return await asyncio.to_thread(self.query_knowledge, *args, **keywords)
+
     def calculate_usage_metrics(self) -> Usage:
         return self.usage_metrics
 
@@ -244,7 +261,10 @@ class Agent(CoreAgent, Extensible):
     llm: Any = None
     tools: Any = None
     memory: Any = None
+    knowledge: Any = None
     knowledge_sources: Any = None
+    knowledge_config: Any = None
+    knowledge_storage: Any = None
     embedder: Any = None
     mcps: Any = None
     cache: bool = False
@@ -379,7 +399,13 @@ def _within_folder(path: str) -> str:
 def CrewBase(cls: Any) -> Any:
     if isinstance(cls, type) and not hasattr(cls, "get_mcp_tools"):
         cls.get_mcp_tools = _get_mcp_tools  # type: ignore[attr-defined]
-    return project.CrewBase(cls)
+    made = project.CrewBase(cls)
+    made._crew_name = made.__name__
+    made.original_agents_config_path = getattr(made, "agents_config", "config/agents.yaml")
+    made.original_tasks_config_path = getattr(made, "tasks_config", "config/tasks.yaml")
+    if not hasattr(made, "load_yaml"):
+        made.load_yaml = staticmethod(project.load_yaml)
+    return made
 
 
 def crew(method: Callable[..., Any]) -> Any:

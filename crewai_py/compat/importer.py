@@ -119,6 +119,7 @@ _MODULES: dict[str, dict[str, str]] = {
         ".outputs": "CrewOutput TaskOutput",
         ".flow": "Flow",
         ".knowledge": "Knowledge",
+        ".memory": "Memory",
         ".importer": "__version__",
         "crewai_py": "Process",
     },
@@ -138,6 +139,14 @@ _MODULES: dict[str, dict[str, str]] = {
         ".crew": "CrewBase crew",
         "crewai_py.project": "agent task llm tool callback cache_handler output_json "
         "output_pydantic before_kickoff after_kickoff",
+        ".json_project": "load_crew load_crew_and_kickoff load_agent load_agent_from_definition "
+        "strip_jsonc_comments",
+    },
+    r"crewai\.project\.(json|crew)_loader": {
+        ".json_project": "load_crew load_crew_and_kickoff load_crew_from_definition load_agent "
+        "load_agent_from_definition validate_crew_project JSONCrewProject find_crew_json_file "
+        "find_json_project_file load_jsonc_file parse_jsonc strip_jsonc_comments",
+        ".project_code": "JSONProjectError JSONProjectValidationError",
     },
     r"crewai\.tools(\.base_tool)?": _TOOLS,
     r"crewai\.flow(\.flow)?": _FLOW,
@@ -161,16 +170,26 @@ _MODULES: dict[str, dict[str, str]] = {
         ".events": "BaseEvent BaseEventListener CrewAIEventsBus crewai_event_bus"
     },
     r"crewai\.knowledge(\.knowledge|\.source(\.\w+_source)?)?": {
-        ".knowledge": "Knowledge BaseKnowledgeSource StringKnowledgeSource TextFileKnowledgeSource "
-        "CSVKnowledgeSource JSONKnowledgeSource ExcelKnowledgeSource PDFKnowledgeSource "
-        "CrewDoclingSource"
+        ".knowledge": "Knowledge",
+        ".knowledge_sources": "BaseKnowledgeSource BaseFileKnowledgeSource StringKnowledgeSource "
+        "TextFileKnowledgeSource CSVKnowledgeSource JSONKnowledgeSource ExcelKnowledgeSource "
+        "PDFKnowledgeSource CrewDoclingSource",
     },
-    r"crewai\.knowledge\.knowledge_config": {".memory": "KnowledgeConfig"},
-    rf"crewai\.memory(\.(long_term|short_term|entity){_PART}?)?": {
+    r"crewai\.knowledge\.(knowledge_config|storage(\.(base_)?knowledge_storage)?)": {
+        ".knowledge": "KnowledgeConfig KnowledgeStorage BaseKnowledgeStorage"
+    },
+    r"crewai\.utilities\.constants": {".knowledge_sources": "KNOWLEDGE_DIRECTORY"},
+    r"crewai\.rag(\.embeddings(\.factory)?)?": {".embedders:core_embedder": "build_embedder"},
+    r"crewai\.memory(\.(unified_memory|memory_scope|types|utils))?": {
+        ".memory": "Memory MemoryScope MemorySlice LongTermMemory ShortTermMemory EntityMemory",
+        ".memory_records": "MemoryRecord MemoryMatch ScopeInfo MemoryConfig join_scope_paths "
+        "compute_composite_score normalize_scope_path sanitize_scope_name",
+    },
+    rf"crewai\.memory\.(long_term|short_term|entity){_PART}?": {
         ".memory": "LongTermMemory ShortTermMemory EntityMemory"
     },
-    r"crewai\.memory\.storage(\.(rag|ltm_sqlite)_storage)?": {
-        ".memory": "RAGStorage LTMSQLiteStorage"
+    r"crewai\.memory\.storage(\.(rag|ltm_sqlite|lancedb)_storage)?": {
+        ".memory": "LanceDBStorage RAGStorage LTMSQLiteStorage"
     },
     r"crewai\.mcp(\.(config|filters))?": {
         ".tools": "MCPServerStdio MCPServerHTTP MCPServerSSE create_static_tool_filter"
@@ -199,7 +218,7 @@ _INSTEAD = {
     ),
     r"^crewai_tools.*Search": "Fetch the text yourself, and add() it to a RagTool.",
     r"^crewai_tools|\.tools\.": "Write it as a function with @tool, or pass a LangChain tool.",
-    r"(?i)memory|\.rag": "Pass memory=True, or a crewai_py.memory.Memory.",
+    r"(?i)memory|\.rag": "Pass memory=True or a crewai.Memory, whose storage= takes our stores.",
     r"(?i)knowledge": "Pass knowledge=crewai_py.knowledge.Knowledge(...).",
     r"(?i)feedback|input_?provider": "Subclass crewai_py.Flow, and call self.ask() in a step.",
     r"(?i)checkpoint|RuntimeState": "Pass journal=crewai_py.journal.SQLiteJournal(path).",

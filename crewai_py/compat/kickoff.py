@@ -120,7 +120,7 @@ class Kickoff:
             "on_event": [*as_list(given.on_event, "Crew(on_event=)"), *bus_listeners(translation)],
         }
         changes |= {"tasks": tasks, "agents": self._agents(tasks), **self._management()}
-        return CoreCrew(**core_keywords(given, CoreCrew, **changes, **_sources_of(given)))
+        return CoreCrew(**core_keywords(given, CoreCrew, **changes, **_sources_of(given, given)))
 
     def _management(self) -> dict[str, Any]:
         given = self._given
@@ -238,7 +238,7 @@ class Translation:
             "tools": self._tools(given.tools, given),
             "mcps": core_mcps(given.mcps),
             "step_callback": _given_as(given.step_callback, as_step),
-            **_sources_of(given, getattr(self.originals.crew, "embedder", None), given.role),
+            **_sources_of(given, self.originals.crew),
         }
         return CoreAgent(**core_keywords(given, CoreAgent, **texts, **changes, **NATIVE_ONLY))
 
@@ -344,19 +344,25 @@ def _given_as(function: Any, convert: Callable[[Any], Any]) -> Any:
     return call
 
 
-def _sources_of(given: Any, embedder: Any = None, role: str = "") -> dict[str, Any]:
+def _sources_of(given: Any, crew: Any) -> dict[str, Any]:
     """The `memory` and `knowledge` of an agent or a crew. Neither package loads unless used."""
-    embedder = getattr(given, "embedder", None) or embedder
-    memory, knowledge = given.memory or None, as_list(given.knowledge, "knowledge=")
-    if memory:
-        from crewai_py.compat.memory import core_memory
+    embedder = getattr(given, "embedder", None) or getattr(crew, "embedder", None)
+    agents = members_of(crew) if given is crew else [given]
+    llms = [each.llm or (crew and crew.llm) for each in agents]
+    memory, knowledge = None, []
+    if given.memory:
+        from crewai_py.compat.crew_memory import core_memory
 
-        memory = core_memory(memory, embedder, role)
-    if sources := getattr(given, "knowledge_sources", None):
-        from crewai_py.compat.knowledge import Knowledge
+        memory = core_memory(given, embedder, llms)
+    if given.knowledge or getattr(given, "knowledge_sources", None):
+        from crewai_py.compat.knowledge import core_knowledge
 
-        knowledge.append(Knowledge(sources=sources, embedder=embedder))
+        knowledge = core_knowledge(given, embedder, llms, agents)
     return {"memory": memory, "knowledge": knowledge}
+
+
+def members_of(crew: Any) -> list[Any]:
+    return [*crew.agents, *(task.agent for task in crew.tasks if task.agent)]
 
 
 def _unused_name(name: str, taken: Collection[str]) -> str:

@@ -384,13 +384,6 @@ def test_results_give_their_data_as_pydantic_models_and_older_versions_do():
     assert output.raw_output == output.exported_output == output.result == "Seven."
 
 
-def test_a_knowledge_config_can_be_passed():
-    from crewai.knowledge.knowledge_config import KnowledgeConfig
-
-    with pytest.warns(UserWarning, match="knowledge_config"):
-        agent(script(), knowledge_config=KnowledgeConfig(results_limit=30))
-
-
 def test_the_line_break_of_a_yaml_block_is_no_part_of_a_files_name(tmp_path):
     crew(task(agent(script("Seven.")), output_file="count.md\n")).kickoff()
     assert (tmp_path / "project/count.md").read_text() == "Seven."

@@ -60,7 +60,7 @@ def test_an_embedder_dict_names_the_model_or_else_warns():
         assert "Cycles" in prompt_of(knowledge_sources=sources, embedder=embedder, memory=True)
     assert {request.json["model"] for request in server.requests} == {"small"}
     with pytest.warns(UserWarning, match="The embedder 'onnx' has no effect"):
-        assert "Cycles" not in prompt_of(knowledge_sources=sources, embedder={"provider": "onnx"})
+        assert "Cycles" in prompt_of(knowledge_sources=sources, embedder={"provider": "onnx"})
 
 
 def test_knowledge_sources_reach_the_prompt():
