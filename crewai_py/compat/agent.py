@@ -61,7 +61,10 @@ class Agent(CoreAgent, Extensible, Identified):
     llm: Any = None
     tools: Any = None
     memory: Any = None
+    knowledge: Any = None
     knowledge_sources: Any = None
+    knowledge_config: Any = None
+    knowledge_storage: Any = None
     embedder: Any = None
     mcps: Any = None
     cache: bool = False
@@ -102,6 +105,8 @@ class Agent(CoreAgent, Extensible, Identified):
             )
             expect_count(self.max_retry_limit, "Agent(max_retry_limit=)")
             core_tools(self.tools)  # A mistake shows where it is made.
+        if isinstance(self.planning_config, Mapping):
+            self.planning_config = PlanningConfig(**self.planning_config)
         self.id = uuid.uuid4()
         if type(self).execute_task is not Agent.execute_task:
             no_effect(f"In a crew, {type(self).__name__}.execute_task", "Use hooks or a tool.")

@@ -29,6 +29,7 @@ from crewai_py.compat.kickoff import (
     CrewSettings,
     Kickoff,
     familiar_errors,
+    members_of,
     review_on_stdin,
 )
 from crewai_py.compat.models import core_model
@@ -76,6 +77,10 @@ class Crew(CrewSettings, Identified):
             _expect_context_first(self.tasks)
         self.id = uuid.uuid4()
         self.usage_metrics = self.token_usage = UsageMetrics()
+        if self.knowledge_sources:
+            from crewai_py.compat.knowledge import attach_knowledge
+
+            attach_knowledge(self, None, [each.llm or self.llm for each in members_of(self)])
         self.model_post_init(None)
 
     @property
@@ -185,6 +190,16 @@ class Crew(CrewSettings, Identified):
         if command_type in ("kickoff_outputs", "all"):
             forget_kickoff(self)
 
+    def query_knowledge(
+        self, query: list[str], results_limit: int = 3, score_threshold: float = 0.35
+    ) -> Any:
+        return (
+            self.knowledge.query(query, results_limit, score_threshold) if self.knowledge else None
+        )
+
+    async def aquery_knowledge(self, *args: Any, **keywords: Any) -> Any:
+        return await asyncio.to_thread(self.query_knowledge, *args, **keywords)
+
     def calculate_usage_metrics(self) -> Usage:
         return self.usage_metrics
 
@@ -281,7 +296,13 @@ def _keys_of(rows: Sequence[Inputs], key: Any) -> list[str]:
 def CrewBase(cls: Any) -> Any:
     if isinstance(cls, type) and not hasattr(cls, "get_mcp_tools"):
         cls.get_mcp_tools = _get_mcp_tools  # type: ignore[attr-defined]
-    return project.CrewBase(cls)
+    made = project.CrewBase(cls)
+    made._crew_name = made.__name__
+    made.original_agents_config_path = getattr(made, "agents_config", "config/agents.yaml")
+    made.original_tasks_config_path = getattr(made, "tasks_config", "config/tasks.yaml")
+    if not hasattr(made, "load_yaml"):
+        made.load_yaml = staticmethod(project.load_yaml)
+    return made
 
 
 def crew(method: Callable[..., Any]) -> Any:

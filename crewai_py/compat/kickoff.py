@@ -86,7 +86,9 @@ class CrewSettings(CoreCrew, Extensible):
     planning_llm: Any = None
     chat_llm: Any = None
     memory: Any = None
+    knowledge: Any = None
     knowledge_sources: Any = None
+    knowledge_config: Any = None
     embedder: Any = None
     trained_agents_file: Any = None
     skills: Any = None
@@ -176,12 +178,12 @@ class Kickoff:
         changes |= {"tasks": tasks, "agents": self._agents(tasks), **self._management()}
         if delegates:
             changes |= self._delegation(tasks, changes["agents"], changes["manager_agent"])
-        return CoreCrew(**core_keywords(given, CoreCrew, **changes, **_sources_of(given)))
+        return CoreCrew(**core_keywords(given, CoreCrew, **changes, **_sources_of(given, given)))
 
     def _delegates_as_crewai(self) -> bool:
         """A stored run goes on in the way in which it began."""
         given, options = self._given, self._options
-        agents = [*given.agents, *(task.agent for task in given.tasks if task.agent)]
+        agents = members_of(given)
         is_managed = given.process == Process.hierarchical
         if given._is_native or not (is_managed or any(each.allow_delegation for each in agents)):
             return False
@@ -355,14 +357,14 @@ class Translation:
         if getattr(given, "inject_date", False):
             today = datetime.datetime.now().strftime(vars(given).get("date_format", "%Y-%m-%d"))
             texts["backstory"] += f"\nCurrent Date: {today}"
-        crew, role = self.originals.crew, template_of(given.role)
+        crew = self.originals.crew
         changes = {
             "llm": self.model(given.llm, getattr(given, "max_retry_limit", 0)),
             "tools": [*self._tools(given.tools, given), *_remote_tools(given)],
             "verbose": False,
             "mcps": core_mcps(given.mcps),
             "step_callback": _given_as(given.step_callback, as_step),
-            **_sources_of(given, getattr(crew, "embedder", None), role),
+            **_sources_of(given, crew),
             **prompt_keywords(given, crew, self.templates),
             **NATIVE_ONLY,
             **self._skills(given),
@@ -526,19 +528,25 @@ def _given_as(function: Any, convert: Callable[[Any], Any]) -> Any:
     return call
 
 
-def _sources_of(given: Any, embedder: Any = None, role: str = "") -> dict[str, Any]:
+def _sources_of(given: Any, crew: Any) -> dict[str, Any]:
     """The `memory` and `knowledge` of an agent or a crew. Neither package loads unless used."""
-    embedder = getattr(given, "embedder", None) or embedder
-    memory, knowledge = given.memory or None, as_list(given.knowledge, "knowledge=")
-    if memory:
-        from crewai_py.compat.memory import core_memory
+    embedder = getattr(given, "embedder", None) or getattr(crew, "embedder", None)
+    agents = members_of(crew) if given is crew else [given]
+    llms = [each.llm or (crew and crew.llm) for each in agents]
+    memory, knowledge = None, []
+    if given.memory:
+        from crewai_py.compat.crew_memory import core_memory
 
-        memory = core_memory(memory, embedder, role)
-    if sources := getattr(given, "knowledge_sources", None):
-        from crewai_py.compat.knowledge import Knowledge
+        memory = core_memory(given, embedder, llms)
+    if given.knowledge or getattr(given, "knowledge_sources", None):
+        from crewai_py.compat.knowledge import core_knowledge
 
-        knowledge.append(Knowledge(sources=sources, embedder=embedder))
+        knowledge = core_knowledge(given, embedder, llms, agents)
     return {"memory": memory, "knowledge": knowledge}
+
+
+def members_of(crew: Any) -> list[Any]:
+    return [*crew.agents, *(task.agent for task in crew.tasks if task.agent)]
 
 
 def _unused_name(name: str, taken: Collection[str]) -> str:

@@ -62,6 +62,10 @@ class Task(CoreTask, Extensible, Identified):
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
         given = merged(self, keywords, **_SPELLINGS)
+        if "response_model" in {**keywords, **(keywords.get("config") or {})} and given.get(
+            "output_json"
+        ):
+            given.pop("output_pydantic", None)  # Both check the answer, and this one is its type.
         if given.get("context", ()) is None:
             given["context"] = []
         passed = for_core(self, CoreTask, given)
