@@ -11,10 +11,16 @@ import dataclasses
 import importlib
 import importlib.util
 import inspect
+import typing
+import warnings
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from crewai_py.compat.keywords import default_of, warn_if_idle
 from crewai_py.errors import ConfigError
+
+_FUNCTION = "__crewai_function__"
 
 
 class _Plain:
@@ -68,3 +74,46 @@ class Fields(_Base):
                 if name not in known:
                     warn_if_idle(type(self).__name__, name, keywords[name], known)
         super().__init__(**keywords)
+
+
+def arguments_model(name: str, function: Callable[..., Any]) -> Any:
+    """A pydantic model of a function's parameters. None without pydantic, or if it makes none."""
+    if _Base is _Plain:
+        return None
+    pydantic = importlib.import_module("pydantic")
+    try:
+        fields: dict[str, Any] = {
+            each.name: (_hint(function, each), ... if each.default is each.empty else each.default)
+            for each in inspect.signature(function).parameters.values()
+            if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        }
+        config = {"arbitrary_types_allowed": True, "protected_namespaces": ()}
+        if fields and takes_any_keyword(function):
+            config["extra"] = "allow"
+        with warnings.catch_warnings(action="ignore"):  # Of a parameter named `json` or `copy`.
+            model = pydantic.create_model(
+                "".join(name.title().split()), __config__=config, **fields
+            )
+    except (NameError, TypeError, ValueError):  # Such as for a name with a leading underscore.
+        return None
+    setattr(model, _FUNCTION, [function])  # In a list, so that it is not taken for a method.
+    return model
+
+
+def function_behind(model: Any) -> Callable[..., Any] | None:
+    """The one that `arguments_model` made it from, if it did."""
+    function: Callable[..., Any] | None = getattr(model, "__dict__", {}).get(_FUNCTION, [None])[0]
+    return function
+
+
+def takes_any_keyword(function: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def _hint(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    if parameter.annotation is parameter.empty:
+        return Any
+    holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
+    names = getattr(inspect.unwrap(function), "__globals__", {})
+    return typing.get_type_hints(holder, names, include_extras=True)["hint"]

@@ -6,10 +6,14 @@ the file tools return a failure as text.
 
 from __future__ import annotations
 
+import dataclasses
+import datetime
 import glob
+import inspect
 import json
 import os
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 from urllib.parse import urlsplit
@@ -19,8 +23,9 @@ from crewai_py import tools as core
 from crewai_py._util.files import is_secret_path
 from crewai_py._util.text import excerpt
 from crewai_py._util.threads import fork_safe_lock
-from crewai_py.compat.base_tool import BaseTool
-from crewai_py.compat.tools import text_arguments
+from crewai_py.compat.base_tool import BaseTool, EnvVar
+from crewai_py.compat.fields import takes_any_keyword
+from crewai_py.compat.keywords import no_effect
 from crewai_py.errors import ToolError
 from crewai_py.run.blocking import run_blocking
 
@@ -29,10 +34,45 @@ if TYPE_CHECKING:
 
 
 _URL = re.compile(r"https?://\S+")
+_BRAVE_FILTERS = ("country", "search_lang", "freshness", "safesearch")
+_SOURCE_KEYWORDS = ("source", "path", "file_path", "directory_path", "url", "website")
 _adding = fork_safe_lock()
 
 
-class FileReadTool(BaseTool):
+class _StockTool(BaseTool):
+    """A `_run` that takes any keyword, as a subclass's often does, has the stock arguments."""
+
+    def _signature_source(self) -> Callable[..., Any]:
+        return self._stock_signature() if takes_any_keyword(self._run) else self._run
+
+    def _stock_signature(self) -> Callable[..., Any]:
+        ours = (each for each in type(self).__mro__ if each.__module__ == __name__)
+        run: Callable[..., Any] = vars(next(ours))["_run"].__get__(self)
+        return run
+
+
+def _taking(*texts: str, **optional: type) -> Callable[..., Any]:
+    """A function with these parameters, of which only the signature is used."""
+
+    def function() -> None: ...
+
+    kind = inspect.Parameter.KEYWORD_ONLY
+    parameters = [
+        *(inspect.Parameter(name, kind, annotation=str) for name in texts),
+        *(
+            inspect.Parameter(n, kind, default=None, annotation=t | None)
+            for n, t in optional.items()
+        ),
+    ]
+    vars(function)["__signature__"] = inspect.Signature(parameters)
+    return function
+
+
+def _needs_key(variable: str) -> Any:
+    return dataclasses.field(default_factory=lambda: [EnvVar(name=variable)])
+
+
+class FileReadTool(_StockTool):
     name: str = "Read a file's content"
     description: str = "Read a text file, or some of its lines."
     file_path: Any = None
@@ -40,8 +80,9 @@ class FileReadTool(BaseTool):
     base_dir: Any = None
     encoding: str = "utf-8"
 
-    def __init__(self, file_path: Any = None, **keywords: Any) -> None:
-        super().__init__(**keywords, **({"file_path": str(file_path)} if file_path else {}))
+    def __init__(self, file_path: Any = None, base_dir: Any = None, **keywords: Any) -> None:
+        paths = {"file_path": file_path, "base_dir": base_dir}
+        super().__init__(**keywords, **{name: str(path) for name, path in paths.items() if path})
         if file_path and "description" not in keywords:
             self.description += f" By default it reads {file_path}."
 
@@ -65,25 +106,28 @@ class FileReadTool(BaseTool):
         return "" if text == "[The file is empty.]" else text
 
 
-class FileWriterTool(BaseTool):
+class FileWriterTool(_StockTool):
     name: str = "File Writer Tool"
     description: str = "Write a text file. An existing one is replaced only with overwrite."
     base_dir: Any = None
+    encoding: str = "utf-8"
 
     def _run(
         self, filename: str, content: str, directory: str | None = None, overwrite: bool = False
     ) -> str:
         path = str(Path(directory or ".", filename))
         root, name, allow = _root_for(path, self.base_dir)
-        replace = str(overwrite).lower() in ("true", "yes", "1")  # It was once given as text.
+        replace = str(overwrite).lower() in ("true", "t", "yes", "y", "on", "1")  # It may be text.
+        writer = core.FileWriteTool(root, overwrite=replace, allow=allow)
+        writer._encoding = self.encoding
         try:
-            core.FileWriteTool(root, overwrite=replace, allow=allow).run(name, content)
+            writer.run(name, content)
         except ToolError as error:
             return f"Error: {error}"
         return f"Content successfully written to {filename}"
 
 
-class DirectoryReadTool(BaseTool):
+class DirectoryReadTool(_StockTool):
     name: str = "List files in directory"
     description: str = "List the files in a directory and all below it."
     directory: Any = None
@@ -110,7 +154,7 @@ def _short(path: Path) -> str:
     return (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()
 
 
-class SerperDevTool(BaseTool):
+class SerperDevTool(_StockTool):
     """It returns the service's whole reply, of which `crewai_py.search.Serper` keeps the hits."""
 
     name: str = "Search the internet with Serper"
@@ -121,19 +165,44 @@ class SerperDevTool(BaseTool):
     country: str | None = ""
     location: str | None = ""
     locale: str | None = ""
+    save_file: bool = False
+    env_vars: list[Any] = _needs_key("SERPER_API_KEY")
 
-    def _run(self, search_query: str) -> dict[str, Any]:
+    def _stock_signature(self) -> Callable[..., Any]:
+        return _taking("search_query")
+
+    def _run(self, search_query: str = "", **options: Any) -> dict[str, Any]:
+        if not (query := search_query or options.get("query")):
+            raise ValueError("search_query is required.")
+        kind = options.get("search_type", self.search_type).lower()
+        reply = self._make_api_request(query, kind)
+        asked = {"q": query, "type": kind, **reply.get("searchParameters", {})}
+        lists = {n: v[: self.n_results] for n, v in reply.items() if isinstance(v, list)}
+        found = {"credits": 1, **reply, **lists, "searchParameters": asked}
+        if options.get("save_file", self.save_file):
+            _save_results(json.dumps(found, indent=2))
+        return found
+
+    def _make_api_request(self, search_query: str, search_type: str) -> dict[str, Any]:
+        """Projects' subclasses and tests replace it."""
+        if not search_type.isalpha():
+            raise ValueError(f"Invalid search type: {search_type!r}. Give 'search' or 'news'.")
         where = {"gl": self.country, "location": self.location, "hl": self.locale}
         query = {"q": search_query, "num": self.n_results} | {k: v for k, v in where.items() if v}
-        reply = run_blocking(_ask_serper(f"{self.base_url.rstrip('/')}/{self.search_type}", query))
-        hits = "news" if self.search_type == "news" else "organic"
-        return reply | {hits: (reply.get(hits) or [])[: self.n_results]}
+        return run_blocking(_ask_serper(f"{self.base_url.rstrip('/')}/{search_type}", query))
 
 
-class SerperScrapeWebsiteTool(BaseTool):
+def _save_results(text: str) -> None:
+    name = f"search_results_{datetime.datetime.now():%Y-%m-%d_%H-%M-%S}.txt"
+    with Path(name).open("a", encoding="utf-8") as file:  # Two searches may share a second.
+        print(text, file=file)
+
+
+class SerperScrapeWebsiteTool(_StockTool):
     name: str = "serper_scrape_website"
     description: str = "Read a web page as text."
     base_url: str = "https://scrape.serper.dev"
+    env_vars: list[Any] = _needs_key("SERPER_API_KEY")
 
     def _run(self, url: str, include_markdown: bool = True) -> str:
         query = {"url": url, "includeMarkdown": include_markdown}
@@ -156,40 +225,76 @@ async def _ask_serper(url: str, query: dict[str, Any]) -> dict[str, Any]:
         raise ToolError(f"Serper failed. {error}") from error
 
 
-class BraveSearchTool(BaseTool):
+class BraveSearchTool(_StockTool):
     name: str = "Brave Search"
     description: str = "Search the internet."
     base_url: str = ""
+    search_url: str = ""
     n_results: int = 10
+    save_file: bool = False
+    env_vars: list[Any] = _needs_key("BRAVE_API_KEY")
 
-    def _run(self, query: str) -> str:
+    def run(self, *args: Any, **keywords: Any) -> Any:
+        spelt = {"q": "query", "search_query": "query"}
+        return super().run(*args, **{spelt.get(name, name): v for name, v in keywords.items()})
+
+    def _stock_signature(self) -> Callable[..., Any]:
+        return _taking("query", count=int, **dict.fromkeys(_BRAVE_FILTERS, str))
+
+    def _run(self, query: str = "", **options: Any) -> str:
         from crewai_py.search import Brave
 
-        brave = Brave(os.environ.get("BRAVE_API_KEY"), base_url=self.base_url)
-        hits = brave.search(query, self.n_results)
-        return json.dumps([{"url": h.url, "title": h.title, "snippet": h.snippet} for h in hits])
+        class Filtered(Brave):
+            def _query(self, query: str, limit: int, key: str) -> Any:
+                plain = super()._query(query, limit, key)
+                filters = {name: options[name] for name in _BRAVE_FILTERS if options.get(name)}
+                return dataclasses.replace(plain, fields={**plain.fields, **filters})
+
+        url = self.search_url.removesuffix("/res/v1/web/search") or self.base_url
+        hits = Filtered(os.environ.get("BRAVE_API_KEY"), base_url=url).search(
+            query or options.get("q") or options.get("search_query", ""),
+            options.get("count") or self.n_results,
+        )
+        text = json.dumps(
+            [{"url": h.url, "title": h.title, "description": h.snippet} for h in hits]
+        )
+        if options.get("save_file", self.save_file):
+            _save_results(text)
+        return text
 
 
-class ScrapeWebsiteTool(BaseTool):
+class ScrapeWebsiteTool(_StockTool):
     name: str = "Read website content"
     description: str = "Read a web page as text."
     website_url: str | None = None
-    """If it is given, the tool reads that page alone."""
+    """If it is given, a model can read that page alone."""
+    headers: Any = None
+    cookies: Any = None
+    """The constructor takes a cookie's `name`, and as its `value` the name of a variable."""
 
-    def __init__(self, website_url: str | None = None, **keywords: Any) -> None:
-        super().__init__(**keywords, **({"website_url": website_url} if website_url else {}))
+    def __init__(
+        self, website_url: str | None = None, cookies: Any = None, **keywords: Any
+    ) -> None:
         if website_url:
-            self.description = keywords.get("description", f"Read the page {website_url} as text.")
-        asked = [] if website_url else ["website_url"]
-        self.args_schema = self.args_schema or text_arguments(*asked)
+            keywords["website_url"] = website_url
+            keywords.setdefault("description", f"Read the page {website_url} as text.")
+        if website_url and cookies:
+            keywords["cookies"] = {cookies["name"]: os.environ.get(cookies["value"], "")}
+        super().__init__(**keywords)
 
-    def _run(self, website_url: str = "") -> str:
+    def _stock_signature(self) -> Callable[..., Any]:
+        return _taking() if self.website_url else _taking("website_url")
+
+    def _run(self, website_url: str = "", **_: Any) -> str:
         if not (url := self.website_url or website_url):
             raise ToolError("Give the website_url to read.")
-        return _fetch(url, named=bool(self.website_url))
+        headers = dict(self.headers or {})
+        if self.cookies:
+            headers["cookie"] = "; ".join(f"{name}={v}" for name, v in self.cookies.items())
+        return _fetch(url, named=bool(self.website_url), headers=headers)
 
 
-class CodeInterpreterTool(BaseTool):
+class CodeInterpreterTool(_StockTool):
     """Always in Docker, so `unsafe_mode` is not among its keywords."""
 
     name: str = "Code Interpreter"
@@ -203,20 +308,35 @@ class CodeInterpreterTool(BaseTool):
         return str(core.DockerTool(self.default_image_tag)(code))
 
 
-class RagTool(BaseTool):
+class RagTool(_StockTool):
     """Searches what `add` was given: by words, or with an embedder in `config` by meaning too."""
 
     name: str = "Knowledge base"
     description: str = "Search a knowledge base for the passages that answer a question."
     limit: int = 5
     config: Any = None
+    adapter: Any = None
+    """A store of the project's own, with `add` and `query`, in place of the index."""
+    collection_name: str = "rag_tool_collection"
+    similarity_threshold: float = 0.6
+    """For an `adapter`."""
+    summarize: bool = False
     places: Any = ()
     """The paths and URLs that were added."""
     texts: Any = ()
     index: Any = None
 
+    def __init__(self, /, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        for name in ("similarity_threshold", "summarize"):
+            if keywords.get(name) and not self.adapter:
+                no_effect(f"{type(self).__name__}({name}=)", "The best passages are returned.")
+
     def add(self, *contents: Any, **keywords: Any) -> None:
-        named = [keywords[name] for name in ("source", "path", "url") if keywords.get(name)]
+        if self.adapter:
+            self.adapter.add(*contents, **keywords)
+            return
+        named = [keywords[name] for name in _SOURCE_KEYWORDS if keywords.get(name)]
         kind = keywords.get("data_type")
         is_text = getattr(kind, "value", kind) == "text"
         with _adding:
@@ -227,12 +347,20 @@ class RagTool(BaseTool):
                     self.texts = (*self.texts, each)
             self.index = None
 
-    def _run(self, query: str, **_: Any) -> str:
+    def _stock_signature(self) -> Callable[..., Any]:
+        return _taking("query")
+
+    def _run(self, query: str, **options: Any) -> str:
+        limit = options.get("limit") or self.limit
+        if self.adapter:
+            least = options.get("similarity_threshold") or self.similarity_threshold
+            found = self.adapter.query(query, similarity_threshold=least, limit=limit)
+            return f"Relevant Content:\n{found}"
         with _adding:
             if self.index is None and (self.places or self.texts):
                 self.index = self._indexed(self.places, self.texts)
             index = self.index
-        return self._found(index, query)
+        return self._found(index, query, limit)
 
     def _indexed(self, places: Any, texts: Any) -> Knowledge:
         from crewai_py.compat.knowledge import indexed
@@ -242,8 +370,8 @@ class RagTool(BaseTool):
         embedder = core_embedder(config.get("embedding_model") or config.get("embedder"))
         return indexed(places, texts, embedder)
 
-    def _found(self, index: Knowledge | None, query: str) -> str:
-        passages = index.search(query, limit=self.limit) if index else []
+    def _found(self, index: Knowledge | None, query: str, limit: int) -> str:
+        passages = index.search(query, limit=limit) if index else []
         return "Relevant Content:\n" + ("\n\n".join(map(str, passages)) or "Nothing was found.")
 
 
@@ -261,25 +389,33 @@ class _SearchTool(RagTool):
 
     source_keyword: ClassVar[str]
     query_keyword: ClassVar[str] = "search_query"
+    source: Any = None
 
     def __init__(self, source: Any = None, /, **keywords: Any) -> None:
         source = keywords.pop(self.source_keyword, source)
-        super().__init__(**keywords)
+        super().__init__(**keywords, source=source)
         if source:
-            self.add(source, data_type="file")
-        asked = [] if source else [self.source_keyword]
-        self.args_schema = self.args_schema or text_arguments(self.query_keyword, *asked)
+            _SearchTool.add(self, source, data_type="file")
         if source and "description" not in keywords:
             self.description = f"Search {source} for the passages that answer a question."
 
-    def _run(self, query: str = "", source: str = "", **arguments: Any) -> str:
-        query = arguments.get(self.query_keyword, query)
-        source = arguments.get(self.source_keyword, source)
-        if not source or self.places or self.texts:
-            return super()._run(query)
+    def add(self, *contents: Any, **keywords: Any) -> None:
+        named = [keywords.pop(self.source_keyword)] if self.source_keyword in keywords else []
+        super().add(*contents, *named, **keywords)
+
+    def _stock_signature(self) -> Callable[..., Any]:
+        return _taking(self.query_keyword, *([] if self.source else [self.source_keyword]))
+
+    def _run(self, query: str = "", source: str = "", **options: Any) -> str:
+        query = options.get(self.query_keyword, query)
+        source = options.get(self.source_keyword, source)
+        if not source or self.places or self.texts or self.adapter:
+            return super()._run(query, **options)
         if self.source_keyword == "website" or _URL.fullmatch(source):
-            return self._found(self._indexed([], [_fetch(source, named=False)]), query)
-        return self._found(self._indexed([_inside_folder(source)], []), query)
+            index = self._indexed([], [_fetch(source, named=False)])
+        else:
+            index = self._indexed([_inside_folder(source)], [])
+        return self._found(index, query, options.get("limit") or self.limit)
 
 
 class WebsiteSearchTool(_SearchTool):
@@ -358,10 +494,12 @@ def _inside_folder(path: str) -> Path:
     return real
 
 
-def _fetch(url: str, *, named: bool) -> str:
+def _fetch(url: str, *, named: bool, headers: Mapping[str, str] | None = None) -> str:
     """A page as text. Only a host that the program has `named` may be private."""
     host = urlsplit(url).hostname if named or _is_unbounded() else None
-    return str(core.HTTPFetchTool(["*", host] if host else ["*"], max_chars=10**7)(url))
+    fetch = core.HTTPFetchTool(["*", host] if host else ["*"], max_chars=10**7)
+    fetch._headers = headers or {}
+    return str(fetch(url))
 
 
 def _is_unbounded() -> bool:

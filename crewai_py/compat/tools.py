@@ -2,24 +2,48 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import itertools
+import json
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from crewai_py import mcp
 from crewai_py._util.checks import expect
 from crewai_py._util.json import Json
 from crewai_py.compat.keywords import warn_if_idle
-from crewai_py.errors import ConfigError, described
+from crewai_py.compat.tool_failure import (
+    ToolExecutionFailedError,
+    ToolFailure,
+    ToolFailureReason,
+    ToolFailures,
+)
+from crewai_py.errors import (
+    ConfigError,
+    RunPaused,
+    StopRun,
+    ToolError,
+    described,
+    log_error,
+    message_of,
+)
 from crewai_py.llm import ToolSpec
-from crewai_py.tools import Tool, tool
+from crewai_py.outputs import ToolTrace
+from crewai_py.run.calling import running_step
+from crewai_py.run.step import LOGGER, Step
+from crewai_py.tools import Tool, ToolResult, tool
 from crewai_py.tools.base import FunctionTool, loose_name, portable_name
 
 _HARMLESS = ("transport", "streamable")  # The client finds out which kind of HTTP it is.
+
+raw_results: weakref.WeakKeyDictionary[Step, Any] = weakref.WeakKeyDictionary()
+"""What a project's tool has returned in a step, before it was made text. Hooks are given it."""
 
 
 def core_tools(given: Any, *, cache: bool = False) -> list[Tool]:
@@ -48,7 +72,8 @@ def adapted(given: Any) -> Tool:
         raise ConfigError(f"tools= got a class. Pass an instance: {given.__name__}().")
     if isinstance(given, Tool):
         return given
-    if hasattr(given, "invoke") and hasattr(given, "name"):
+    is_ours = hasattr(given, "to_structured_tool")  # LangChain's have an `as_tool` too.
+    if hasattr(given, "invoke") and hasattr(given, "name") and not is_ours:
         return _from_langchain(given)
     if hasattr(given, "as_tool"):
         made: Tool = given.as_tool()
@@ -60,6 +85,12 @@ def adapted(given: Any) -> Tool:
 class Adapter(Tool):
     """`call` gets the model's arguments as JSON, so that `source` alone turns them into types."""
 
+    format: Callable[[Any], str] | None = None
+    """Makes the text of a result, in place of its JSON."""
+    cache_rule: Callable[[Any, Any], Any] | None = None
+    failures: ToolFailures | None = None
+    """Those of the kickoff that it was made for."""
+
     def __init__(
         self, source: Any, call: Callable[..., Any], schema: Mapping[str, Any], final: bool
     ) -> None:
@@ -68,23 +99,81 @@ class Adapter(Tool):
             description=source.description,
             args_schema=_loosened(schema),
             result_as_answer=final,
+            on_error=_end_task_by_policy,
         )
         self.source, self._call, self._schema = source, call, schema
+        self._results: dict[str, Any] = {}
+        """For `cache_rule`, by their arguments."""
 
     @property
     def spec(self) -> ToolSpec:
         return dataclasses.replace(super().spec, parameters=self._schema)
 
     def run(self, /, **arguments: Any) -> Any:
-        return self._call(**arguments)
+        with self._noting_errors(arguments):
+            result = self._call(**arguments)
+        if inspect.isawaitable(result):
+            return self._await(arguments, result)
+        return self._shown(arguments, result)
+
+    async def _await(self, arguments: Json, pending: Any) -> Any:
+        with self._noting_errors(arguments):
+            result = await pending
+        return self._shown(arguments, result)
+
+    def _shown(self, arguments: Json, result: Any) -> Any:
+        if step := running_step():
+            raw_results[step] = result
+        if isinstance(result, ToolFailure):
+            self._note(arguments, result)
+            raise ToolError(result.as_agent_message())
+        if self.cache_rule:
+            self._results[json.dumps(arguments, sort_keys=True)] = result
+        return self.format(result) if self.format and not isinstance(result, ToolResult) else result
+
+    @contextlib.contextmanager
+    def _noting_errors(self, arguments: Json) -> Iterator[None]:
+        try:
+            yield
+        except (RunPaused, StopRun):
+            raise
+        except Exception as error:
+            code, reason = type(error).__name__, ToolFailureReason.EXCEPTION
+            self._note(arguments, ToolFailure(message=message_of(error), reason=reason, code=code))
+            raise
+
+    def _note(self, arguments: Json, failure: ToolFailure) -> None:
+        if self.failures and (step := running_step()):
+            run = step.context
+            trace = ToolTrace(self.name, arguments, "", True, agent=run.agent, step=step.key)
+            self.failures.note(trace, run.task, failure)
+
+    def _may_cache(self, arguments: Any, output: str) -> bool:
+        if self.cache_rule is None:
+            return True
+        key = json.dumps(arguments, sort_keys=True)
+        if key not in self._results:  # The journal has restored the call, and has only its text.
+            self._results[key] = output
+            with contextlib.suppress(ValueError):
+                self._results[key] = json.loads(output)
+        try:
+            return bool(self.cache_rule(arguments, self._results[key]))
+        except Exception as error:
+            log_error(LOGGER, f"The cache_function of {self.name!r} raised.", error)
+            return False
 
     def _describe_error(self, error: Exception) -> str:
         """CrewAI has no `ToolError`: its tools raise any exception to tell the model something."""
         return described(error)
 
 
+def _end_task_by_policy(error: Exception) -> None:
+    if isinstance(error, ToolExecutionFailedError):
+        raise error
+
+
 def _loosened(schema: Any) -> Any:
-    """Formats and patterns are left to pydantic, which takes more than JSON Schema does."""
+    """Formats, patterns and unknown names are left to pydantic, which takes more."""
     if isinstance(schema, list):
         return [_loosened(each) for each in schema]
     if not isinstance(schema, Mapping):
@@ -93,6 +182,7 @@ def _loosened(schema: Any) -> Any:
         key: value if key in ("const", "enum") else _loosened(value)
         for key, value in schema.items()
         if not (key in ("format", "pattern") and isinstance(value, str))
+        and (key, value) != ("additionalProperties", False)
     }
 
 
@@ -130,11 +220,12 @@ def snake_case(name: str) -> str:
     return portable_name("_".join(re.findall("[a-z0-9]+", re.sub("['\"]", "", spaced))) or name)
 
 
-def core_mcps(servers: Any) -> list[Any]:
+def core_mcps(servers: Any, agent: Any = None) -> list[Any]:
     """For `Agent(mcps=)`, where a URL may end in `#tool`."""
     if not servers:
         return []
     given = servers if isinstance(servers, list | tuple) else [servers]
+    given = [each.server_for(agent) if isinstance(each, _PerAgent) else each for each in given]
     return [_at_url(each) if isinstance(each, str) else each for each in given]
 
 
@@ -147,6 +238,34 @@ def MCPServerHTTP(**settings: Any) -> Any:
 
 
 MCPServerSSE = MCPServerHTTP
+
+
+@dataclass
+class ToolFilterContext:
+    """What a `tool_filter` with two parameters gets first."""
+
+    agent: Any
+    server_name: str
+    run_context: dict[str, Any] | None = None
+
+
+@dataclass
+class _PerAgent:
+    """A server whose filter asks who the agent is, so that each agent has one of its own."""
+
+    kind: Any
+    settings: dict[str, Any]
+
+    def server_for(self, agent: Any) -> Any:
+        def admits(tool: Json) -> Any:
+            return self.settings["tool_filter"](ToolFilterContext(agent, server.name), tool)
+
+        server = self.kind(**self.settings | {"tool_filter": admits})
+        return server
+
+
+def create_dynamic_tool_filter(filter_func: Callable[..., Any]) -> Callable[..., Any]:
+    return filter_func
 
 
 def create_static_tool_filter(
@@ -226,8 +345,5 @@ def _server(kind: Any, settings: Mapping[str, Any]) -> Any:
         warn_if_idle(kind.__name__, name, settings[name], list(known))
     passed = {n: value for n, value in settings.items() if n in known and value is not None}
     if callable(rule := passed.get("tool_filter")) and len(inspect.signature(rule).parameters) > 1:
-        raise ConfigError(
-            "A tool_filter= gets the tool's definition alone here, and no context. "
-            "Give each agent a server with a filter of its own."
-        )
+        return _PerAgent(kind, passed)
     return kind(**passed)

@@ -151,6 +151,9 @@ class Tool:
         """Whether this call may run beside others. Its `arguments` are as the model gave them."""
         return self.parallel
 
+    def _may_cache(self, arguments: Any, output: str) -> bool:
+        return True
+
     def _only_reads(self) -> bool:
         return self.cache or (self.idempotent and self.parallel)
 
@@ -433,11 +436,8 @@ class Signature:
     def bind(self, arguments: Arguments, context: RunContext[Any] | None) -> Callable[[], Any]:
         """The call, ready to make."""
         keywords = arguments.values | dict.fromkeys(self._context, context)
-        positional = [
-            keywords.pop(each.name, each.default)
-            for each in self._parameters
-            if each.kind is each.POSITIONAL_ONLY
-        ]
+        by_position = (each for each in self._parameters if each.kind is each.POSITIONAL_ONLY)
+        positional = [keywords.pop(each.name, each.default) for each in by_position]
         return functools.partial(self._function, *positional, **keywords)
 
     def _shape(self, hints: Mapping[str, Any], notes: Mapping[str, str]) -> Shape:

@@ -186,6 +186,7 @@ class FileWriteTool(FileTool):
 
     name = "file_write"
     parallel = False
+    _encoding = "utf-8"
 
     def __init__(
         self,
@@ -206,7 +207,7 @@ class FileWriteTool(FileTool):
             path: The file's name, or its path from the current folder.
             content: The text to write.
         """
-        if len(data := content.encode(errors="backslashreplace")) > MAX_WRITTEN:
+        if len(data := content.encode(self._encoding, errors="backslashreplace")) > MAX_WRITTEN:
             raise ToolError(f"The content is over {MAX_WRITTEN:,} bytes. Write several files.")
         with self._inside(path) as real:
             if real.is_dir() or real == self.root:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Unpack
 
@@ -32,6 +32,7 @@ class HTTPFetchTool(AsyncTool):
     """`allow` holds hosts, with `*` as a wildcard. One written out in full may be private."""
 
     name = "http_fetch"
+    _headers: Mapping[str, str] = {}
 
     def __init__(
         self,
@@ -74,7 +75,14 @@ class HTTPFetchTool(AsyncTool):
         return text[start:end] + (more if end < len(text) else "")
 
     async def _get(self, url: str) -> tuple[Response, bytes]:
-        exchange = request("GET", url, guard=self._guard, max_redirects=5, timeout=self._time_limit)
+        exchange = request(
+            "GET",
+            url,
+            headers=self._headers,
+            guard=self._guard,
+            max_redirects=5,
+            timeout=self._time_limit,
+        )
         try:
             async with exchange as response:
                 if not 200 <= response.status < 300:
