@@ -1,130 +1,141 @@
-"""CrewAI's hooks around tool and model calls, and the core's `Hooks` that runs them."""
+"""Where a run calls a project's hooks: at its start and end, its steps, its tools and models."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import inspect
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Self
 
-from crewai_py._util.checks import as_list
+from crewai_py._util.text import render
+from crewai_py.compat.interception import (
+    ExecutionEndContext,
+    ExecutionStartContext,
+    Hook,
+    HookAborted,
+    InputContext,
+    LLMCallHookContext,
+    OutputContext,
+    Point,
+    StepContext,
+    ToolCallHookContext,
+    dispatch,
+    hooks_at,
+    hooks_of,
+)
 from crewai_py.compat.outputs import TaskOutput
-from crewai_py.compat.tools import snake_case
-from crewai_py.engine.policies import Hooks
+from crewai_py.compat.tool_failure import ToolFailures
+from crewai_py.compat.tools import Adapter, raw_results, snake_case
+from crewai_py.engine.policies import Guardrail, Hooks
+from crewai_py.engine.prompts import Prompts
+from crewai_py.errors import ToolError
 from crewai_py.llm import Message, Reply, Request, ToolCall
 from crewai_py.llm.dicts import as_dict, from_dicts
 from crewai_py.outputs import ToolTrace
-from crewai_py.run.blocking import run_blocking
 from crewai_py.run.calling import RunContext
+from crewai_py.tools import Tool
 
-_MARK = "__crewai_hooks__"
+__all__ = ["Hook", "hooks_of"]
 
-
-@dataclass(kw_only=True)
-class _Context:
-    agent: Any = None
-    task: Any = None
-    crew: Any = None
-
-    def request_human_input(self, prompt: str, default_message: str = "") -> str:
-        return input(f"{prompt}\n{default_message} ").strip()
+POST_STEP_CHECK = "the hooks after a step"
+_DIVIDER = "\n\n----------\n\n"
 
 
-@dataclass(kw_only=True)
-class ToolCallHookContext(_Context):
-    tool_name: str
-    tool_input: dict[str, Any]
-    tool: Any = None
-    tool_result: str | None = None
+class Execution:
+    """The four points of one kickoff. `owner` is `crew=`, `flow=` or `agent=`.
+
+        with Execution(inputs, flow=flow) as execution:   # EXECUTION_START
+            inputs = execution.resolve(execution.inputs)  # INPUT
+            return execution.finish(work(inputs))         # OUTPUT, EXECUTION_END
+
+    An exception that leaves the block before the end goes to the hooks at EXECUTION_END.
+    """
+
+    def __init__(self, inputs: Mapping[str, Any] | None, **owner: Any) -> None:
+        self.inputs: Any = inputs
+        """As the hooks have left them, also after an abort."""
+        self._owner, self._has_ended = owner, False
+
+    def __enter__(self) -> Self:
+        self._pass_inputs(Point.EXECUTION_START, ExecutionStartContext)
+        return self
+
+    def resolve(self, inputs: Mapping[str, Any] | None) -> Any:
+        self.inputs = inputs
+        self._pass_inputs(Point.INPUT, InputContext)
+        return self.inputs
+
+    def finish(self, output: Any) -> Any:
+        output = self._dispatch(Point.OUTPUT, OutputContext(output, output=output, **self._owner))
+        self._has_ended = True
+        context = ExecutionEndContext(output, output=output, **self._owner)
+        return self._dispatch(Point.EXECUTION_END, context)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, Exception) and not self._has_ended:
+            context = ExecutionEndContext(status="failed", error=error, **self._owner)
+            with contextlib.suppress(HookAborted):  # The first error is the one to raise.
+                self._dispatch(Point.EXECUTION_END, context)
+
+    def _pass_inputs(self, point: Point, kind: type[ExecutionStartContext | InputContext]) -> None:
+        if hooks_at(point, self._owner.get("crew")):
+            inputs = dict(self.inputs or {})  # The caller's own are not to be edited.
+            context = kind(inputs, inputs=inputs, **self._owner)
+            try:
+                self._dispatch(point, context)
+            finally:
+                self.inputs = context.payload
+
+    def _dispatch(self, point: Point, context: Any) -> Any:
+        return dispatch(point, context, crew=self._owner.get("crew")).payload
 
 
-@dataclass(kw_only=True)
-class LLMCallHookContext(_Context):
-    messages: list[dict[str, Any]] = field(default_factory=list)
-    llm: Any = None
-    iterations: int = 0
-    response: str | None = None
+def before_flow_step(flow: Any, name: str, arguments: dict[str, Any]) -> Any:
+    """The arguments to call the method with. Those by position are named "_0", "_1" and so on."""
+    context = StepContext(arguments, flow=flow, kind="flow_method", step_name=name)
+    return dispatch(Point.PRE_STEP, context).payload
 
 
-@dataclass(frozen=True)
-class Hook:
-    point: _Point
-    function: Callable[..., Any]
-    tools: Sequence[str] = ()
-    agents: Sequence[str] = ()
-
-    def applies(self, context: _Context, role: str) -> bool:
-        roles = {role, context.agent.role.strip() if context.agent else role}
-        if self.agents and roles.isdisjoint(self.agents):
-            return False
-        if self.tools and isinstance(context, ToolCallHookContext):
-            return context.tool_name in self.tools
-        return True
+def after_flow_step(flow: Any, name: str, result: Any) -> Any:
+    """What the step gives in place of `result`."""
+    context = StepContext(result, flow=flow, kind="flow_method", step_name=name, output=result)
+    return dispatch(Point.POST_STEP, context).payload
 
 
-class _Point:
-    """A place to hook, which is also its decorator. A function is hooked for every crew."""
+def after_task(originals: Originals) -> list[Guardrail]:
+    """A task's last guardrail, so that all who are given the answer get the hooks' edit of it."""
 
-    def __init__(self) -> None:
-        self.hooks: list[Hook] = []
+    def check(output: Any, run: RunContext[Any]) -> tuple[bool, Any]:
+        context = _task_context(originals, run, TaskOutput.of(output))
+        context.output = context.payload
+        return True, dispatch(Point.POST_STEP, context, crew=originals.crew).payload
 
-    def __call__(self, function: Any = None, *, tools: Any = None, agents: Any = None) -> Any:
-        if function is None:
-            return lambda function: self(function, tools=tools, agents=agents)
-        roles = [role.strip() for role in as_list(agents, "agents=", str)]
-        hook = Hook(self, function, [*map(snake_case, as_list(tools, "tools=", str))], roles)
-        if list(inspect.signature(function).parameters)[:1] == ["self"]:
-            setattr(function, _MARK, [*getattr(function, _MARK, ()), hook])
-        else:
-            self.hooks.append(hook)
-        return function
-
-    def unregister(self, function: Callable[..., Any]) -> bool:
-        before, self.hooks = self.hooks, [each for each in self.hooks if each.function != function]
-        return before != self.hooks
-
-    def clear(self) -> int:
-        before, self.hooks = self.hooks, []
-        return len(before)
+    is_hooked = hooks_at(Point.POST_STEP, originals.crew)
+    return [Guardrail(check, name=POST_STEP_CHECK)] if is_hooked else []
 
 
-_POINTS = (_Point(), _Point(), _Point(), _Point())
-before_tool_call, after_tool_call, before_llm_call, after_llm_call = _POINTS
+def _task_context(originals: Originals, run: RunContext[Any], payload: Any) -> StepContext:
+    task, agent = originals.tasks[run.task], originals.agent(run.agent, run.task)
+    name = task.name or task.description
+    return StepContext(payload, agent, run.agent, task, kind="task", step_name=name)
 
 
-def __getattr__(name: str) -> Any:
-    """`register_before_tool_call_hook`, `clear_after_llm_call_hooks` and the like."""
-    verb, _, rest = name.partition("_")
-    point = globals().get(rest.rpartition("_hook")[0])
-    if not isinstance(point, _Point):
-        raise AttributeError(name)
-    return point if verb == "register" else getattr(point, verb)
-
-
-def clear_all_global_hooks() -> None:
-    for point in _POINTS:
-        point.clear()
-
-
-def hooks_of(project: object) -> list[Hook]:
-    """Those that are methods of a `@CrewBase` class."""
-    members = {n: m for each in reversed(type(project).__mro__) for n, m in vars(each).items()}
-    return [
-        dataclasses.replace(hook, function=getattr(project, name))
-        for name, member in members.items()
-        for hook in (getattr(member, _MARK, ()) if inspect.isfunction(member) else ())
-    ]
-
-
-def core_hooks(originals: Originals, own: Sequence[Hook] = ()) -> list[Hooks]:
+def core_hooks(originals: Originals) -> list[Hooks]:
     """Only where there is a hook, since one after the model holds back a stream."""
-    hooks = [*(hook for point in _POINTS for hook in point.hooks), *own]
-    caller, used = _Caller(originals, hooks), {hook.point for hook in hooks}
-    names = ("before_tool", "after_tool", "before_model", "after_model")
+    caller = _Caller(originals)
+    needed_for = {
+        "before_tool": [Point.PRE_TOOL_CALL],
+        "after_tool": [Point.POST_TOOL_CALL],
+        "before_model": [Point.PRE_STEP, Point.PRE_MODEL_CALL, Point.POST_MODEL_CALL],
+        "after_model": [Point.POST_MODEL_CALL],
+    }
     given = {
-        n: getattr(caller, n) for n, point in zip(names, _POINTS, strict=True) if point in used
+        name: getattr(caller, name)
+        for name, points in needed_for.items()
+        if any(hooks_at(point, originals.crew) for point in points)
     }
     return [Hooks(**given)] if given else []
 
@@ -132,66 +143,101 @@ def core_hooks(originals: Originals, own: Sequence[Hook] = ()) -> list[Hooks]:
 class _Caller:
     """Calls the project's hooks from the core's, with the contexts that they expect."""
 
-    def __init__(self, originals: Originals, hooks: Sequence[Hook]) -> None:
-        self._originals, self._hooks = originals, hooks
+    def __init__(self, originals: Originals) -> None:
+        self._originals = originals
         self._edits: dict[tuple[str, str], tuple[list[Message], list[Message]]] = {}
         """For a task and an agent: the last request's messages, and what hooks made of them."""
+        self._contexts: dict[str, tuple[list[str], str] | None] = {}
+        """For each task that has begun: the parts of its context and the text that replaces them,
+        if a hook has changed it."""
 
     def before_tool(self, call: ToolCall, run: RunContext[Any]) -> Any:
         context = self._tool_context(call.name, call.arguments, run)
-        blocked = any(each is False for each in self._results(before_tool_call, context, run))
-        return False if blocked else context.tool_input
+        try:
+            return self._dispatch(Point.PRE_TOOL_CALL, context).tool_input
+        except HookAborted:
+            told = f"Tool execution blocked by hook. Tool: {context.tool_name}"
+        context.tool_result = context.raw_tool_result = told
+        told = self._dispatch(Point.POST_TOOL_CALL, context).tool_result
+        self._originals.failures.blocked.add(told)
+        raise ToolError(told)
 
     def after_tool(self, trace: ToolTrace, run: RunContext[Any]) -> str | None:
         context = self._tool_context(trace.tool, trace.arguments, run)
         context.tool_result = trace.output
-        for result in self._results(after_tool_call, context, run):
-            if isinstance(result, str):
-                context.tool_result = result
-        return context.tool_result
+        context.raw_tool_result = raw_results.get(run._step, trace.output)
+        result: str | None = self._dispatch(Point.POST_TOOL_CALL, context).tool_result
+        return None if result == trace.output else result
 
-    def before_model(self, request: Request, run: RunContext[Any]) -> Any:
-        context = self._model_context(run)
-        messages = list(request.messages)
+    def before_model(self, request: Request, run: RunContext[Any]) -> Request:
+        asked = self._with_context(request, run)
+        messages = list(asked)
         sent, edited = self._edits.get((run.task, run.agent), ([], []))
         if messages[: len(sent)] == sent:  # As in CrewAI, an edit lasts for the conversation.
             messages[: len(sent)] = edited
         shown = [(as_dict(message), message) for message in messages]
-        context.messages = [each for each, _ in shown]
-        context.iterations = sum(message.role == "assistant" for message in request.messages)
-        if any(each is False for each in self._results(before_llm_call, context, run)):
-            return False
+        context = self._model_context(run, asked, [each for each, _ in shown])
+        self._dispatch(Point.PRE_MODEL_CALL, context)
+        given = context.messages if isinstance(context.messages, list) else [d for d, _ in shown]
         known = {id(each): message for each, message in shown}  # These keep their calls and images.
         messages = [
             dataclasses.replace(old, content=new.content) if (old := known.get(id(each))) else new
-            for each, new in zip(context.messages, from_dicts(context.messages), strict=True)
+            for each, new in zip(given, from_dicts(given), strict=True)
         ]
-        self._edits[run.task, run.agent] = (list(request.messages), messages)
+        self._edits[run.task, run.agent] = (asked, messages)
         return dataclasses.replace(request, messages=messages)
 
     def after_model(self, reply: Reply, run: RunContext[Any]) -> str | None:
         if reply.tool_calls:
             return None
-        context = self._model_context(run)
+        asked, sent = self._edits[run.task, run.agent]
+        context = self._model_context(run, asked, [*map(as_dict, sent)])
         context.response = reply.text
-        for result in self._results(after_llm_call, context, run):
-            if isinstance(result, str):
-                context.response = result
+        self._dispatch(Point.POST_MODEL_CALL, context)
         return None if context.response == reply.text else context.response
 
-    def _results(self, point: _Point, context: _Context, run: RunContext[Any]) -> Iterator[Any]:
-        for hook in self._hooks:
-            if hook.point is point and hook.applies(context, run.agent):
-                result = hook.function(context)
-                yield run_blocking(result) if inspect.iscoroutine(result) else result
+    def _with_context(self, request: Request, run: RunContext[Any]) -> list[Message]:
+        """Its messages, with the context that the hooks before the task have left.
+
+        Those are called at the task's first request, since that is where its context shows.
+        """
+        messages = list(request.messages)
+        if run.task not in self._originals.tasks or request.purpose not in ("task", "plan"):
+            return messages
+        at = next(index for index, each in enumerate(messages) if each.role == "user")
+        text = messages[at].content
+        if run.task not in self._contexts:
+            self._contexts[run.task] = self._before_task(text, run)
+        if change := self._contexts[run.task]:
+            parts, new = change
+            for part in parts[1:]:
+                text = text.replace(part, "", 1)
+            text = text.replace(parts[0], new, 1) if parts else f"{new}\n\n{text}"
+            messages[at] = dataclasses.replace(messages[at], content=text)
+        return messages
+
+    def _before_task(self, prompt: str, run: RunContext[Any]) -> tuple[list[str], str] | None:
+        template = Prompts().context_item
+        parts = {render(template, name=x.name, output=x.raw): x.raw for x in run.outputs}
+        parts = {part: answer for part, answer in parts.items() if part in prompt}
+        old = _DIVIDER.join(parts.values())
+        new = self._dispatch(Point.PRE_STEP, _task_context(self._originals, run, old)).payload
+        return None if new == old else (list(parts), str(new))
+
+    def _dispatch(self, point: Point, context: Any) -> Any:
+        return dispatch(point, context, crew=self._originals.crew)
 
     def _tool_context(self, name: str, given: Any, run: RunContext[Any]) -> ToolCallHookContext:
         tool, who = self._originals.tools.get(name), self._who(run)
-        return ToolCallHookContext(tool_name=snake_case(name), tool_input=given, tool=tool, **who)
+        return ToolCallHookContext(snake_case(name), given, tool, agent_role=run.agent, **who)
 
-    def _model_context(self, run: RunContext[Any]) -> LLMCallHookContext:
-        who = self._who(run)
-        return LLMCallHookContext(llm=getattr(who["agent"], "llm", None), **who)
+    def _model_context(
+        self, run: RunContext[Any], asked: Sequence[Message], messages: list[dict[str, Any]]
+    ) -> LLMCallHookContext:
+        executor = SimpleNamespace(messages=messages, **self._who(run))
+        executor.llm = getattr(executor.agent, "llm", None)
+        executor.iterations = sum(message.role == "assistant" for message in asked)
+        return LLMCallHookContext(executor, agent_role=run.agent)
 
     def _who(self, run: RunContext[Any]) -> dict[str, Any]:
         originals = self._originals
@@ -210,6 +256,15 @@ class Originals:
     tools: dict[str, Any] = field(default_factory=dict)
     outputs: dict[str, TaskOutput] = field(default_factory=dict)
     """By the task's name, as each is accepted."""
+
+    def __post_init__(self) -> None:
+        self.failures = ToolFailures(self)
+
+    def add_tools(self, tools: Sequence[Tool]) -> None:
+        for tool in tools:
+            self.tools[tool.name] = getattr(tool, "source", tool)
+            if isinstance(tool, Adapter):
+                tool.failures = self.failures
 
     def agent(self, role: str, task: str) -> Any:
         """`role` has the inputs filled in. None for a manager that the run has made."""
