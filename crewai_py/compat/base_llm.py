@@ -18,7 +18,7 @@ from crewai_py.compat.keywords import Extensible, take_defaults
 from crewai_py.compat.model_calls import ModelCall, current_call
 from crewai_py.compat.outputs import UsageMetrics
 from crewai_py.errors import ConfigError, ModelError, log_error, message_of
-from crewai_py.llm.base import Prompt, as_messages, estimate_tokens
+from crewai_py.llm.base import CHARACTERS_PER_TOKEN, Prompt, as_messages, estimate_tokens
 from crewai_py.llm.dicts import to_dicts
 from crewai_py.outputs import Usage
 from crewai_py.run.calling import running_step
@@ -103,8 +103,12 @@ class BaseLLM(Extensible):
         return 4096
 
     def get_input_tokens_count(self, messages: Prompt, *_: Any, **__: Any) -> int:
-        """An estimate."""
-        return estimate_tokens("".join(each.content for each in as_messages(messages)) + "...")
+        """An estimate, which is rounded up."""
+        text = "".join(each.content for each in as_messages(messages))
+        return estimate_tokens(text + " " * (CHARACTERS_PER_TOKEN - 1))
+
+    def is_context_window_overflowing_threshold(self, messages: Prompt, *_: Any, **__: Any) -> bool:
+        return self.get_input_tokens_count(messages) > self.get_context_window_size()
 
     def get_token_usage_summary(self) -> UsageMetrics:
         """Of all its calls so far."""

@@ -229,7 +229,9 @@ class CrewStructuredTool(Tool):
         return _is_spent(self)
 
     def format_output_for_agent(self, raw_result: Any) -> str:
-        return str((self.original or super()).format_output_for_agent(raw_result))
+        if self.original:
+            return str(self.original.format_output_for_agent(raw_result))
+        return super().format_output_for_agent(raw_result)
 
     def as_tool(self) -> CoreTool:
         made = super().as_tool()

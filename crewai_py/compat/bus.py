@@ -5,11 +5,12 @@ Those of model calls are not among them: see `model_calls.py`.
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from crewai_py.compat import events
 from crewai_py.compat.hooks import POST_STEP_CHECK, Originals
@@ -24,7 +25,25 @@ _RETURNED = (ToolFailureReason.TOOL_REPORTED, ToolFailureReason.USAGE_LIMIT)
 
 
 def bus_listeners(translation: Any) -> list[_BusListener]:
-    return [_BusListener(translation.originals)] if events.crewai_event_bus.handlers else []
+    return [_BusListener(translation.originals)] if events.crewai_event_bus.is_heard() else []
+
+
+@contextlib.contextmanager
+def announced(crew: Any, verb: Literal["Train", "Test"], **fields: Any) -> Iterator[None]:
+    """The events around a crew's `train` or `test`."""
+
+    def send(ending: str, **more: Any) -> None:
+        kind = getattr(events, f"Crew{verb}{ending}Event")
+        event = kind(crew=crew, crew_name=crew.name or "crew", **fields, **more)
+        events.crewai_event_bus.emit(crew, event)
+
+    send("Started")
+    try:
+        yield
+    except Exception as error:
+        send("Failed", error=str(error))
+        raise
+    send("Completed")
 
 
 class _BusListener:
@@ -57,8 +76,8 @@ class _BusListener:
         }.get(kind)
         task, agent = self._originals.tasks.get(event.task), self._agent(event)
         for sent in translate(event, ending, event.content or {}) if translate else ():
-            known = events.BaseEvent(from_task=task, from_agent=agent, agent_role=event.agent)
-            vars(sent).update(vars(known) | vars(sent) | {"agent_role": event.agent})
+            sent.attribute_to(task, agent)
+            sent.agent_role = event.agent  # With the inputs filled in.
             source = task if sent.type.startswith(("task_", "llm_guardrail_")) else None
             events.crewai_event_bus.emit(source or agent, sent)
 
@@ -67,7 +86,9 @@ class _BusListener:
         both = {"task": task, "agent": agent}
         if ending == "started":
             prompt = self._asked[event.task] = content["description"]
-            yield events.TaskStartedEvent(task=task, context=self._context(task))
+            yield events.TaskStartedEvent(
+                task=task, context=self._context(task), name_in_run=event.task
+            )
             tools = task.tools or getattr(agent, "tools", [])
             yield events.AgentExecutionStartedEvent(**both, tools=tools, task_prompt=prompt)
         elif ending == "completed" and (output := self._originals.outputs.get(event.task)):
@@ -118,7 +139,7 @@ class _BusListener:
         step = event.step if ending == "failed" else ""
         trace = ToolTrace(event.name, arguments, told, True, agent=event.agent, step=step)
         failure = next((each.failure for each in failures.records([trace], event.task)), None)
-        if failure and failure.reason in _RETURNED:
+        if failures.failure(trace).reason in _RETURNED:
             yield events.ToolUsageFinishedEvent(**ended, output=told, failure=failure)
         else:
             yield events.ToolUsageErrorEvent(**call, error=told)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import contextvars
 import datetime
 import enum
 import functools
@@ -22,6 +23,9 @@ from crewai_py.run.step import LOGGER
 from crewai_py.schema import InvalidValue, to_json
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+sinks = contextvars.ContextVar[tuple[Callable[[Any], None], ...]]("crewai_py.sinks", default=())
+"""The streams that this code runs in. Each gets every event."""
 
 
 class BaseEvent:
@@ -47,12 +51,16 @@ class BaseEvent:
         self.timestamp = datetime.datetime.now(datetime.UTC)
         self.event_id = str(uuid.uuid4())
         take_defaults(self)
-        if task := fields.get("from_task") or fields.get("task"):
+        task, agent = (fields.get(f"from_{x}") or fields.get(x) for x in ("task", "agent"))
+        self.attribute_to(task, agent)
+        vars(self).update(fields)
+
+    def attribute_to(self, task: Any, agent: Any) -> None:
+        if task:
             self.task_id = _id_of(task)
             self.task_name = getattr(task, "name", None) or getattr(task, "description", None)
-        if agent := fields.get("from_agent") or fields.get("agent"):
+        if agent:
             self.agent_id, self.agent_role = _id_of(agent), getattr(agent, "role", None)
-        vars(self).update(fields)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(vars(self))})"
@@ -124,7 +132,7 @@ class CrewTestFailedEvent(BaseEvent):
 
 
 class TaskStartedEvent(BaseEvent):
-    """`task`, `context`"""
+    """`task`, `context`, and in `name_in_run` what the core's events call it"""
 
 
 class TaskCompletedEvent(BaseEvent):
@@ -364,6 +372,62 @@ class MethodExecutionFailedEvent(BaseEvent):
     """`flow_name`, `method_name`, `error`"""
 
 
+class FlowCreatedEvent(BaseEvent):
+    """`flow_name`"""
+
+
+class FlowPlotEvent(BaseEvent):
+    """`flow_name`"""
+
+
+class FlowPausedEvent(BaseEvent):
+    """`flow_name`, `flow_id`, `method_name`, `state`, `message`, `emit`"""
+
+
+class MethodExecutionPausedEvent(BaseEvent):
+    """The same"""
+
+
+class FlowInputRequestedEvent(BaseEvent):
+    """`method_name`, `message`, `metadata`"""
+
+
+class FlowInputReceivedEvent(BaseEvent):
+    """Those, `response` and `response_metadata`"""
+
+
+class HumanFeedbackRequestedEvent(BaseEvent):
+    """`method_name`, `output`, `message`, `emit`"""
+
+
+class HumanFeedbackReceivedEvent(BaseEvent):
+    """`method_name`, `feedback`, `outcome`"""
+
+
+class ConversationTurnStartedEvent(BaseEvent):
+    """`session_id`"""
+
+
+class ConversationTurnCompletedEvent(BaseEvent):
+    """`session_id`"""
+
+
+class ConversationTurnFailedEvent(BaseEvent):
+    """`session_id`, `error`"""
+
+
+class ConversationMessageAddedEvent(BaseEvent):
+    """`session_id`, `role`, `content`, `message_index`"""
+
+
+class ConversationRouteSelectedEvent(BaseEvent):
+    """`session_id`, `route`, `user_message`, `message_index`, `previous_intent`"""
+
+
+class CheckpointCompletedEvent(BaseEvent):
+    """`location`, `checkpoint_id`, `branch`"""
+
+
 @functools.cache
 def __getattr__(name: str) -> type[BaseEvent]:
     """CrewAI has over a hundred more. A listener that names one still hears the others."""
@@ -420,11 +484,16 @@ class CrewAIEventsBus:
     def off(self, event_type: type, handler: Callable[..., Any]) -> None:
         self.handlers = tuple(each for each in self.handlers if each[:2] != (event_type, handler))
 
+    def is_heard(self) -> bool:
+        return bool(self.handlers or sinks.get())
+
     def emit(self, source: Any, event: BaseEvent) -> concurrent.futures.Future[None] | None:
         """Call the handlers in order, and return a finished future if there were any.
 
         One that raises is logged, and the run goes on.
         """
+        for sink in sinks.get():
+            sink(event)
         if not (handlers := self._handlers_of(type(event))):
             return None
         for handler in handlers:

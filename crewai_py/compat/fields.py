@@ -116,4 +116,5 @@ def _hint(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
         return Any
     holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
     names = getattr(inspect.unwrap(function), "__globals__", {})
-    return typing.get_type_hints(holder, names, include_extras=True)["hint"]
+    hint = typing.get_type_hints(holder, names, include_extras=True)["hint"]
+    return hint | None if parameter.default is None else hint  # As in `limit: int = None`.

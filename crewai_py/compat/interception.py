@@ -255,15 +255,20 @@ _OLDER = {
 }
 
 
-def _decorate(point: Point, func: Function | None = None, **filters: Any) -> Function:
-    return on(point, **filters)(func) if func else on(point, **filters)
+def _decorate(older: str, func: Function | None = None, **filters: Any) -> Function:
+    if func is None:
+        return functools.partial(_decorate, older, **filters)
+    with contextlib.suppress(AttributeError):  # A bound method takes no attribute.
+        setattr(func, f"is_{older}_hook", True)
+    return on(_OLDER[older], **filters)(func)
 
 
 def __getattr__(name: str) -> Function:
     """`before_tool_call`, `register_before_tool_call_hook` and the like."""
+    if name in _OLDER:
+        return functools.partial(_decorate, name)
     for older, point in _OLDER.items():
         functions: dict[str, Function] = {
-            older: _decorate,
             f"register_{older}_hook": register_hook,
             f"unregister_{older}_hook": unregister_hook,
             f"get_{older}_hooks": get_hooks,

@@ -67,7 +67,6 @@ _SPELLINGS = {
 _IDLE = [
     "callbacks",
     "interceptor",
-    "is_litellm",
     "drop_params",
     "additional_drop_params",
     "prefer_upload",
@@ -84,19 +83,14 @@ _IDLE = [
     "safety_settings",
 ]
 _NUMBERS = ("temperature", "top_p", "max_tokens", "seed", "timeout", "max_retries")
+_OWN_KEYWORDS = ("model", "provider", "response_format", "is_litellm")
 _PASSED_ON = ("frequency_penalty", "presence_penalty", "n")
 """Attributes that go to the provider as they are."""
 _UNSET = ("logit_bias", "logprobs", "top_logprobs", "top_k")
 """What can be read although it was not given, besides the settings and the idle keywords."""
-# CrewAI leaves these prefixes out of `model`, and gives a model with any other to LiteLLM.
-_OWN_PROVIDERS = {
-    **{name: name for name in ("openai", "anthropic", "azure", "gemini", "bedrock", "openrouter")},
-    **{name: name for name in ("deepseek", "ollama", "ollama_chat", "hosted_vllm", "cerebras")},
-    **{name: name for name in ("dashscope", "deepinfra", "snowflake")},
-    "claude": "anthropic", "azure_openai": "azure", "google": "gemini", "aws": "bedrock",
-}
 _USUAL_WINDOW = 8192
-_WINDOW_SHARE = 0.85  # CrewAI reports this much of a window, which leaves room for the reply.
+CONTEXT_WINDOW_USAGE_RATIO = 0.85
+"""CrewAI reports this much of a window, which leaves room for the reply."""
 
 
 class LLM(BaseLLM):
@@ -116,7 +110,7 @@ class LLM(BaseLLM):
         self.model, self.stop = model or self.model, self.stop
         if settings.pop("custom_openai", False):
             settings["provider"] = "openai"
-        own = (*_SETTINGS, *_PASSED_ON, "model", "provider", "response_format", *added_fields(self))
+        own = (*_SETTINGS, *_PASSED_ON, *_OWN_KEYWORDS, *added_fields(self))
         for given, value in settings.items():
             name = _SPELLINGS.get(given, given)
             if name in _IDLE:
@@ -171,23 +165,29 @@ class LLM(BaseLLM):
     def get_context_window_size(self) -> int:
         name = self.model.removeprefix(f"{self.provider}/")
         known = window_of(self.provider or "", name) or _USUAL_WINDOW
-        return int(self.context_window or known * _WINDOW_SHARE)
+        return int(self.context_window or known * CONTEXT_WINDOW_USAGE_RATIO)
 
     def to_config_dict(self) -> dict[str, Any]:
         return super().to_config_dict() | {"model": self._full_name()}
 
     def _split_name(self) -> None:
+        """CrewAI takes the prefix off a model that it has a client for, and gives that a class."""
         name = self.model.strip()
         prefix, slash, rest = name.partition("/")
         if self.provider:
             self.model = name.removeprefix(f"{self.provider}/")
             name = f"{self.provider}/{self.model}"
-        elif not slash:
-            self.provider = split_model(name, self.base_url)[0].name
-        elif prefix.lower() in _OWN_PROVIDERS:
-            self.provider, self.model = _OWN_PROVIDERS[prefix.lower()], rest
+        elif slash:
+            self.provider = _ALIASES.get(prefix.lower(), prefix.lower())
+            is_known = rest.startswith(_FAMILIES.get(self.provider, ""))
+            self.is_litellm |= not (is_known or (self.provider == "openai" and self.base_url))
         else:
-            self.provider, self.is_litellm = prefix, True
+            self.provider = split_model(name, self.base_url)[0].name
+        self.is_litellm |= self.provider not in _CLASSES
+        if not self.is_litellm:
+            self.model = name.partition("/")[2] or name
+            if type(self) is LLM:
+                self.__class__ = _CLASSES[self.provider]
         self._given = (self.provider, self.model), name
 
     def _full_name(self) -> str:
@@ -209,6 +209,47 @@ class LLM(BaseLLM):
         if not self._made or self._made[0] != settings:
             self._made = (settings, _connected(*settings))
         return self._made[1]
+
+
+class OpenAICompletion(LLM):
+    provider = "openai"
+
+
+class AnthropicCompletion(LLM):
+    provider = "anthropic"
+
+
+class AzureCompletion(LLM):
+    provider = "azure"
+
+
+class GeminiCompletion(LLM):
+    provider = "gemini"
+
+
+class BedrockCompletion(LLM):
+    provider = "bedrock"
+
+
+class SnowflakeCompletion(LLM):
+    provider = "snowflake"
+
+
+class OpenAICompatibleCompletion(OpenAICompletion):
+    pass
+
+
+_COMPATIBLE = "openrouter deepseek ollama ollama_chat hosted_vllm cerebras dashscope deepinfra"
+_CLASSES: dict[str | None, type[LLM]] = {
+    **{each.provider: each for each in LLM.__subclasses__()},
+    **dict.fromkeys(_COMPATIBLE.split(), OpenAICompatibleCompletion),
+}
+_ALIASES = {"claude": "anthropic", "azure_openai": "azure", "google": "gemini", "aws": "bedrock"}
+_FAMILIES = {
+    "openai": ("gpt-", "chatgpt-", "o1", "o3", "o4"),
+    "anthropic": ("claude-",),
+    "gemini": ("gemini-", "gemma-"),
+}
 
 
 class ConfigValueError(ConfigError, ValueError):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
-import functools
 import json
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -19,6 +18,7 @@ from crewai_py.errors import CrewError, message_of
 from crewai_py.llm.dicts import as_dict
 from crewai_py.outputs import Usage
 from crewai_py.run.blocking import waiting_caller
+from crewai_py.run.calling import running_step
 from crewai_py.schema import Shape
 
 _TRANSIENT = ("server", "unreachable", "timeout", "rate_limit")
@@ -38,13 +38,16 @@ class ModelCall:
         self.usage = Usage()
         """What a project's own `call` has reported so far."""
         self._fields = {"model": model, "call_id": str(uuid.uuid4()), **who}
+        self._messages: list[dict[str, Any]] = []
 
     def send(self, kind: type[events.BaseEvent], **fields: Any) -> None:
-        if not events.crewai_event_bus.handlers:
+        if not events.crewai_event_bus.is_heard():
             return
-        emit = functools.partial(
-            events.crewai_event_bus.emit, self.llm, kind(**self._fields | fields)
-        )
+        event = kind(**self._fields | fields)
+
+        def emit() -> None:
+            events.crewai_event_bus.emit(self.llm, event)
+
         caller = None
         with contextlib.suppress(RuntimeError):  # A project's `call` is on no event loop.
             caller = waiting_caller()
@@ -55,10 +58,10 @@ class ModelCall:
 
     @contextlib.contextmanager
     def running(self, request: core.Request) -> Iterator[None]:
-        if events.crewai_event_bus.handlers:
+        if events.crewai_event_bus.is_heard():
             settings = {name: getattr(self.llm, name, None) for name in _REPORTED}
-            self._fields["messages"] = [*map(as_dict, request.messages)]
-            self.send(events.LLMCallStartedEvent, tools=tool_dicts(request), **settings)
+            self._messages, tools = [*map(as_dict, request.messages)], tool_dicts(request)
+            self.send(events.LLMCallStartedEvent, messages=self._messages, tools=tools, **settings)
         token = current_call.set(self)
         try:
             yield
@@ -72,6 +75,7 @@ class ModelCall:
         calls = call_objects(reply)
         self.send(
             events.LLMCallCompletedEvent,
+            messages=self._messages,
             response=calls or reply.text,
             call_type=events.LLMCallType("tool_call" if calls else "llm_call"),
             usage=UsageMetrics.of(reply.usage).model_dump(),
@@ -79,7 +83,7 @@ class ModelCall:
         )
 
     def streamed(self, request: core.Request) -> core.Request:
-        """If its reply is to stream, then to the bus as well."""
+        """For a model with `stream=True`, whose reply goes to the bus piece by piece."""
 
         async def hear(delta: core.Delta) -> None:
             if delta.kind == "text":
@@ -87,10 +91,11 @@ class ModelCall:
                 self.send(events.LLMStreamChunkEvent, chunk=delta.text, call_type=kind)
             elif delta.kind == "reasoning":
                 self.send(events.LLMThinkingChunkEvent, chunk=delta.text)
-            if request.listener:
-                await request.listener(delta)
 
-        streams = request.listener or getattr(self.llm, "stream", None) is True
+        step = running_step()
+        if request.listener or (request.agent and step and step.context.queue):
+            return request  # A streamed run passes its agents' words on, once they are checked.
+        streams = getattr(self.llm, "stream", None) is True
         return dataclasses.replace(request, listener=hear) if streams else request
 
 

@@ -39,7 +39,9 @@ def core_model(
     who = functools.partial(_who_asks, originals or Originals())
     if given is None or isinstance(given, core.BaseLLM):
         model = as_llm(given, "llm=")
-        return ProjectModel(model, given, 0, who) if model and crewai_event_bus.handlers else given
+        return (
+            ProjectModel(model, given, 0, who) if model and crewai_event_bus.is_heard() else given
+        )
     if isinstance(given, LLM) and getattr(given.call, "__func__", None) is _STOCK_CALL:
         model = given._client()
     elif hasattr(given, "invoke") and not hasattr(given, "call"):
@@ -80,7 +82,7 @@ def default_llm() -> LLM | None:
     url = from_environment(("BASE_URL", "OPENAI_API_BASE", "OPENAI_BASE_URL", "API_BASE"))
     if not (name or url):
         found = core.default_llm()
-        return found and LLM(f"{found.provider}/{found.model}")
+        return LLM(f"{found.provider}/{found.model}") if found else None
     preset, _ = split_model(name or DEFAULT_MODEL, url)
     if url and preset.name == "openai":
         return LLM(

@@ -106,7 +106,7 @@ class ToolFailures:
         return [
             ToolFailureRecord(
                 tool_name=trace.tool,
-                failure=self._failure(trace),
+                failure=self.failure(trace),
                 tool_args=trace.arguments,
                 agent_role=trace.agent,
                 task_name=given and (given.name or given.description),
@@ -118,7 +118,7 @@ class ToolFailures:
             and self.policy(trace, task) != ToolFailurePolicy.IGNORE
         ]
 
-    def _failure(self, trace: ToolTrace) -> ToolFailure:
+    def failure(self, trace: ToolTrace) -> ToolFailure:
         if trace.step:
             reason = ToolFailureReason.EXCEPTION
         elif trace.tool in self._originals.tools:

@@ -1,17 +1,27 @@
-"""Hooks, event listeners, and what `@CrewBase` adds for them."""
+"""Hooks, and what `@CrewBase` adds for them."""
+
+from pathlib import Path
 
 import pytest
-from crewai import Agent, Crew, Task, events, hooks
-from crewai.events import BaseEventListener, crewai_event_bus
-from crewai.hooks import after_llm_call, after_tool_call, before_llm_call, before_tool_call
+from crewai import LLM, Agent, Crew, Task, hooks
+from crewai.hooks import (
+    HookAborted,
+    after_llm_call,
+    after_tool_call,
+    before_llm_call,
+    before_tool_call,
+    on,
+)
+from crewai.hooks import InterceptionPoint as Point
 from crewai.project import CrewBase, after_kickoff, before_kickoff
 from crewai.project import crew as crew_method
 from crewai.project import task as task_method
 from crewai.tools import tool
 
-from crewai_py import ConfigError, GuardrailError
+from crewai_py import GuardrailError
 from crewai_py.testing import ToolCall
 from tests.compat.helpers import agent, crew, run, script, task, told
+from tests.support.model_server import model_server
 
 
 @tool("Say It")
@@ -110,60 +120,6 @@ def test_a_projects_methods_hook_its_own_crew_and_replace_inputs_and_result():
     assert told(run(saying("hi"), tools=[say])) == ["hi"]
 
 
-class Everything(BaseEventListener):
-    def setup_listeners(self, bus):
-        self.heard = []
-        for kind in events.BaseEvent.__subclasses__():
-            bus.on(kind)(lambda source, event: self.heard.append((source, event)))
-
-    @property
-    def types(self):
-        return [event.type for _, event in self.heard if not event.type.startswith("llm")]
-
-    def first(self, kind):
-        return next(pair for pair in self.heard if isinstance(pair[1], kind))
-
-
-def test_a_listener_hears_a_run():
-    listener, team = Everything(), crew(task(agent(saying("hi", ""), tools=[say])), name="Team")
-    result = team.kickoff({"a": 1})
-    assert listener.types == [
-        "crew_kickoff_started",
-        "task_started",
-        "agent_execution_started",
-        *("tool_usage_started", "tool_usage_finished", "tool_usage_started", "tool_usage_error"),
-        "agent_execution_completed",
-        "task_completed",
-        "crew_kickoff_completed",
-    ]
-    source, ended = listener.first(events.CrewKickoffCompletedEvent)
-    assert (source, ended.crew_name, ended.output) == (team, "Team", result)
-    source, done = listener.first(events.TaskCompletedEvent)
-    assert (source, done.output.raw) == (team.tasks[0], "Done.")
-    _, used = listener.first(events.ToolUsageFinishedEvent)
-    assert (used.tool_args, used.output, used.agent_role) == ({"word": "hi"}, "hi", "Clerk")
-    assert listener.first(events.LLMCallCompletedEvent)[1].messages[0]["role"] == "system"
-
-
-def test_a_nested_crew_is_heard_once_and_a_failure_too():
-    @tool
-    def ask():
-        """Ask another crew."""
-        return run(script(ConfigError("Down."))).raw
-
-    listener = Everything()
-    run(script(ToolCall("ask"), "Done."), tools=[ask])
-    counted = ("task_started", "task_failed", "crew_kickoff_failed", "task_completed")
-    assert [listener.types.count(each) for each in counted] == [2, 1, 1, 1]
-
-
-def test_a_handler_that_raises_is_logged_and_an_unknown_event_warns(caplog):
-    crewai_event_bus.on(events.TaskStartedEvent)(lambda source, event: 1 / 0)
-    assert run(script("Hi.")).raw == "Hi." and "ZeroDivisionError" in caplog.text
-    with pytest.warns(UserWarning, match="MemoryQueryStartedEvent is never sent"):
-        crewai_event_bus.on(events.MemoryQueryStartedEvent)(print)
-
-
 def test_an_edit_of_the_messages_lasts_and_copies_keep_their_calls():
     @before_llm_call
     def restore(context):
@@ -181,9 +137,83 @@ def test_an_edit_of_the_messages_lasts_and_copies_keep_their_calls():
     assert llm.requests[1].messages[-1].answers.name == "hours"
 
 
-def test_a_handler_may_take_the_runtime_state_as_a_third_argument():
-    heard, on_task = [], crewai_event_bus.on(events.TaskCompletedEvent)
-    on_task(lambda source, event, state: heard.append((event.output.raw, state)))
-    on_task(lambda source, event, tag="own": heard.append(tag))
-    run(script("Done."))
-    assert heard == [("Done.", None), "own"]
+def test_every_point_in_order():
+    seen = []
+    for point in Point:
+        on(point)(lambda context, point=point: seen.append(point.value))
+    run(saying("hi"), tools=[say])
+    assert " ".join(seen) == (
+        "execution_start input pre_step pre_model_call pre_tool_call post_tool_call "
+        "pre_model_call post_model_call post_step output execution_end"
+    )
+
+
+def test_hooks_rewrite_the_inputs_and_the_result():
+    on(Point.EXECUTION_START)(lambda context: context.inputs.update(thing="lamps"))
+    on(Point.INPUT)(lambda context: {"thing": context.payload["thing"].upper()})
+    on(Point.OUTPUT)(lambda context: setattr(context.payload, "raw", "Edited."))
+    llm, given = script("Seven."), {"thing": "bikes"}
+    assert crew(task(agent(llm), "Count {thing}.")).kickoff(given).raw == "Edited."
+    assert "Count LAMPS." in llm.requests[0].text and given == {"thing": "bikes"}
+
+
+def test_hooks_rewrite_a_tasks_context_and_its_answer():
+    on(Point.POST_STEP)(lambda context: setattr(context.payload, "raw", f"{context.output.raw}!"))
+    on(Point.PRE_STEP, agents=["Editor"])(lambda context: context.payload.replace("1234", "****"))
+    writer, editor = script("PIN 1234"), saying("hi")
+    first = task(agent(writer), output_file="pin.txt")
+    assert crew(first, task(agent(editor, "Editor", tools=[say]))).kickoff().raw == "Done.!"
+    assert Path("pin.txt").read_text() == first.output.raw == "PIN 1234!"
+    assert all("PIN ****!" in x.text and "1234" not in x.text for x in editor.requests)
+
+
+@pytest.mark.parametrize("point", [each for each in Point if each != Point.PRE_TOOL_CALL])
+def test_an_abort_reaches_the_caller_and_the_hook_at_the_end(point):
+    ends = []
+    on(Point.EXECUTION_END)(lambda context: ends.append(context.status))
+
+    @on(point)
+    def refuse(context):
+        raise HookAborted(reason="No.", source="policy")
+
+    with pytest.raises(HookAborted) as raised:
+        run(saying("hi"), tools=[say])
+    assert (raised.value.reason, raised.value.source) == ("No.", "policy")
+    special = {Point.EXECUTION_START: [], Point.EXECUTION_END: ["completed"]}
+    assert ends == special.get(point, ["failed"])
+
+
+def test_a_hook_that_crashes_is_logged_and_passed_over(caplog):
+    after_tool_call(lambda context: 1 / 0)
+    after_tool_call(lambda context: "Next.")
+    assert told(run(saying("hi"), tools=[say])) == ["Next."]
+    assert "ZeroDivisionError" in caplog.text
+
+
+def test_a_hook_after_a_tool_gets_its_own_value_a_note_from_before_and_blocked_calls():
+    @tool
+    def count(word: str):
+        """Count letters."""
+        return {"letters": len(word)}
+
+    seen = []
+    before_tool_call(lambda context: context.tool_input.update(_at=7))
+    before_tool_call(lambda context: context.tool_input["word"] != "no")
+    after_tool_call(
+        lambda context: seen.append((context.raw_tool_result, context.tool_input["_at"]))
+    )
+    run(script(*(ToolCall("count", {"word": w}) for w in ("yes", "no")), "Done."), tools=[count])
+    assert seen == [({"letters": 3}, 7), ("Tool execution blocked by hook. Tool: count", 7)]
+
+
+def test_hooks_act_in_a_direct_call_but_not_in_their_own():
+    with model_server(["Safe.", "Hello."]) as server:
+        llm, asked = LLM("x", base_url=server.url), [{"role": "user", "content": "Hi."}]
+        before_llm_call(lambda context: context.messages[0].update(content=llm.call("Safe?")))
+        after_llm_call(lambda context: f"{context.messages[0]['content']} {context.response}")
+        assert llm.call(asked) == "Safe. Hello."
+        before_llm_call(lambda context: False)
+        hooks.unregister_hook(Point.PRE_MODEL_CALL, hooks.get_before_llm_call_hooks()[0])
+        with pytest.raises(ValueError, match="blocked"):
+            llm.call(asked)
+    assert server.bodies[1]["messages"][0]["content"] == "Safe." and asked[0]["content"] == "Hi."

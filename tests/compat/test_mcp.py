@@ -48,8 +48,15 @@ def test_mcps_takes_urls_and_configurations(url):
 def test_what_cannot_work_says_what_to_pass():
     with pytest.raises(ConfigError, match=r"hosted platform.*URL"):
         run(script(), mcps=["crewai-amp:weather"])
-    with pytest.raises(ConfigError, match="no context"):
-        MCPServerStdio(**PROGRAM, tool_filter=lambda context, tool: True)
+
+
+def test_a_filter_may_ask_who_the_agent_is(url):
+    def admits(context, tool):
+        return tool["name"] == "add" or context.agent.role == "Admin"
+
+    server = MCPServerSSE(url=url, tool_filter=admits)
+    assert used(mcps=[server]) == ["add"]
+    assert used(mcps=[server], role="Admin") == ["add", "drop"]
 
 
 def test_the_adapter_gives_tools_by_position_and_by_name(url):

@@ -1,14 +1,19 @@
 """`LLM`, the default model, and other objects as models."""
 
+import asyncio
 import dataclasses
 import types
+from unittest import mock
 
 import pytest
 from crewai import LLM, BaseLLM
 from crewai.events import LLMStreamChunkEvent, crewai_event_bus
+from crewai.llms.providers.anthropic.completion import AnthropicCompletion
+from crewai.tools import tool
 
 from crewai_py import ConfigError, ModelError
-from tests.compat.helpers import run
+from crewai_py.testing import ToolCall
+from tests.compat.helpers import run, told
 from tests.support.model_server import KEY, error, model_server
 
 
@@ -25,7 +30,7 @@ def test_settings_and_extras_go_to_the_provider():
     assert first.items() >= {"model": "x", "max_tokens": 9, "presence_penalty": 1}.items()
     assert (first["temperature"], second["temperature"]) == (0.5, 0)
     assert server.requests[0].headers["authorization"] == f"Bearer {KEY}"
-    assert llm.model == "openai/x" and KEY not in repr(llm)
+    assert (llm.provider, llm.model) == ("openai", "x") and KEY not in repr(llm)
 
 
 @pytest.mark.parametrize(
@@ -141,3 +146,98 @@ def test_a_message_may_have_parts():
         with pytest.raises(ConfigError, match="image_url"):
             llm.call(asking("lamp.gif"))
     assert server.bodies[0]["messages"] == messages
+
+
+@pytest.mark.parametrize(
+    ("name", "provider", "model"),
+    [
+        ("gpt-4o-mini", "openai", "gpt-4o-mini"),
+        ("claude/claude-sonnet-4-6", "anthropic", "claude-sonnet-4-6"),
+        ("openrouter/openrouter/auto", "openrouter", "openrouter/auto"),
+        ("groq/llama", "groq", "groq/llama"),
+    ],
+)
+def test_a_name_is_split_as_crewai_splits_it(name, provider, model):
+    llm = LLM(name, stop="END", max_completion_tokens=9)
+    assert (llm.provider, llm.model, llm.stop, llm.max_completion_tokens) == (
+        provider,
+        model,
+        ["END"],
+        9,
+    )
+    assert (llm.stream, llm.top_p, llm.timeout, llm.api_base, llm.logprobs) == (None,) * 5
+    assert isinstance(llm, AnthropicCompletion) == (provider == "anthropic")
+    assert LLM(**llm.to_config_dict()).model == model
+
+
+def test_a_model_knows_its_window_and_adds_up_its_usage():
+    assert LLM("gpt-4o-mini").get_context_window_size() == 108_800
+    with model_server(["A.", "B."]) as server:
+        llm = LLM("anthropic/claude-x", custom_openai=True, base_url=server.url, api_key=KEY)
+        run(llm)
+        asyncio.run(llm.acall("Hi."))
+    used = llm.get_token_usage_summary()
+    assert (used.total_tokens, used.successful_requests) == (30, 2)
+    assert server.bodies[0]["model"] == "anthropic/claude-x"
+    assert server.requests[0].path.endswith("/chat/completions")
+
+
+DOUBLE = {"type": "function", "function": {"name": "double", "parameters": {"type": "object"}}}
+
+
+@tool
+def double(number: int) -> int:
+    """Double a number."""
+    return 2 * number
+
+
+def test_a_direct_call_returns_tool_calls_or_makes_one():
+    with model_server([*[ToolCall("double", {"number": 4})] * 2, "No need."]) as server:
+        llm = LLM("x", base_url=server.url)
+        [call] = llm.call("Go.", tools=[DOUBLE])
+        assert (call.function.name, call.function.arguments) == ("double", '{"number": 4}')
+        assert llm.call("Go.", tools=[DOUBLE], available_functions={"double": double.run}) == "8"
+        assert llm.call("Go.", [DOUBLE]) == "No need."
+        with pytest.raises(ValueError, match="Each of the tools="):
+            llm.call("Go.", tools=["double"])
+    assert server.bodies[0]["tools"][0]["function"]["name"] == "double"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"id": "1", "function": {"name": "double", "arguments": '{"number": 4}'}},
+        types.SimpleNamespace(id="1", name="double", input={"number": 4}),
+    ],
+)
+def test_a_class_of_ones_own_is_handed_tools_and_may_call_them(call):
+    class Mine(BaseLLM):
+        def supports_function_calling(self):
+            return True
+
+        def call(self, messages, tools=None, *, from_task, from_agent, **_):
+            self._track_token_usage_internal({"input_tokens": 2, "output_tokens": 1})
+            if messages[-1]["role"] != "tool":
+                return [call]
+            return f"{from_agent.role} {from_task.description} {tools[0]['function']['name']}"
+
+    result = run(Mine(model="mine"), tools=[double])
+    assert (told(result), result.raw) == (["8"], "Clerk Do it. double")
+    assert result.token_usage.total_tokens == 6
+
+
+def test_a_subclass_that_wraps_call_keeps_native_tools_and_its_usage():
+    class Wrapped(LLM):
+        def call(self, *args, **keywords):
+            return super().call(*args, **keywords)
+
+    with model_server([ToolCall("double", {"number": 4}), "Eight."]) as server:
+        result = run(Wrapped("x", base_url=server.url), tools=[double])
+    assert (told(result), result.raw, result.token_usage.total_tokens) == (["8"], "Eight.", 30)
+    assert server.bodies[1]["messages"][-1]["role"] == "tool"
+
+
+@pytest.mark.parametrize("llm", [None, "gpt-4o-mini"])
+def test_a_projects_test_can_patch_call(llm):
+    with mock.patch("crewai.LLM.call", return_value="Patched."):
+        assert run(llm).raw == "Patched."

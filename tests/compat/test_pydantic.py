@@ -107,7 +107,7 @@ def test_output_pydantic(Lamp):
 def test_a_direct_call_can_be_held_to_a_model(Lamp):
     with model_server(['{"price": 2}'] * 2) as server:
         llm = LLM(model="x", base_url=server.url, response_format=Lamp)
-        assert llm.call("Price?") == '{"price": 2}'
+        assert llm.call("Price?") == Lamp(price=2)
         assert llm.call("Price?", response_model=Lamp) == Lamp(price=2)
     assert "price" in str(server.bodies[0]["response_format"])
 
@@ -184,3 +184,39 @@ def test_a_journal_finds_the_classes_that_it_stored_under_their_earlier_modules(
         signer, state, draft = Signing(journal=journal).kickoff(run_id="flow")
     assert signer == "Bo" and type(state) is FlowState and state.id in sample
     assert type(draft) is TaskOutput and draft.raw == "A draft."
+
+
+def test_a_tool_has_a_model_of_its_arguments_which_another_may_borrow(pydantic):
+    @tool
+    def double(number: "int") -> int:
+        """Double a number."""
+        return 2 * number
+
+    class Logged(BaseTool):
+        def _run(self, **keywords):
+            return double.run(**keywords)
+
+    assert double.args_schema.model_fields["number"].annotation is int
+    logged = Logged(name="log", description="Log.", args_schema=double.args_schema)
+    llm = script(ToolCall("log", {"number": "2"}), "Done.")
+    assert told(run(llm, tools=[logged])) == ["4"]
+    assert llm.requests[0].tools[0].parameters["required"] == ["number"]
+
+
+def test_a_typed_result_is_shown_as_its_model_or_as_the_tool_words_it(Lamp):
+    @tool(result_schema=Lamp)
+    async def typed():
+        """A lamp."""
+        return {"price": "3", "secret": 1}
+
+    class Worded(BaseTool):
+        def _run(self) -> Lamp:
+            return Lamp()
+
+        def format_output_for_agent(self, raw_result):
+            return f"It costs {raw_result.price}."
+
+    tools = [typed, Worded(name="worded", description="A lamp.")]
+    result = run(script(ToolCall("typed"), ToolCall("worded"), "Done."), tools=tools)
+    assert told(result) == ['{"price":3,"parts":[]}', "It costs 1."]
+    assert tools[1].result_schema is Lamp and tools[1].run() == Lamp()

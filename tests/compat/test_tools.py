@@ -1,12 +1,14 @@
 """`BaseTool`, `@tool`, and the tools of `crewai_tools`."""
 
 import asyncio
+import contextlib
 import dataclasses
 import sys
 from pathlib import Path
 
 import pytest
 from crewai.tools import BaseTool, tool
+from crewai.tools.structured_tool import CrewStructuredTool, ToolUsageLimitExceededError
 from crewai_tools import (
     BraveSearchTool,
     CodeInterpreterTool,
@@ -24,6 +26,7 @@ from crewai_tools import (
 )
 
 from crewai_py import ConfigError, ToolError
+from crewai_py.journal import SQLiteJournal
 from crewai_py.testing import ToolCall
 from tests.compat.helpers import agent, crew, run, script, task, told
 from tests.support.server import Response, serve
@@ -52,7 +55,9 @@ def test_fields_are_keywords_and_the_schema_follows_the_signature():
 
 
 def test_run_validates_keywords_but_not_positions():
-    assert (Scale().run(number="2", unknown=1), asyncio.run(Scale().arun(number="2"))) == (4, 4)
+    assert Scale().run(number="2", unknown=1) == 4
+    with pytest.raises(NotImplementedError, match="not async"):
+        asyncio.run(Scale().arun(number="2"))
     with pytest.raises(TypeError):
         Scale().run("2")
     with pytest.raises(ValueError, match="validation failed"):
@@ -137,7 +142,7 @@ def test_serper(monkeypatch):
         with pytest.raises(ToolError, match="SERPER_API_KEY"):
             search.run(search_query="bees")
         monkeypatch.setenv("SERPER_API_KEY", "k-123")
-        assert search.run(search_query="bees") == {"organic": hits[:2]}
+        assert search.run(search_query="bees")["organic"] == hits[:2]
         with pytest.raises(ToolError, match=r"403: Bad key \[key\]"):
             search.run(search_query="bees")
     sent = server.requests[0]
@@ -215,3 +220,115 @@ def test_overwrite_as_the_text_false_keeps_the_file():
     FileWriterTool().run(filename="a.txt", content="First.")
     assert "Error" in FileWriterTool()._run("a.txt", "Second.", overwrite="False")
     assert FileReadTool().run(file_path="a.txt") == "First."
+
+
+@pytest.mark.parametrize(
+    ("stock", "arguments"),
+    [
+        (SerperDevTool, {"search_query"}),
+        (FileWriterTool, {"filename", "content", "directory", "overwrite"}),
+        (ScrapeWebsiteTool, {"website_url"}),
+        (CSVSearchTool, {"search_query", "csv"}),
+        (RagTool, {"query"}),
+    ],
+)
+def test_a_subclass_of_a_stock_tool_keeps_its_arguments(stock, arguments):
+    class Wrapped(stock):
+        def _run(self, **keywords):
+            return sorted(keywords)
+
+    given = dict.fromkeys(arguments - {"overwrite"}, "x")
+    assert Wrapped().as_tool().spec.parameters["properties"].keys() == arguments
+    assert set(Wrapped().run(**given)) >= given.keys()
+
+
+def test_serper_takes_its_options_in_a_call(monkeypatch):
+    monkeypatch.setenv("SERPER_API_KEY", "k-123")
+    with serve(Response(json={"news": [{"title": "Tea"}]})) as server:
+        found = SerperDevTool(base_url=server.url)._run(
+            query="tea", search_type="news", save_file=True
+        )
+    assert (server.requests[0].path, found["searchParameters"]["q"]) == ("/news", "tea")
+    assert "Tea" in next(Path().glob("search_results_*.txt")).read_text()
+
+
+def test_brave_takes_filters(monkeypatch):
+    monkeypatch.setenv("BRAVE_API_KEY", "k-123")
+    with serve(Response(json={"web": {"results": []}})) as server:
+        BraveSearchTool(search_url=f"{server.url}/res/v1/web/search").run(q="bees", country="NO")
+    assert "country=NO" in server.requests[0].target
+
+
+def test_a_page_is_asked_for_with_headers_and_a_cookie(monkeypatch):
+    monkeypatch.setenv("SESSION", "s1")
+    with serve(PAGE) as server:
+        cookies = {"name": "id", "value": "SESSION"}
+        ScrapeWebsiteTool(server.url, cookies, headers={"User-Agent": "Mine"}).run()
+    sent = server.requests[0].headers
+    assert (sent["cookie"], sent["user-agent"]) == ("id=s1", "Mine")
+
+
+def test_a_file_is_written_in_the_encoding_given():
+    FileWriterTool(encoding="latin-1").run(filename="a.txt", content="é")
+    assert Path("a.txt").read_bytes() == b"\xe9"
+
+
+def test_a_rag_tool_may_have_a_store_of_the_projects_own():
+    class Store(list):
+        add = list.append
+
+        def query(self, question, similarity_threshold, limit):
+            return f"{self} {question} {limit}"
+
+    rag = RagTool(adapter=Store(["Old."]), limit=2)
+    rag.add("New.")
+    assert rag.run(query="what") == "Relevant Content:\n['Old.', 'New.'] what 2"
+
+
+@pytest.mark.parametrize("owner", ["agent", "crew"])
+def test_cache_function_decides_what_is_cached(owner):
+    scale = Scale(factor=1, cache_function=lambda arguments, result: result % 2 == 0)
+    calls = [ToolCall("scale_a_number", {"number": n}) for n in (1, 2, 1, 2)]
+    who = agent(script(*calls, "Done."), tools=[scale], cache=owner == "agent")
+    crew(task(who), cache=owner == "crew").kickoff()
+    assert scale.seen == [1, 2, 1]
+
+
+def test_a_structured_tool_is_invoked_and_counts_for_its_original():
+    scale = Scale(max_usage_count=3)
+    structured = scale.to_structured_tool()
+    assert (
+        structured.invoke('{"number": "2"}') == asyncio.run(structured.ainvoke({"number": 2})) == 4
+    )
+    assert told(
+        run(script(ToolCall("scale_a_number", {"number": 1}), "Done."), tools=[structured])
+    ) == ["2"]
+    assert scale.current_usage_count == 3
+    with pytest.raises(ToolUsageLimitExceededError):
+        structured.invoke({"number": 1})
+    made = CrewStructuredTool.from_function(lambda word="": word, "echo", "Echo a word.")
+    assert list(made.args) == ["word"]
+
+
+def test_a_default_of_none_may_be_given_too():
+    @tool
+    def find(word: str, limit: int = None):  # noqa: RUF013 - As projects write it.
+        """Find a word."""
+        return f"{word} {limit}"
+
+    call = ToolCall("find", {"word": "a", "limit": None})
+    assert told(run(script(call, "Done."), tools=[find])) == ["a None"]
+
+
+def test_a_resumed_run_caches_what_the_first_attempt_did():
+    scale = Scale(factor=1, cache_function=lambda arguments, result: result % 2 == 0)
+    calls = [ToolCall("scale_a_number", {"number": n}) for n in (1, 2, 1, 2)]
+    who = agent(
+        script(*calls, ConfigError("Down."), *calls[:2], "Done."), tools=[scale], cache=True
+    )
+    with contextlib.closing(SQLiteJournal("journal.db")) as journal:
+        team = crew(task(who), journal=journal)
+        with pytest.raises(ConfigError, match="Down"):
+            team.kickoff(run_id="one")
+        assert team.kickoff(run_id="one").raw == "Done."
+    assert scale.seen == [1, 2, 1, 1]
