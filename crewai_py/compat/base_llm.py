@@ -60,7 +60,7 @@ class BaseLLM(Extensible):
     stop: Sequence[str] = ()
     additional_params: Mapping[str, Any] = {}
     is_litellm = False
-    _usage = Usage()
+    _usage_so_far = Usage()
 
     def __init__(self, model: str = "", temperature: float | None = None, **settings: Any) -> None:
         take_defaults(self)
@@ -112,7 +112,7 @@ class BaseLLM(Extensible):
 
     def get_token_usage_summary(self) -> UsageMetrics:
         """Of all its calls so far."""
-        return UsageMetrics.of(self._usage)
+        return UsageMetrics.of(self._usage_so_far)
 
     def to_config_dict(self) -> dict[str, Any]:
         """The keywords for an `LLM` like it, less the key."""
@@ -122,7 +122,7 @@ class BaseLLM(Extensible):
 
     def _count_usage(self, usage: Usage) -> None:
         with _counting:
-            self._usage += dataclasses.replace(usage, successful_requests=1)
+            self._usage_so_far += dataclasses.replace(usage, successful_requests=1)
             if call := current_call.get():
                 call.usage += usage
 

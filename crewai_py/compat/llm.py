@@ -160,7 +160,7 @@ class LLM(BaseLLM):
         return True
 
     def supports_multimodal(self) -> bool:
-        return bool(self._client().takes_documents)
+        return bool(self._core_client().takes_documents)
 
     def get_context_window_size(self) -> int:
         name = self.model.removeprefix(f"{self.provider}/")
@@ -196,7 +196,7 @@ class LLM(BaseLLM):
         prefix = f"{self.provider}/" if self.provider else ""
         return prefix + self.model.removeprefix(prefix)
 
-    def _client(self) -> core.LLM:
+    def _core_client(self) -> core.LLM:
         """Kept while the settings stay, since a client learns what its server refuses."""
         options = {n: v for n in _SETTINGS if (v := getattr(self, n)) not in (None, "", (), [])}
         extra = {n: v for n in _PASSED_ON if (v := getattr(self, n)) is not None}
@@ -287,7 +287,7 @@ class _DirectCall:
         schema = self._shape.schema if self._shape else None
         request = core.Request(as_messages(self._messages), self._tools, output_schema=schema)
         try:
-            text = await call_directly(self._llm._client(), self._complete, request)
+            text = await call_directly(self._llm._core_client(), self._complete, request)
         except OutputError as cut_off:  # Projects use a low max_tokens to get a short text.
             if self._shape or self._tools:
                 raise
@@ -296,7 +296,7 @@ class _DirectCall:
         return core.Reply(text, [core.ToolCall(*each) for each in calls])
 
     async def _complete(self, request: core.Request) -> core.Reply:
-        client = self._llm._client()
+        client = self._llm._core_client()
         if self._outer:  # A subclass's `call` asks, and its call is the one that is reported.
             reply = await client.complete(self._outer.streamed(request))
             self._llm._count_usage(reply.usage)

@@ -43,12 +43,12 @@ def core_model(
             ProjectModel(model, given, 0, who) if model and crewai_event_bus.is_heard() else given
         )
     if isinstance(given, LLM) and getattr(given.call, "__func__", None) is _STOCK_CALL:
-        model = given._client()
+        model = given._core_client()
     elif hasattr(given, "invoke") and not hasattr(given, "call"):
         model = _LangChainModel(given)
     elif not hasattr(given, "call") and (name := _name_of_model(given)):
         read = ("temperature", "max_tokens", "timeout", "api_key", "base_url", "api_base")
-        model = LLM(name, **{each: getattr(given, each, None) for each in read})._client()
+        model = LLM(name, **{each: getattr(given, each, None) for each in read})._core_client()
     else:
         as_llm(given, "llm=")  # It says what is wrong with anything else.
         model = _OwnModel(given)
