@@ -16,7 +16,8 @@ from crewai_py import project
 from crewai_py._util.checks import as_list, expect, expect_count
 from crewai_py._util.text import placeholders
 from crewai_py.agent import Agent as CoreAgent
-from crewai_py.compat.hooks import Hook, core_hooks, hooks_of
+from crewai_py.compat.bus import announced, bus_listeners
+from crewai_py.compat.hooks import Execution, Hook, core_hooks, hooks_of
 from crewai_py.compat.keywords import (
     NATIVE_ONLY,
     Extensible,
@@ -31,7 +32,6 @@ from crewai_py.compat.kickoff import (
     OWN_INPUTS,
     Kickoff,
     Translation,
-    bus_listeners,
     familiar_errors,
     review_on_stdin,
 )
@@ -54,6 +54,7 @@ from crewai_py.outputs import TaskOutput as CoreTaskOutput
 from crewai_py.outputs import Usage
 from crewai_py.project.base import crew_method
 from crewai_py.run.blocking import run_blocking
+from crewai_py.run.calling import running_step
 from crewai_py.task import Task as CoreTask
 
 Inputs = Mapping[str, Any]
@@ -77,6 +78,7 @@ class Crew(CoreCrew, Extensible):
     knowledge_sources: Any = None
     embedder: Any = None
     trained_agents_file: Any = None
+    tool_failure_policy: Any = None
     _project_hooks: Sequence[Hook] = ()
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
@@ -105,11 +107,11 @@ class Crew(CoreCrew, Extensible):
 
     def kickoff(self, inputs: Inputs | None = None, **options: Any) -> Any:
         with self._running(inputs) as run:
-            return run.result(run.crew.kickoff(inputs, **options))
+            return run.result(run.crew.kickoff(run.execution.inputs, **options))
 
     async def kickoff_async(self, inputs: Inputs | None = None, **options: Any) -> Any:
         with self._running(inputs) as run:
-            return run.result(await run.crew.kickoff_async(inputs, **options))
+            return run.result(await run.crew.kickoff_async(run.execution.inputs, **options))
 
     def kickoff_for_each(self, inputs: Iterable[Inputs], **options: Any) -> Any:
         """A list of results, from one run after another. The first error ends it."""
@@ -141,7 +143,7 @@ class Crew(CoreCrew, Extensible):
         with familiar_errors():
             stored, done = load_kickoff(self, task_id)
         with self._running(inputs or stored, done) as run:
-            return run.result(run.crew.kickoff(inputs or stored, **options))
+            return run.result(run.crew.kickoff(run.execution.inputs, **options))
 
     def train(
         self,
@@ -152,7 +154,10 @@ class Crew(CoreCrew, Extensible):
     ) -> Any:
         """The advice goes to a JSON file of that name. A kickoff reads the default one."""
         options.setdefault("reviewer", self.reviewer or review_on_stdin)
-        return Kickoff(self).crew.train(n_iterations, training_path(filename), inputs, **options)
+        with announced(self, "Train", n_iterations=n_iterations, filename=filename, inputs=inputs):
+            return Kickoff(self).crew.train(
+                n_iterations, training_path(filename), inputs, **options
+            )
 
     def test(
         self,
@@ -165,7 +170,8 @@ class Crew(CoreCrew, Extensible):
     ) -> Any:
         """Print the table of scores, and return it too."""
         judge = core_model(eval_llm or openai_model_name)
-        scores = Kickoff(self).crew.test(n_iterations, judge, inputs, **options)
+        with announced(self, "Test", n_iterations=n_iterations, eval_llm=eval_llm, inputs=inputs):
+            scores = Kickoff(self).crew.test(n_iterations, judge, inputs, **options)
         print(scores)
         return scores
 
@@ -250,6 +256,8 @@ class Agent(CoreAgent, Extensible):
     cache: bool = False
     max_retry_limit: int = 2
     """How often a failed model call is made again, after the provider's own retries."""
+    tool_failure_policy: Any = None
+    last_tool_failures: Any = ()
     inject_date: bool = False
     date_format: str = "%Y-%m-%d"
     guardrail: Any = None
@@ -293,18 +301,32 @@ class Agent(CoreAgent, Extensible):
     async def kickoff_async(
         self, messages: Prompt, response_format: Any = None, **options: Any
     ) -> CrewOutput:
+        options["response_format"] = response_format
+        if running_step():  # The flow or the crew around it has the start and the end.
+            return await self._answer(messages, options)
+        with Execution(options.get("inputs"), agent=self) as execution:
+            options["inputs"] = execution.resolve(execution.inputs)
+            result: CrewOutput = execution.finish(await self._answer(messages, options))
+            return result
+
+    async def _answer(self, messages: Prompt, options: dict[str, Any]) -> CrewOutput:
+        translation = Translation()
         with familiar_errors():
-            agent, options = self._core_agent({"response_format": response_format, **options})
-            return CrewOutput.of(await agent.kickoff_async(messages, **options))
+            agent, options = self._core_agent(options, translation)
+            result = CrewOutput.of(await agent.kickoff_async(messages, **options))
+        result.tool_failures = translation.originals.failures.records(result.tool_traces)
+        self.last_tool_failures = list(result.tool_failures)
+        return result
 
     akickoff = kickoff_async
 
     def kickoff_stream(self, messages: Prompt, **options: Any) -> Any:
-        agent, options = self._core_agent(options)
+        agent, options = self._core_agent(options, Translation())
         return agent.kickoff_stream(messages, **options)
 
-    def _core_agent(self, options: dict[str, Any]) -> tuple[CoreAgent, dict[str, Any]]:
-        translation = Translation()
+    def _core_agent(
+        self, options: dict[str, Any], translation: Translation
+    ) -> tuple[CoreAgent, dict[str, Any]]:
         agent = translation.agent(self)
         agent.hooks = [*as_list(agent.hooks, ""), *core_hooks(translation.originals)]
         rules = [
@@ -326,6 +348,7 @@ class Task(CoreTask, Extensible):
 
     tools: Any = None
     markdown: bool = False
+    tool_failure_policy: Any = None
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
         given = merged(self, keywords, **_SPELLINGS)

@@ -105,7 +105,11 @@ def _lacking(dotted: str) -> str:
 
 
 _PART = r"(\.[a-z][a-z_]*)"
-_TOOLS = {".base_tool": "BaseTool EnvVar Tool tool"}
+_TOOLS = {
+    ".base_tool": "BaseTool EnvVar Tool tool CrewStructuredTool ToolUsageLimitExceededError",
+    ".tool_failure": "ToolFailure ToolFailurePolicy ToolFailureReason ToolFailureRecord "
+    "ToolExecutionFailedError",
+}
 _FLOW = {
     ".flow": "Flow FlowState router persist",
     "crewai_py.flow": "start listen or_ and_",
@@ -133,32 +137,53 @@ _MODULES: dict[str, dict[str, str]] = {
     r"crewai\.tasks\.conditional_task": {".crew": "ConditionalTask"},
     r"crewai\.tasks\.llm_guardrail": {".crew": "LLMGuardrail"},
     r"crewai\.types(\.usage_metrics)?": {".outputs": "UsageMetrics"},
-    r"crewai\.(llm|llms(\.base_llm)?)": {".models": "LLM BaseLLM"},
+    r"crewai\.(llm|llms(\.(base_llm|context_window))?)": {
+        ".llm": "LLM CONTEXT_WINDOW_USAGE_RATIO",
+        ".base_llm": "BaseLLM llm_call_context",
+        ".interception": "LLMCallBlockedError",
+    },
+    rf"crewai\.llms\.providers({_PART}(\.completion)?)?": {
+        ".llm": "OpenAICompletion AnthropicCompletion AzureCompletion GeminiCompletion "
+        "BedrockCompletion SnowflakeCompletion OpenAICompatibleCompletion"
+    },
+    r"crewai\.llms\.hooks(\.base)?": {".base_llm": "BaseInterceptor"},
+    r"crewai\.utilities\.llm_utils": {".models": "create_llm"},
+    r"crewai\.utilities\.string_utils": {".tools:snake_case": "sanitize_tool_name"},
     r"crewai\.project(\.(annotations|crew_base))?": {
         ".crew": "CrewBase crew",
         "crewai_py.project": "agent task llm tool callback cache_handler output_json "
         "output_pydantic before_kickoff after_kickoff",
     },
-    r"crewai\.tools(\.base_tool)?": _TOOLS,
+    r"crewai\.tools(\.(base_tool|structured_tool|tool_failure))?": _TOOLS,
     r"crewai\.flow(\.flow)?": _FLOW,
     r"crewai\.flow\.persistence(\.(base|decorators|sqlite))?": {
         ".flow": "persist FlowPersistence SQLiteFlowPersistence"
     },
-    r"crewai\.hooks(\.(decorators|tool_hooks|llm_hooks))?": {
-        ".hooks": "ToolCallHookContext LLMCallHookContext clear_all_global_hooks "
+    r"crewai\.hooks(\.(decorators|tool_hooks|llm_hooks|contexts|dispatch))?": {
+        ".interception:register_hook": "register",
+        ".interception:unregister_hook": "unregister",
+        ".interception:clear_hooks": "clear",
+        ".interception:clear_all_hooks": "clear_all",
+        ".interception": "on InterceptionPoint HookAborted EXECUTION_BOUNDARY_POINTS dispatch "
+        "register_hook unregister_hook get_hooks clear_hooks clear_all_hooks scoped_hooks "
+        "register_scoped InterceptionContext ExecutionStartContext InputContext OutputContext "
+        "ExecutionEndContext StepContext ToolCallHookContext LLMCallHookContext "
+        "clear_all_global_hooks clear_all_llm_call_hooks clear_all_tool_call_hooks "
         + " ".join(
-            f"{point} register_{point}_hook unregister_{point}_hook clear_{point}_hooks"
+            f"{point} register_{point}_hook unregister_{point}_hook clear_{point}_hooks "
+            f"get_{point}_hooks"
             for point in (
                 "before_tool_call",
                 "after_tool_call",
                 "before_llm_call",
                 "after_llm_call",
             )
-        )
+        ),
     },
     # Any other name that ends in "Event" is looked up beside BaseEvent.
-    r"crewai(\.utilities)?\.events(\.types)?(\.(\w+_events|\w*event_(bus|listener)))?": {
-        ".events": "BaseEvent BaseEventListener CrewAIEventsBus crewai_event_bus"
+    r"crewai(\.utilities)?\.events(\.types)?(\.(\w+_events|\w*event_\w+|depends))?": {
+        ".events": "BaseEvent BaseEventListener CrewAIEventsBus crewai_event_bus Depends "
+        "CircularDependencyError LLMCallType LLMEventBase"
     },
     r"crewai\.knowledge(\.knowledge|\.source(\.\w+_source)?)?": {
         ".knowledge": "Knowledge BaseKnowledgeSource StringKnowledgeSource TextFileKnowledgeSource "
@@ -173,7 +198,8 @@ _MODULES: dict[str, dict[str, str]] = {
         ".memory": "RAGStorage LTMSQLiteStorage"
     },
     r"crewai\.mcp(\.(config|filters))?": {
-        ".tools": "MCPServerStdio MCPServerHTTP MCPServerSSE create_static_tool_filter"
+        ".tools": "MCPServerStdio MCPServerHTTP MCPServerSSE create_static_tool_filter "
+        "create_dynamic_tool_filter ToolFilterContext"
     },
     r"crewai\.utilities(\.paths)?": {".storage": "db_storage_path"},
     r"crewai\.utilities\.exceptions(\.context_window_exceeding_exception)?": {

@@ -21,7 +21,8 @@ from crewai_py._util.text import is_missing, placeholders
 from crewai_py._util.threads import fork_safe_lock
 from crewai_py.agent import Agent as CoreAgent
 from crewai_py.compat import events
-from crewai_py.compat.hooks import Originals, core_hooks
+from crewai_py.compat.bus import bus_listeners
+from crewai_py.compat.hooks import Execution, Originals, after_task, core_hooks
 from crewai_py.compat.keywords import NATIVE_ONLY, core_keywords, no_effect
 from crewai_py.compat.models import core_model, default_model
 from crewai_py.compat.outputs import CrewOutput, TaskOutput, TextOutput, UsageMetrics, as_step
@@ -32,12 +33,10 @@ from crewai_py.crew import Process
 from crewai_py.engine.policies import Guardrail
 from crewai_py.errors import ConfigError, CrewError, LimitExceeded
 from crewai_py.journal import Decision, Pending
-from crewai_py.llm.dicts import as_dict
 from crewai_py.outputs import CrewOutput as CoreCrewOutput
 from crewai_py.outputs import TaskOutput as CoreTaskOutput
 from crewai_py.run.approvals import ask_on_terminal, has_terminal
 from crewai_py.run.blocking import run_blocking
-from crewai_py.run.events import Event
 from crewai_py.task import Task as CoreTask
 from crewai_py.tools import Tool as CoreTool
 
@@ -55,9 +54,6 @@ _DIVIDER = "\n\n----------\n\n"
 _MARKDOWN = "Write the answer in Markdown."
 
 
-_Sent = Iterator[tuple[Any, events.BaseEvent]]
-
-
 _asking = fork_safe_lock()
 
 
@@ -70,6 +66,7 @@ class Kickoff:
         """What the `after_kickoff` callbacks have made of the result."""
         self.inputs: Mapping[str, Any] = {}
         """As the `before_kickoff` callbacks have left them."""
+        self.execution = Execution(None, crew=given)
         with familiar_errors():
             self.crew = self._plain_crew(done)
 
@@ -83,7 +80,8 @@ class Kickoff:
     def running(self, inputs: Mapping[str, Any] | None) -> Iterator[None]:
         self._announce(events.CrewKickoffStartedEvent, inputs=inputs)
         try:
-            with familiar_errors():
+            self.execution.inputs = inputs
+            with self.execution, familiar_errors():
                 yield
         except Exception as error:
             self._announce(events.CrewKickoffFailedEvent, error=str(error))
@@ -93,7 +91,9 @@ class Kickoff:
             self._given.token_usage = self._given.usage_metrics
 
     def result(self, output: CoreCrewOutput) -> Any:
-        result = self._replaced[-1] if self._replaced else self._shown(output)
+        result = (
+            self._replaced[-1] if self._replaced else self.execution.finish(self._shown(output))
+        )
         total = output.token_usage.total_tokens
         self._announce(events.CrewKickoffCompletedEvent, output=result, total_tokens=total)
         # CrewAI has refused verbose=2 since the release in which results stopped being text.
@@ -110,7 +110,7 @@ class Kickoff:
         changes = {
             "llm": core_model(given.llm),
             "planning_llm": core_model(given.planning_llm),
-            "hooks": [*given.hooks, *core_hooks(translation.originals, given._project_hooks)],
+            "hooks": [*given.hooks, *core_hooks(translation.originals)],
             "reviewer": given.reviewer if has_person else review_on_stdin,
             "training": training_of(given),
             "step_callback": _given_as(given.step_callback, as_step),
@@ -147,13 +147,13 @@ class Kickoff:
         return listed
 
     def _fill_inputs(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        self.inputs = inputs
+        self.inputs = inputs = self.execution.resolve(inputs)
         if TRIGGER_INPUT in inputs.keys() - self._translation.templates.names:
             no_effect(f"The input {TRIGGER_INPUT!r}", "Name it in a task's description.")
         return self._translation.templates.completed(inputs)
 
     def _after(self, output: CoreCrewOutput) -> str:
-        result = self._shown(output)
+        result = self.execution.finish(self._shown(output))
         for callback in self._given.after_kickoff_callbacks:
             returned = callback(result)
             if inspect.iscoroutine(returned):
@@ -168,6 +168,7 @@ class Kickoff:
         last = next((each for each in reversed(tasks) if each.status == "completed"), None)
         result = CrewOutput.of(output, as_json=bool(last and last.pydantic is None))
         result.tasks_output = [*self._earlier, *tasks]
+        result.tool_failures = [record for each in tasks for record in each.tool_failures]
         return result
 
     def _announce(self, kind: type[events.BaseEvent], **fields: Any) -> None:
@@ -202,13 +203,17 @@ class Translation:
     def shown(self, output: CoreTaskOutput) -> TaskOutput:
         """As the project sees it."""
         task = self.originals.tasks.get(output.name)
-        return TaskOutput.of(output, as_json=getattr(task, "output_json", None) is not None)
+        shown = TaskOutput.of(output, as_json=getattr(task, "output_json", None) is not None)
+        shown.tool_failures = self.originals.failures.records(output.tool_traces, output.name)
+        return shown
 
     def publish(self, output: CoreTaskOutput) -> TaskOutput:
         """Leave it on the project's task, as one object for its callbacks and the result."""
         if output.name not in self.originals.outputs:
             self.originals.outputs[output.name] = self.shown(output)
         shown = self.originals.tasks[output.name].output = self.originals.outputs[output.name]
+        if agent := self.originals.agent(output.agent, output.name):
+            agent.last_tool_failures = list(shown.tool_failures)
         return shown
 
     def guardrail(self, rule: Any) -> Any:
@@ -225,8 +230,9 @@ class Translation:
         return check
 
     def model(self, given: Any, retries: int = 2) -> Any:
-        crew = self.originals.crew
-        return core_model(given or (crew and crew.llm), retries) or default_model(retries)
+        crew, known = self.originals.crew, self.originals
+        model = core_model(given or (crew and crew.llm), retries, known)
+        return model or default_model(retries, known)
 
     def _new_agent(self, given: CoreAgent) -> CoreAgent:
         texts = {n: self.templates.add(getattr(given, n)) for n in ("role", "goal", "backstory")}
@@ -236,7 +242,7 @@ class Translation:
         changes = {
             "llm": self.model(given.llm, getattr(given, "max_retry_limit", 0)),
             "tools": self._tools(given.tools, given),
-            "mcps": core_mcps(given.mcps),
+            "mcps": core_mcps(given.mcps, given),
             "step_callback": _given_as(given.step_callback, as_step),
             **_sources_of(given, getattr(self.originals.crew, "embedder", None), given.role),
         }
@@ -244,7 +250,7 @@ class Translation:
 
     def _tools(self, given: Any, agent: CoreAgent | None) -> list[CoreTool]:
         tools = core_tools(given, cache=getattr(agent, "cache", False))
-        self.originals.tools |= {each.name: getattr(each, "source", each) for each in tools}
+        self.originals.add_tools(tools)
         return tools
 
     def _new_task(
@@ -275,7 +281,7 @@ class Translation:
             "context": links,
             "tools": self._tools(given.tools, given.agent) or None,
             "guardrail": None,
-            "guardrails": [self.guardrail(rule) for rule in rules],
+            "guardrails": [*map(self.guardrail, rules), *after_task(self.originals)],
             "condition": self._condition(given, previous, done),
             "callback": self._callback(given.callback),
             "output_file": self.templates.add(path) if isinstance(path, str) else path,
@@ -386,78 +392,6 @@ class _Templates:
         given = inputs or {name: f"{{{name}}}" for name in sorted(self.names)}
         words = {n: str(v) for n, v in given.items() if n in self.names and is_missing(v)}
         return {**given, **words, **(OWN_INPUTS if _BRACE in self.names else {})}
-
-
-def bus_listeners(translation: Translation) -> list[_BusListener]:
-    return [_BusListener(translation.originals)] if events.crewai_event_bus.handlers else []
-
-
-class _BusListener:
-    """Sends one kickoff's events on CrewAI's bus. A nested crew or flow has its own listener."""
-
-    wants_content = True
-
-    def __init__(self, originals: Originals) -> None:
-        self._originals = originals
-        self._kickoff: str | None = None
-
-    def __call__(self, event: Event) -> None:
-        if self._kickoff is None:
-            self._kickoff = event.step
-        if re.search(r"/(kickoff|flow)[:#]", event.step.removeprefix(self._kickoff)):
-            return
-        kind, _, ending = event.type.rpartition("_")
-        translate = {"task": self._task, "tool": self._tool, "llm_call": self._model}.get(kind)
-        if translate is None:
-            return
-        for source, sent in translate(event, ending, event.content or {}):
-            sent.task_name, sent.agent_role = event.task, event.agent
-            events.crewai_event_bus.emit(source, sent)
-
-    def _task(self, event: Event, ending: str, content: Mapping[str, Any]) -> _Sent:
-        task, agent = self._originals.tasks.get(event.task), self._agent(event)
-        if task is None:  # An agent's own kickoff.
-            return
-        both = {"task": task, "agent": agent}
-        if ending == "started":
-            yield task, events.TaskStartedEvent(task=task)
-            given = {"tools": task.tools or getattr(agent, "tools", [])}
-            prompt = content["description"]
-            yield agent, events.AgentExecutionStartedEvent(**both, **given, task_prompt=prompt)
-        elif ending == "completed" and (output := self._originals.outputs.get(event.task)):
-            yield agent, events.AgentExecutionCompletedEvent(**both, output=output.raw)
-            yield task, events.TaskCompletedEvent(task=task, output=output)
-        elif ending == "failed":
-            yield agent, events.AgentExecutionErrorEvent(**both, error=content["error"])
-            yield task, events.TaskFailedEvent(task=task, error=content["error"])
-
-    def _tool(self, event: Event, ending: str, content: Mapping[str, Any]) -> _Sent:
-        agent = self._agent(event)
-        call = {"tool_name": event.name, "tool_args": content.get("arguments"), "agent": agent}
-        if ending in ("started", "cached"):
-            yield agent, events.ToolUsageStartedEvent(**call)
-        if ending in ("completed", "cached"):
-            end = datetime.datetime.fromtimestamp(event.time)
-            start = end - datetime.timedelta(seconds=event.duration or 0)
-            call |= {"started_at": start, "finished_at": end, "from_cache": ending == "cached"}
-            yield agent, events.ToolUsageFinishedEvent(**call, output=content.get("output"))
-        elif ending in ("failed", "refused"):
-            yield agent, events.ToolUsageErrorEvent(**call, error=content.get("error"))
-
-    def _model(self, event: Event, ending: str, content: Mapping[str, Any]) -> _Sent:
-        model = getattr(self._agent(event), "llm", None)
-        call = {"model": event.name, "messages": list(map(as_dict, content.get("messages", ())))}
-        if ending == "started":
-            yield model, events.LLMCallStartedEvent(**call)
-        elif ending == "completed":
-            usage = event.usage and UsageMetrics.of(event.usage).model_dump()
-            response = content.get("text") or content.get("tool_calls")
-            yield model, events.LLMCallCompletedEvent(**call, response=response, usage=usage)
-        elif ending == "failed":
-            yield model, events.LLMCallFailedEvent(**call, error=content["error"])
-
-    def _agent(self, event: Event) -> Any:
-        return self._originals.agent(event.agent, event.task)
 
 
 def review_on_stdin(pending: Pending) -> Decision:

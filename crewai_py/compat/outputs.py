@@ -56,6 +56,11 @@ class UsageMetrics(Usage, _Dumps):
 class _Result(Output, _Dumps):
     pydantic: Any = None
     json_dict: dict[str, Any] | None = None
+    tool_failures: list[Any] = dataclasses.field(default_factory=list)
+
+    @property
+    def has_tool_failures(self) -> bool:
+        return bool(self.tool_failures)
 
     @classmethod
     def of(cls, output: Output, as_json: bool = False) -> Self:

@@ -190,7 +190,8 @@ async def _search(knowledge: Knowledge, query: str, step: Step) -> str:
     }
     step.span.found += [dataclasses.replace(passage.as_fact(), **where) for passage in passages]
     step.attrs["found"], step.content["output"] = len(passages), [p.citation for p in passages]
-    return "\n\n".join(map(str, passages))
+    step.content["passages"] = text = "\n\n".join(map(str, passages))
+    return text
 
 
 # The tools that come with memory and knowledge. None of them takes a scope.

@@ -386,7 +386,7 @@ class ToolCache:
     def remember(self, tool: Tool, arguments: Any, outcome: Outcome) -> None:
         if outcome.in_doubt:
             self.in_doubt |= {tool.name}
-        if self._caches(tool) and not outcome.failed:
+        if self._caches(tool) and not outcome.failed and tool._may_cache(arguments, outcome.text):
             self._add(_key(tool, arguments), changed(outcome, state=None))
 
     def relearn(

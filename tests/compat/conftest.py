@@ -13,7 +13,7 @@ with mock.patch.dict(os.environ, PYTHON_DOTENV_DISABLED="1"):  # Never the devel
 def project_folder(tmp_path, monkeypatch):
     """Each test is a new project in a new process, as far as CrewAI's globals go."""
     from crewai.events import crewai_event_bus
-    from crewai.hooks import clear_all_global_hooks
+    from crewai.hooks import clear_all_hooks
 
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
@@ -23,4 +23,4 @@ def project_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(keywords, "_told", set())
     with crewai_event_bus.scoped_handlers():
         yield
-    clear_all_global_hooks()
+    clear_all_hooks()
