@@ -9,8 +9,9 @@ from typing import Any, Self
 
 from crewai_py._util.checks import as_list, expect_count
 from crewai_py.agent import Agent as CoreAgent
+from crewai_py.compat.bus import bus_listeners
 from crewai_py.compat.files import core_files
-from crewai_py.compat.hooks import core_hooks
+from crewai_py.compat.hooks import Execution, core_hooks
 from crewai_py.compat.identity import Identified, key_of
 from crewai_py.compat.keywords import (
     NATIVE_ONLY,
@@ -23,7 +24,6 @@ from crewai_py.compat.keywords import (
 )
 from crewai_py.compat.kickoff import (
     Translation,
-    bus_listeners,
     familiar_errors,
 )
 from crewai_py.compat.models import declared_model
@@ -33,6 +33,7 @@ from crewai_py.compat.tools import core_tools, listed
 from crewai_py.engine.policies import Guardrail
 from crewai_py.llm.base import Prompt
 from crewai_py.run.blocking import run_blocking
+from crewai_py.run.calling import running_step
 
 # Keywords that have no effect, and that projects read all the same.
 _IDLE_DEFAULTS = {
@@ -70,6 +71,8 @@ class Agent(CoreAgent, Extensible, Identified):
     cache: bool = False
     max_retry_limit: int = 2
     """How often a failed model call is made again, after the provider's own retries."""
+    tool_failure_policy: Any = None
+    last_tool_failures: Any = ()
     inject_date: bool = False
     date_format: str = "%Y-%m-%d"
     guardrail: Any = None
@@ -149,20 +152,32 @@ class Agent(CoreAgent, Extensible, Identified):
     async def kickoff_async(
         self, messages: Prompt, response_format: Any = None, **options: Any
     ) -> CrewOutput:
+        options["response_format"] = response_format
+        if running_step():  # The flow or the crew around it has the start and the end.
+            return await self._answer(messages, options)
+        with Execution(options.get("inputs"), agent=self) as execution:
+            options["inputs"] = execution.resolve(execution.inputs)
+            result: CrewOutput = execution.finish(await self._answer(messages, options))
+            return result
+
+    async def _answer(self, messages: Prompt, options: dict[str, Any]) -> CrewOutput:
+        translation = Translation()
         with familiar_errors():
-            agent, options = self._core_agent({"response_format": response_format, **options})
+            agent, options = self._core_agent(options, translation)
             result = CrewOutput.of(await agent.kickoff_async(messages, **options))
-        self.last_messages = result.messages
+        result.tool_failures = translation.originals.failures.records(result.tool_traces)
+        self.last_tool_failures, self.last_messages = list(result.tool_failures), result.messages
         return result
 
     akickoff = kickoff_async
 
     def kickoff_stream(self, messages: Prompt, **options: Any) -> Any:
-        agent, options = self._core_agent(options)
+        agent, options = self._core_agent(options, Translation())
         return agent.kickoff_stream(messages, **options)
 
-    def _core_agent(self, options: dict[str, Any]) -> tuple[CoreAgent, dict[str, Any]]:
-        translation = Translation()
+    def _core_agent(
+        self, options: dict[str, Any], translation: Translation
+    ) -> tuple[CoreAgent, dict[str, Any]]:
         agent = translation.agent(self)
         agent.hooks = [*as_list(agent.hooks, ""), *core_hooks(translation.originals)]
         rules = [

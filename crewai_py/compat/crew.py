@@ -16,6 +16,7 @@ from crewai_py import project
 from crewai_py._util.checks import expect, suggestion
 from crewai_py._util.text import placeholders
 from crewai_py.compat.agent import Agent
+from crewai_py.compat.bus import announced
 from crewai_py.compat.delegation import NATIVE_KEYWORDS
 from crewai_py.compat.files import core_files, files_among
 from crewai_py.compat.hooks import hooks_of
@@ -112,12 +113,12 @@ class Crew(CrewSettings, Identified):
     def kickoff(self, inputs: Inputs | None = None, **options: Any) -> Any:
         inputs, options = _with_files(inputs, options)
         with self._running(inputs, options) as run:
-            return run.result(run.crew.kickoff(inputs, **options))
+            return run.result(run.crew.kickoff(run.execution.inputs, **options))
 
     async def kickoff_async(self, inputs: Inputs | None = None, **options: Any) -> Any:
         inputs, options = _with_files(inputs, options)
         with self._running(inputs, options) as run:
-            return run.result(await run.crew.kickoff_async(inputs, **options))
+            return run.result(await run.crew.kickoff_async(run.execution.inputs, **options))
 
     def kickoff_for_each(self, inputs: Iterable[Inputs], **options: Any) -> Any:
         """A list of results, from one run after another. The first error ends it."""
@@ -150,7 +151,7 @@ class Crew(CrewSettings, Identified):
         with familiar_errors():
             stored, done = load_kickoff(self, task_id)
         with self._running(inputs or stored, options, done) as run:
-            return run.result(run.crew.kickoff(inputs or stored, **options))
+            return run.result(run.crew.kickoff(run.execution.inputs, **options))
 
     def train(
         self,
@@ -161,7 +162,10 @@ class Crew(CrewSettings, Identified):
     ) -> Any:
         """The advice goes to a JSON file of that name. A kickoff reads the default one."""
         options.setdefault("reviewer", self.reviewer or review_on_stdin)
-        return Kickoff(self).crew.train(n_iterations, training_path(filename), inputs, **options)
+        with announced(self, "Train", n_iterations=n_iterations, filename=filename, inputs=inputs):
+            return Kickoff(self).crew.train(
+                n_iterations, training_path(filename), inputs, **options
+            )
 
     def test(
         self,
@@ -174,7 +178,8 @@ class Crew(CrewSettings, Identified):
     ) -> Any:
         """Print the table of scores, and return it too."""
         judge = core_model(eval_llm or openai_model_name)
-        scores = Kickoff(self).crew.test(n_iterations, judge, inputs, **options)
+        with announced(self, "Test", n_iterations=n_iterations, eval_llm=eval_llm, inputs=inputs):
+            scores = Kickoff(self).crew.test(n_iterations, judge, inputs, **options)
         print(scores)
         return scores
 

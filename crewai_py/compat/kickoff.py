@@ -24,9 +24,10 @@ from crewai_py._util.checks import as_list
 from crewai_py._util.threads import fork_safe_lock
 from crewai_py.agent import Agent as CoreAgent
 from crewai_py.compat import events
+from crewai_py.compat.bus import bus_listeners
 from crewai_py.compat.delegation import MANAGER, delegation_tools, has_step
 from crewai_py.compat.files import core_files
-from crewai_py.compat.hooks import Hook, Originals, core_hooks
+from crewai_py.compat.hooks import Execution, Hook, Originals, after_task, core_hooks
 from crewai_py.compat.keywords import (
     NATIVE_ONLY,
     Extensible,
@@ -34,6 +35,7 @@ from crewai_py.compat.keywords import (
     core_keywords,
     no_effect,
 )
+from crewai_py.compat.llm import ConfigValueError
 from crewai_py.compat.models import core_model, default_model
 from crewai_py.compat.outputs import CrewOutput, TaskOutput, TextOutput, UsageMetrics, as_step
 from crewai_py.compat.progress import KickoffListener
@@ -52,12 +54,10 @@ from crewai_py.crew import Process
 from crewai_py.engine.policies import Guardrail, as_guardrails
 from crewai_py.errors import ConfigError, CrewError, LimitExceeded
 from crewai_py.journal import Decision, Pending
-from crewai_py.llm.dicts import as_dict
 from crewai_py.outputs import CrewOutput as CoreCrewOutput
 from crewai_py.outputs import TaskOutput as CoreTaskOutput
 from crewai_py.run.approvals import ask_on_terminal, has_terminal
 from crewai_py.run.blocking import run_blocking
-from crewai_py.run.events import Event
 from crewai_py.task import Task as CoreTask
 from crewai_py.tools import Tool as CoreTool
 
@@ -68,9 +68,6 @@ _DIVIDER = "\n\n----------\n\n"
 MARKDOWN = "Write the answer in Markdown."
 _NATIVE_FILL = "/hook:_fill_inputs#1"
 """A step of every run but one that delegates with CrewAI's tools."""
-
-
-_Sent = Iterator[tuple[Any, events.BaseEvent]]
 
 
 _asking = fork_safe_lock()
@@ -93,6 +90,7 @@ class CrewSettings(CoreCrew, Extensible):
     trained_agents_file: Any = None
     skills: Any = None
     prompt_file: Any = None
+    tool_failure_policy: Any = None
     output_log_file: Any = None
     security_config: Any
     _is_native: bool = False
@@ -119,6 +117,7 @@ class Kickoff:
         """What the `after_kickoff` callbacks have made of the result."""
         self.inputs: Mapping[str, Any] = {}
         """As the `before_kickoff` callbacks have left them."""
+        self.execution = Execution(None, crew=given)
         with familiar_errors():
             self.crew = self._plain_crew(done)
 
@@ -133,7 +132,8 @@ class Kickoff:
         self._show(inputs if isinstance(inputs, Mapping) else {})  # A resume skips the callbacks.
         self._announce(events.CrewKickoffStartedEvent, inputs=inputs)
         try:
-            with familiar_errors():
+            self.execution.inputs = inputs
+            with self.execution, familiar_errors():
                 yield
         except Exception as error:
             self._announce(events.CrewKickoffFailedEvent, error=str(error))
@@ -143,7 +143,9 @@ class Kickoff:
             self._given.token_usage = self._given.usage_metrics
 
     def result(self, output: CoreCrewOutput) -> Any:
-        result = self._replaced[-1] if self._replaced else self._shown(output)
+        result = (
+            self._replaced[-1] if self._replaced else self.execution.finish(self._shown(output))
+        )
         total = output.token_usage.total_tokens
         self._announce(events.CrewKickoffCompletedEvent, output=result, total_tokens=total)
         # CrewAI has refused verbose=2 since the release in which results stopped being text.
@@ -163,7 +165,7 @@ class Kickoff:
             "verbose": False,
             "llm": core_model(given.llm),
             "planning_llm": core_model(given.planning_llm),
-            "hooks": [*given.hooks, *core_hooks(translation.originals, given._project_hooks)],
+            "hooks": [*given.hooks, *core_hooks(translation.originals)],
             "reviewer": given.reviewer if has_person else review_on_stdin,
             "training": training_of(given),
             "step_callback": _given_as(given.step_callback, as_step),
@@ -241,7 +243,7 @@ class Kickoff:
         return listed
 
     def _fill_inputs(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        self.inputs = inputs
+        self.inputs = inputs = self.execution.resolve(inputs)
         self._show(inputs)
         return self._translation.templates.completed(inputs)
 
@@ -256,7 +258,7 @@ class Kickoff:
                 show_inputs(each, inputs)
 
     def _after(self, output: CoreCrewOutput) -> str:
-        result = self._shown(output)
+        result = self.execution.finish(self._shown(output))
         for callback in self._given.after_kickoff_callbacks:
             returned = callback(result)
             if inspect.iscoroutine(returned):
@@ -271,6 +273,7 @@ class Kickoff:
         last = next((each for each in reversed(tasks) if each.status == "completed"), None)
         result = CrewOutput.of(output, as_json=bool(last and last.pydantic is None))
         result.tasks_output = [*self._earlier, *tasks]
+        result.tool_failures = [record for each in tasks for record in each.tool_failures]
         return result
 
     def _announce(self, kind: type[events.BaseEvent], **fields: Any) -> None:
@@ -326,6 +329,7 @@ class Translation:
         task = self.originals.tasks.get(output.name)
         shown = TaskOutput.of(output, as_json=getattr(task, "output_json", None) is not None)
         shown.messages = self.progress.messages_of(output.name, output.raw)
+        shown.tool_failures = self.originals.failures.records(output.tool_traces, output.name)
         return shown
 
     def publish(self, output: CoreTaskOutput) -> TaskOutput:
@@ -333,6 +337,8 @@ class Translation:
         if output.name not in self.originals.outputs:
             self.originals.outputs[output.name] = self.shown(output)
         shown = self.originals.tasks[output.name].output = self.originals.outputs[output.name]
+        if agent := self.originals.agent(output.agent, output.name):
+            agent.last_tool_failures = list(shown.tool_failures)
         return shown
 
     def guardrail(self, rule: Any) -> Any:
@@ -349,8 +355,9 @@ class Translation:
         return check
 
     def model(self, given: Any, retries: int = 2) -> Any:
-        crew = self.originals.crew
-        return core_model(given or (crew and crew.llm), retries) or default_model(retries)
+        crew, known = self.originals.crew, self.originals
+        model = core_model(given or (crew and crew.llm), retries, known)
+        return model or default_model(retries, known)
 
     def _new_agent(self, given: CoreAgent) -> CoreAgent:
         texts = {n: self.templates.add(getattr(given, n)) for n in ("role", "goal", "backstory")}
@@ -362,7 +369,7 @@ class Translation:
             "llm": self.model(given.llm, getattr(given, "max_retry_limit", 0)),
             "tools": [*self._tools(given.tools, given), *_remote_tools(given)],
             "verbose": False,
-            "mcps": core_mcps(given.mcps),
+            "mcps": core_mcps(given.mcps, given),
             "step_callback": _given_as(given.step_callback, as_step),
             **_sources_of(given, crew),
             **prompt_keywords(given, crew, self.templates),
@@ -389,7 +396,7 @@ class Translation:
 
     def _tools(self, given: Any, agent: CoreAgent | None) -> list[CoreTool]:
         tools = core_tools(given, cache=getattr(agent, "cache", False))
-        self.originals.tools |= {each.name: getattr(each, "source", each) for each in tools}
+        self.originals.add_tools(tools)
         return tools
 
     def _new_task(
@@ -428,7 +435,7 @@ class Translation:
             "context": links,
             "tools": self._tools(own_tools, given.agent) or None,
             "guardrail": None,
-            "guardrails": [self.guardrail(rule) for rule in rules],
+            "guardrails": [*map(self.guardrail, rules), *after_task(self.originals)],
             "condition": self._condition(given, previous, done),
             "callback": self._callback(given.callback),
             "output_file": self.templates.add(path) if isinstance(path, str) else path,
@@ -554,78 +561,6 @@ def _unused_name(name: str, taken: Collection[str]) -> str:
     return next(each for each in itertools.chain([name], numbered) if each not in taken)
 
 
-def bus_listeners(translation: Translation) -> list[_BusListener]:
-    return [_BusListener(translation.originals)] if events.crewai_event_bus.handlers else []
-
-
-class _BusListener:
-    """Sends one kickoff's events on CrewAI's bus. A nested crew or flow has its own listener."""
-
-    wants_content = True
-
-    def __init__(self, originals: Originals) -> None:
-        self._originals = originals
-        self._kickoff: str | None = None
-
-    def __call__(self, event: Event) -> None:
-        if self._kickoff is None:
-            self._kickoff = event.step
-        if re.search(r"/(kickoff|flow)[:#]", event.step.removeprefix(self._kickoff)):
-            return
-        kind, _, ending = event.type.rpartition("_")
-        translate = {"task": self._task, "tool": self._tool, "llm_call": self._model}.get(kind)
-        if translate is None:
-            return
-        for source, sent in translate(event, ending, event.content or {}):
-            sent.task_name, sent.agent_role = event.task, event.agent
-            events.crewai_event_bus.emit(source, sent)
-
-    def _task(self, event: Event, ending: str, content: Mapping[str, Any]) -> _Sent:
-        task, agent = self._originals.tasks.get(event.task), self._agent(event)
-        if task is None:  # An agent's own kickoff.
-            return
-        both = {"task": task, "agent": agent}
-        if ending == "started":
-            yield task, events.TaskStartedEvent(task=task)
-            given = {"tools": task.tools or getattr(agent, "tools", [])}
-            prompt = content["description"]
-            yield agent, events.AgentExecutionStartedEvent(**both, **given, task_prompt=prompt)
-        elif ending == "completed" and (output := self._originals.outputs.get(event.task)):
-            yield agent, events.AgentExecutionCompletedEvent(**both, output=output.raw)
-            yield task, events.TaskCompletedEvent(task=task, output=output)
-        elif ending == "failed":
-            yield agent, events.AgentExecutionErrorEvent(**both, error=content["error"])
-            yield task, events.TaskFailedEvent(task=task, error=content["error"])
-
-    def _tool(self, event: Event, ending: str, content: Mapping[str, Any]) -> _Sent:
-        agent = self._agent(event)
-        call = {"tool_name": event.name, "tool_args": content.get("arguments"), "agent": agent}
-        if ending in ("started", "cached"):
-            yield agent, events.ToolUsageStartedEvent(**call)
-        if ending in ("completed", "cached"):
-            end = datetime.datetime.fromtimestamp(event.time)
-            start = end - datetime.timedelta(seconds=event.duration or 0)
-            call |= {"started_at": start, "finished_at": end, "from_cache": ending == "cached"}
-            yield agent, events.ToolUsageFinishedEvent(**call, output=content.get("output"))
-        elif ending in ("failed", "refused"):
-            yield agent, events.ToolUsageErrorEvent(**call, error=content.get("error"))
-
-    def _model(self, event: Event, ending: str, content: Mapping[str, Any]) -> _Sent:
-        model = getattr(self._agent(event), "llm", None)
-        call = {"model": event.name, "messages": list(map(as_dict, content.get("messages", ())))}
-        if ending == "started":
-            yield model, events.LLMCallStartedEvent(**call)
-        elif ending == "completed":
-            usage = event.usage and UsageMetrics.of(event.usage).model_dump()
-            response = content.get("text") or content.get("tool_calls")
-            yield model, events.LLMCallCompletedEvent(**call, response=response, usage=usage)
-        elif ending == "failed":
-            yield model, events.LLMCallFailedEvent(**call, error=content["error"])
-
-    def _agent(self, event: Event) -> Any:
-        return self._originals.agent(event.agent, event.task)
-
-
 def review_on_stdin(pending: Pending) -> Decision:
     """`human_input=True` as in CrewAI: on standard input, where Enter accepts."""
     if pending.kind != "review":  # Only a tool of crewai_py's own asks. Enter must not allow it.
@@ -659,10 +594,6 @@ def familiar_errors() -> Iterator[None]:
         familiar = (ExecutionTimeout if is_late else ConfigValueError)(text, *error.args[1:])
         vars(familiar).update(vars(error))
         raise familiar.with_traceback(error.__traceback__) from error.__cause__
-
-
-class ConfigValueError(ConfigError, ValueError):
-    pass
 
 
 class ExecutionTimeout(LimitExceeded, TimeoutError):

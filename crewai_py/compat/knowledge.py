@@ -20,7 +20,6 @@ from crewai_py.compat.knowledge_sources import (
     _read_text,
     as_source,
 )
-from crewai_py.compat.knowledge_sources import expect_pdf_package as expect_pdf_package
 from crewai_py.compat.templates import template_of
 from crewai_py.errors import ConfigError
 from crewai_py.knowledge.index import Report

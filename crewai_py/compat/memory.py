@@ -21,8 +21,7 @@ from crewai_py._util.checks import as_list, expect, expect_count, expect_text
 from crewai_py._util.json import Json
 from crewai_py._util.threads import in_thread
 from crewai_py.compat import events
-from crewai_py.compat.embedders import core_embedder as core_embedder
-from crewai_py.compat.embedders import default_embedder, store_for
+from crewai_py.compat.embedders import core_embedder, default_embedder, store_for
 from crewai_py.compat.keywords import warn_if_idle
 from crewai_py.compat.memory_analysis import Filing, facts_in, filing_of
 from crewai_py.compat.memory_records import (

@@ -46,6 +46,7 @@ class Task(CoreTask, Extensible, Identified):
 
     tools: Any = None
     markdown: bool = False
+    tool_failure_policy: Any = None
     create_directory: bool = True
     input_files: Any = None
     allow_crewai_trigger_context: bool | None = None
