@@ -62,6 +62,8 @@ class FlowSettings(RunSettings):
     fail_fast: bool = True
     max_passes: int = 100
     max_workers: int = 0
+    one_at_a_time: bool = False
+    """Each step of a wave sees the changes of those declared before it, so nothing is merged."""
     journal: Journal | None = None
     reviewer: Callable[..., Any] | None = None
     decision_timeout: float | None = None
@@ -105,7 +107,9 @@ class FlowRun:
         while wave:
             number += 1
             await self._apply_fork_edits(step, number)
-            signals = await self._run_wave(step, wave, number)
+            signals = []
+            for part in ([each] for each in wave) if self._settings.one_at_a_time else [wave]:
+                signals += await self._run_wave(step, part, number)
             wave = scheduler.next_wave(signals)
         failures = [trace.error for trace in self._traces if trace.error]
         if len(failures) == len(self._traces):
