@@ -13,7 +13,7 @@ from crewai.events import FlowFinishedEvent, MethodExecutionFinishedEvent, crewa
 from crewai.flow import Flow, FlowState, and_, listen, or_, router, start
 from crewai.flow.persistence import SQLiteFlowPersistence, persist
 
-from crewai_py import ConfigError, CrewError, LimitExceeded
+from crewai_py import CrewError, LimitExceeded
 from tests.compat.helpers import run, script
 
 
@@ -49,8 +49,9 @@ def test_a_loop_with_a_typed_state():
     assert flow.kickoff(inputs={"count": 1}) == "done Hi."
     assert (flow.state.count, len(flow.state.id), flow.flow_id) == (3, 36, flow.state.id)
     assert asyncio.run(flow.kickoff_async()) == "done Hi." and flow.state.count == 4
-    with pytest.raises(LimitExceeded, match="100 times"):
+    with pytest.raises(LimitExceeded, match="100 times") as caught:
         Loop(count=-100).kickoff()
+    assert isinstance(caught.value, RecursionError)
 
 
 @pytest.mark.parametrize("template", [None, {"count": 1}, PlainCount, PlainCount(1), Count])
@@ -207,13 +208,105 @@ def test_a_stored_file_is_read_and_a_newer_or_broken_one_refused():
     Path("states.db").write_text("Not a database.")
     with pytest.raises(CrewError, match="Cannot keep flow states"):
         store.load_state("sample")
-    with pytest.raises(ConfigError, match="as JSON"):
-        store.save_state("id", "step", {"lock": threading.Lock()})
 
 
-def test_a_journal_is_refused_since_it_would_lose_the_state():
-    with pytest.raises(ConfigError, match=r"crewai_py\.Flow"):
-        Loop().kickoff(journal=object())
+def test_what_json_cannot_hold_is_saved_as_text_with_a_warning():
+    store = SQLiteFlowPersistence("states.db")
+    with pytest.warns(UserWarning, match="a complex is saved as text"):
+        store.save_state("id", "step", {"root": 1j, "seen": {1}})
+    assert store.load_state("id") == {"root": "1j", "seen": [1]}
+
+
+def test_restore_from_state_id_copies_a_saved_state_under_a_new_id():
+    @persist()
+    class Counter(Flow[Count]):
+        @start()
+        def add(self):
+            self.state.count += 1
+            return self.state.count
+
+    first, second = Counter(), Counter()
+    first.kickoff({"count": 4})
+    assert second.kickoff(restore_from_state_id=first.flow_id) == 6
+    assert second.flow_id != first.flow_id
+    assert Counter().kickoff({"id": first.flow_id}) == 6  # The first one's history is as it was.
+    assert Counter().kickoff(restore_from_state_id="unknown") == 1
+
+
+@pytest.mark.parametrize("template", [dict, Count])
+def test_a_trigger_payload_goes_to_the_first_steps_that_name_it(template):
+    class Triggered(Flow):
+        initial_state = template
+
+        @start()
+        def other(self):
+            pass
+
+        @start()
+        def begin(self, crewai_trigger_payload="none"):
+            return crewai_trigger_payload
+
+        @listen(begin)
+        def end(self, result):
+            return result
+
+    assert Triggered().kickoff({"crewai_trigger_payload": {"topic": "tea"}}) == {"topic": "tea"}
+    assert Triggered().kickoff() == "none"
+
+
+def test_listening_to_a_flow_leaves_an_iterator_in_its_state_unread():
+    class Pages(Flow):
+        @start()
+        def read(self):
+            return list(self.state["pages"])
+
+    crewai_event_bus.on(FlowFinishedEvent)(lambda *_: None)
+    assert Pages().kickoff({"pages": iter([1, 2])}) == [1, 2]
+
+
+def test_a_listener_gets_a_label_as_it_was_returned():
+    class Labelled(Flow):
+        @start()
+        @router()
+        def choose(self):
+            return "output"  # `crewai_py.Flow` has an attribute of this name.
+
+        @listen("output")
+        def end(self, label):
+            return label
+
+    assert Labelled().kickoff() == "output"
+
+
+def test_usage_metrics_add_up_crews_and_direct_calls_for_each_kickoff():
+    class Spender(Flow):
+        @start()
+        def first(self):
+            run(script("One."))
+
+        @listen(first)
+        def second(self):
+            so_far = self.usage_metrics.successful_requests
+            script("Two.").call("Again.")
+            return so_far
+
+    flow = Spender()
+    assert flow.usage_metrics.total_tokens == 0
+    for _ in range(2):
+        assert (flow.kickoff(), flow.usage_metrics.successful_requests) == (1, 2)
+
+
+def test_input_files_go_to_the_crews_in_its_steps():
+    Path("prices.txt").write_text("A lamp costs 12.")
+    llm = script("Twelve.")
+
+    class Reader(Flow):
+        @start()
+        def read(self):
+            return run(llm).raw
+
+    assert Reader().kickoff(input_files={"prices": "prices.txt"}) == "Twelve."
+    assert "A lamp costs 12." in llm.requests[0].text
 
 
 def test_plot_writes_a_page_that_loads_nothing_and_opens_it(monkeypatch, tmp_path):

@@ -1,0 +1,311 @@
+"""One kickoff of a CrewAI flow: a run of the core's flow, whose steps call the project's methods.
+
+With no journal, the methods work on the project's one state, side by side.
+
+With one, the core's state holds the project's, and each method works on its step's draft of that.
+So the core stores what a step changed, and drops the changes of one that did not finish. Those
+steps run one at a time, because two `+=` on drafts cannot be merged as if they were on one state.
+
+A flow that paused for feedback with no journal is run again from its start. The steps that had
+finished only give their saved results, which brings every join and loop back to where it was.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import inspect
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from crewai_py._util.frozen import changed
+from crewai_py.compat import events, flow_feedback, streaming
+from crewai_py.compat.flow_context import announce, current_flow_method_name, name_of, setting
+from crewai_py.compat.flow_feedback import HumanFeedbackResult
+from crewai_py.compat.flow_graph import (
+    UNREVIEWED,
+    Marks,
+    core_flow,
+    core_name,
+    first_steps,
+    reachable,
+    with_review,
+)
+from crewai_py.compat.flow_pending import HumanFeedbackPending, PendingFeedbackContext
+from crewai_py.compat.flow_persistence import default_flow_persistence, is_persisted, save_after
+from crewai_py.compat.flow_state import state_data
+from crewai_py.compat.keywords import warn_once
+from crewai_py.compat.kickoff import TRIGGER_INPUT, familiar_errors
+from crewai_py.errors import ConfigError, LimitExceeded, RunPaused
+from crewai_py.flow.containers import is_container
+from crewai_py.flow.graph import Mark
+from crewai_py.outputs import Output, Usage
+from crewai_py.run.calling import call_function, enclosing_step, running_step
+from crewai_py.run.start import run_config
+from crewai_py.run.step import Step
+
+_KEPT = "(the project's)"
+"""In the core's state, beside the inputs."""
+
+
+@dataclass
+class Answer:
+    """A person's feedback, for the step at which a flow paused."""
+
+    request: PendingFeedbackContext
+    feedback: str
+
+
+class TooManyCalls(LimitExceeded, RecursionError):
+    pass
+
+
+class _NotRecorded(Exception):
+    """Ends a run that only restores."""
+
+
+class FlowRunner:
+    def __init__(
+        self, flow: Any, marks: Marks, answer: Answer | None = None, *, is_restored: bool = False
+    ) -> None:
+        """If the flow `is_restored`, its state is the journal's already, with the user's edits."""
+        self._flow, self._answer, self._has_own_state = flow, answer, is_restored
+        self._is_recorded = self._only_restores = False
+        self._pending: HumanFeedbackPending | None = None
+        self._earlier: defaultdict[str, deque[Any]] = defaultdict(deque)
+        self._root: Step | None = None
+        self._inputs: Mapping[str, Any] = {}
+        self.last_step = ""
+        """The method that finished last."""
+        self._methods = marks
+        self._marks, first = self._planned(marks)
+        with familiar_errors():
+            kind: Any = core_flow(type(flow).__name__, self._marks, first)
+            self._core: Any = kind(name=name_of(flow), max_passes=flow.max_method_calls)
+        self._core.runner = self
+
+    @property
+    def usage(self) -> Usage:
+        if self._core.output:
+            total: Usage = self._core.output.token_usage
+            return total
+        return Output()._add_findings(self._root.span).token_usage if self._root else Usage()
+
+    async def run(self, inputs: Mapping[str, Any], options: Any) -> Any:
+        """The last step's result, or the `HumanFeedbackPending` that has paused the flow."""
+        self._inputs, outer = inputs, running_step()
+        self._is_recorded = bool(options.get("journal") or (outer and outer.is_recorded))
+        self._core._settings = changed(self._core._settings, one_at_a_time=self._is_recorded)
+        held = inputs if self._is_recorded and not self._has_own_state else None
+        try:
+            with familiar_errors():
+                await self._core._run(run_config(held, options), streaming.token_queue())
+        except (RunPaused, HumanFeedbackPending):
+            if self._pending is None:
+                raise
+        except Exception as error:
+            if isinstance(error.__cause__, SystemExit):  # A step called exit() on its thread.
+                raise error.__cause__ from None
+            if isinstance(error, LimitExceeded) and error.limit == "max_passes":
+                raise _too_many_calls(error) from None
+            raise
+        finally:
+            if not self._has_own_state and _KEPT in self._core.state:
+                self._load()
+        if self._pending:
+            return self._saved(self._pending)
+        if self._answer:
+            raise ConfigError(
+                f"The flow paused at {self._answer.request.method_name!r}, and no longer comes to "
+                "that step. Undo the change to its steps; it is still paused."
+            )
+        return self._flow.method_outputs[-1] if self._flow.method_outputs else None
+
+    async def restore(self, inputs: Mapping[str, Any], log: Any) -> None:
+        """Give the flow its state after the steps that `log` holds, and run no other."""
+        self._only_restores = True
+        with contextlib.suppress(_NotRecorded):
+            await self.run(inputs, {"journal": log})
+
+    # The graph
+
+    def _planned(self, marks: Marks) -> tuple[Marks, list[str]]:
+        """The core's steps, and the first of them."""
+        for name in self._methods:
+            if config := flow_feedback.feedback_config(getattr(self._flow, name)):
+                marks = with_review(marks, name, bool(config.emit))
+        first = first_steps(marks)
+        live = reachable(marks, first)
+        if idle := [name for name in self._methods if name not in live]:
+            owner = type(self._flow).__name__
+            warn_once(f"Nothing can set off these steps of {owner}: {', '.join(idle)}.")
+        if self._answer is None:
+            return marks, first
+        request = self._answer.request
+        if (paused := marks.get(request.method_name)) is None:
+            raise ConfigError(
+                f"The flow paused at {request.method_name!r}, which is no step of "
+                f"{type(self._flow).__name__}. Resume it with {request.flow_class}."
+            )
+        routes = paused.routes or bool(request.emit)
+        marks = {**marks, request.method_name: Mark(paused.trigger, paused.starts, routes)}
+        if request.finished is None:
+            return marks, [request.method_name]
+        for name, result in request.finished:
+            self._earlier[name].append(result)
+        return marks, first
+
+    # The steps
+
+    def begin(self) -> None:
+        if self._is_recorded:
+            self._store()
+
+    async def step(self, name: str, argument: Any) -> Any:
+        """`name` is that of a method, or of the work of one whose result is then reviewed."""
+        if self._only_restores:
+            raise _NotRecorded
+        if self._earlier[name]:
+            return self._earlier[name].popleft()
+        self._root = next(each for each in _step().lineage() if each.kind == "flow")
+        if self._is_recorded and not self._has_own_state:
+            self._load()
+        self._has_own_state, method = False, name.removesuffix(UNREVIEWED)
+        with setting({current_flow_method_name: method}), self._reporting_errors(method):
+            if self._answer and self._answer.request.method_name == name:
+                result = await self._resume(name, self._answer)
+            elif name + UNREVIEWED in self._marks:
+                result = await self._review(name, argument)
+            else:
+                result = await self._call(method, argument)
+                if name == method:
+                    result = await self._finish(name, result)
+        if self._is_recorded:
+            self._store()
+        return result
+
+    async def _call(self, name: str, argument: Any) -> Any:
+        arguments, keywords = self._arguments(name, argument)
+        params = {f"_{index}": each for index, each in enumerate(arguments)} | keywords
+        self._announce(events.MethodExecutionStartedEvent, name, params=params)
+        method = functools.partial(getattr(self._flow, name), **keywords)
+        return await call_function(_step(), method, *arguments)
+
+    def _arguments(self, name: str, argument: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        mark = self._methods[name]
+        parameters = inspect.signature(getattr(self._flow, name)).parameters
+        if mark.starts and TRIGGER_INPUT in parameters:
+            # A resume need not repeat the inputs, which the core's state then has.
+            payload = self._inputs.get(TRIGGER_INPUT, self._core.state.get(TRIGGER_INPUT))
+            return (), {} if payload is None else {TRIGGER_INPUT: payload}
+        first = next(iter(parameters.values()), None)
+        if not first or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
+            return (), {}
+        if not mark.trigger:
+            return (() if first.default is not first.empty else (None,)), {}
+        for leaf in mark.trigger.leaves():
+            is_label = leaf.name not in self._methods or leaf.name == name
+            if is_label and isinstance(argument, str) and argument == core_name(leaf.name):
+                return (self._flow.last_human_feedback or leaf.name,), {}
+        return (argument,), {}
+
+    async def _finish(
+        self, name: str, result: Any, review: HumanFeedbackResult | None = None
+    ) -> Any:
+        """A review that routes gives its label, but the flow's own result is what was reviewed."""
+        self._flow.method_outputs.append(review.output if review and review.outcome else result)
+        self.last_step = name
+        if is_persisted(self._flow, name):
+            await call_function(_step(), save_after, self._flow, name)
+        self._announce(events.MethodExecutionFinishedEvent, name, result=result)
+        return result
+
+    @contextlib.contextmanager
+    def _reporting_errors(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except HumanFeedbackPending as pending:
+            pending.context.method_name, self._pending = name, self._pending or pending
+            self._announce(events.MethodExecutionPausedEvent, name, **_about(pending.context))
+            if self._root and self._root.parent:  # The run around it is not to pause.
+                raise
+            raise RunPaused(str(pending)) from None  # The core lets the steps beside it finish.
+        except RunPaused:
+            raise
+        except Exception as error:
+            self._announce(events.MethodExecutionFailedEvent, name, error=error)
+            raise
+
+    def _announce(self, kind: type[events.BaseEvent], name: str, **fields: Any) -> None:
+        if not self._flow.suppress_flow_events:
+            announce(self._flow, kind, method_name=name, state=self._flow.state, **fields)
+
+    # Feedback
+
+    async def _review(self, name: str, output: Any) -> Any:
+        loop = asyncio.get_running_loop()
+        review = await call_function(_step(), flow_feedback.review, self._flow, name, output, loop)
+        return await self._finish(name, review.outcome or review, review)
+
+    async def _resume(self, name: str, answer: Answer) -> Any:
+        flow = self._flow
+        self._announce(events.MethodExecutionStartedEvent, name, params={})
+        review = await call_function(
+            _step(), flow_feedback.conclude, flow, answer.request, answer.feedback
+        )
+        result = await self._finish(name, review.outcome or review, review)
+        await call_function(
+            _step(), flow.persistence.clear_pending_feedback, answer.request.flow_id
+        )
+        self._answer = flow.pending_feedback = None
+        return result
+
+    def _saved(self, pending: HumanFeedbackPending) -> HumanFeedbackPending:
+        flow, request, output = self._flow, pending.context, self._core.output
+        names = {core_name(name): name for name in self._marks}
+        finished = [each for each in output.steps if each.status == "completed"]
+        request.finished = [(names[s.name], s.result) for s in finished if s.name in names]
+        request.execution_uuid = output.run_id if self._is_recorded else None
+        if flow.persistence is None:
+            flow.persistence = default_flow_persistence()
+        flow.persistence.save_pending_feedback(request.flow_id, request, state_data(flow.state))
+        flow.pending_feedback = request
+        where = {"method_name": request.method_name, "state": flow.state}
+        announce(flow, events.FlowPausedEvent, **where, **_about(request))
+        return pending
+
+    # Between the project's flow and the core's state
+
+    def _store(self) -> None:
+        flow, kept = self._flow, self._core.state.setdefault(_KEPT, {})
+        kept["state"] = flow.state if is_container(type(flow.state)) else vars(flow.state)
+        kept["outputs"], kept["feedback"] = flow.method_outputs, flow.human_feedback_history
+
+    def _load(self) -> None:
+        flow, kept = self._flow, self._core.state[_KEPT]
+        if is_container(type(flow.state)):
+            flow.state = kept["state"]
+        else:
+            flow.state.__dict__ = kept["state"]
+        flow.method_outputs, flow.human_feedback_history = kept["outputs"], kept["feedback"]
+        flow.last_human_feedback = kept["feedback"][-1] if kept["feedback"] else None
+
+
+def _step() -> Step:
+    step = enclosing_step.get()
+    assert step, "the core calls the runner in a step"
+    return step
+
+
+def _about(request: PendingFeedbackContext) -> dict[str, Any]:
+    return {"flow_id": request.flow_id, "message": request.message, "emit": request.emit}
+
+
+def _too_many_calls(error: LimitExceeded) -> TooManyCalls:
+    text = str(error).replace("max_passes=", "max_method_calls=, if it is no infinite loop")
+    familiar = TooManyCalls(text)
+    vars(familiar).update(vars(error))
+    return familiar
