@@ -122,8 +122,10 @@ class _Chunks:
 
     def __call__(self, event: Any) -> StreamChunk | None:
         if event.type == "task_started" and event.task in self._crew.tasks:
-            self._tasks[event.task_name] = {
-                "task_index": self._crew.tasks.index(event.task),
+            index = self._crew.tasks.index(event.task)
+            # A token names an unnamed task as the core does.
+            self._tasks[event.task_name] = self._tasks[f"Task {index + 1}"] = {
+                "task_index": index,
                 "task_name": event.task.name or event.task.description,
                 "task_id": str(getattr(event.task, "id", "")),
             }
@@ -131,13 +133,13 @@ class _Chunks:
             return None
         role = event.agent_role or ""
         agent = next((each for each in self._crew.agents if each.role.strip() == role), None)
-        about = {"agent_role": role, "agent_id": str(getattr(agent, "id", ""))}
+        about: dict[str, Any] = {"agent_role": role, "agent_id": str(getattr(agent, "id", ""))}
         about |= self._tasks.get(event.task_name, {})
         if event.type == "llm_stream_chunk":
-            return StreamChunk(event.chunk, **about)  # type: ignore[arg-type]
+            return StreamChunk(event.chunk, **about)
         arguments, index = json.dumps(plain_data(event.tool_args)), next(self._calls)
         call = ToolCallChunk(f"call_{index}", event.tool_name, arguments, index)
-        return StreamChunk("", StreamChunkType.TOOL_CALL, tool_call=call, **about)  # type: ignore[arg-type]
+        return StreamChunk("", StreamChunkType.TOOL_CALL, tool_call=call, **about)
 
 
 class _Frames:
