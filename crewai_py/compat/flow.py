@@ -135,9 +135,13 @@ class Flow(Conversational, Extensible, Generic[State]):
     def flow_id(self) -> str:
         return id_of(self.state)
 
-    @functools.cached_property
+    @property
     def method_outputs(self) -> list[Any]:
         """The results of the latest kickoff's steps, in the order in which they finished."""
+        return list(self._flow_outputs)
+
+    @functools.cached_property
+    def _flow_outputs(self) -> list[Any]:
         return []
 
     @functools.cached_property
@@ -225,7 +229,7 @@ class Flow(Conversational, Extensible, Generic[State]):
             self, self._flow_marks(), answer, is_restored=bool(restored)
         )
         if not restored:
-            self.method_outputs = []
+            self._flow_outputs = []
         with familiar_errors():
             self.__take_inputs(inputs or {}, restore_from_state_id, loads=not restored)
         if restored and inputs:  # The steps after the checkpoint may now do other things.
@@ -334,7 +338,15 @@ class Flow(Conversational, Extensible, Generic[State]):
 
     # Projects' tests patch these two, to stand in for the person and the model.
 
-    def _request_human_feedback(self, request: PendingFeedbackContext) -> str:
+    def _request_human_feedback(
+        self,
+        message: str,
+        output: Any,
+        metadata: Any = None,
+        emit: Any = None,
+        method_name: str = "",
+    ) -> str:
+        request = PendingFeedbackContext(self.flow_id, "", method_name, output, message, emit)
         return flow_feedback.ConsoleProvider().request_feedback(request, self)
 
     def _collapse_to_outcome(self, feedback: str, outcomes: Sequence[str], llm: Any) -> str:

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from crewai_py.compat import events
-from crewai_py.compat.flow_state import state_data
+from crewai_py.compat.plain_data import state_data
 
 current_flow_id = ContextVar[str | None]("crewai_py.flow_id", default=None)
 """That of the outermost flow, as is the name."""

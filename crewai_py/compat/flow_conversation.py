@@ -32,10 +32,11 @@ from crewai_py.compat.flow_messages import (
 from crewai_py.compat.flow_models import ask_model, label_in
 from crewai_py.compat.flow_pending import HumanFeedbackPending
 from crewai_py.compat.flow_persistence import is_persisted, save_after
-from crewai_py.compat.flow_state import fields_of, id_of, plain_data
+from crewai_py.compat.flow_state import fields_of, id_of
 from crewai_py.compat.keywords import no_effect
 from crewai_py.compat.kickoff import ConfigValueError, familiar_errors
 from crewai_py.compat.models import declared_model
+from crewai_py.compat.plain_data import plain_data
 from crewai_py.errors import log_error
 from crewai_py.flow.containers import is_model
 from crewai_py.flow.graph import Mark, Trigger, marks_of
@@ -129,7 +130,7 @@ class Conversational:
 
     if TYPE_CHECKING:
         state: Any
-        method_outputs: Any
+        _flow_outputs: Any
         _flow_kickoff: Callable[..., Any]
         _collapse_to_outcome: Callable[..., str]
 
@@ -178,7 +179,7 @@ class Conversational:
         """Send the `FlowFinishedEvent` that the turns have put off."""
         was_open, self.__is_session_open = self.__is_session_open, False
         if was_open and not discard:
-            result = self.method_outputs[-1] if self.method_outputs else None
+            result = self._flow_outputs[-1] if self._flow_outputs else None
             announce(self, events.FlowFinishedEvent, result=result, state=self.state)
 
     async def __take_turn(

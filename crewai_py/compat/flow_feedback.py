@@ -203,7 +203,9 @@ def _feedback_on(
             )
         return said or ""
     if provider is None:
-        return str(_kept_answer(functools.partial(flow._request_human_feedback, request)))
+        shown = {n: vars(request)[n] for n in ("message", "metadata", "emit", "method_name")}
+        typed = functools.partial(flow._request_human_feedback, output=request.method_output)
+        return str(_kept_answer(functools.partial(typed, **shown)))
     wanted = "an object with request_feedback(context, flow)"
     expect(hasattr(provider, "request_feedback"), "@human_feedback(provider=)", wanted, provider)
 

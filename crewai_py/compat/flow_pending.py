@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from crewai_py.compat.flow_state import plain_data
+from crewai_py.compat.plain_data import plain_data
 from crewai_py.errors import CrewError
 
 _VERSION = 1

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from crewai_py.compat.flow_pending import PendingFeedbackContext
-from crewai_py.compat.flow_state import id_of, state_data
+from crewai_py.compat.flow_state import id_of
 from crewai_py.compat.keywords import Extensible, take_defaults, warn_once
+from crewai_py.compat.plain_data import state_data
 from crewai_py.compat.storage import storage_path
 from crewai_py.errors import CrewError
 from crewai_py.flow.graph import marks_of

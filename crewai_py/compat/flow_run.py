@@ -36,9 +36,9 @@ from crewai_py.compat.flow_graph import (
 )
 from crewai_py.compat.flow_pending import HumanFeedbackPending, PendingFeedbackContext
 from crewai_py.compat.flow_persistence import default_flow_persistence, is_persisted, save_after
-from crewai_py.compat.flow_state import state_data
 from crewai_py.compat.keywords import warn_once
 from crewai_py.compat.kickoff import TRIGGER_INPUT, familiar_errors
+from crewai_py.compat.plain_data import state_data
 from crewai_py.errors import ConfigError, LimitExceeded, RunPaused
 from crewai_py.flow.containers import is_container
 from crewai_py.flow.graph import Mark
@@ -122,7 +122,7 @@ class FlowRunner:
                 f"The flow paused at {self._answer.request.method_name!r}, and no longer comes to "
                 "that step. Undo the change to its steps; it is still paused."
             )
-        return self._flow.method_outputs[-1] if self._flow.method_outputs else None
+        return self._flow._flow_outputs[-1] if self._flow._flow_outputs else None
 
     async def restore(self, inputs: Mapping[str, Any], log: Any) -> None:
         """Give the flow its state after the steps that `log` holds, and run no other."""
@@ -216,7 +216,7 @@ class FlowRunner:
         self, name: str, result: Any, review: HumanFeedbackResult | None = None
     ) -> Any:
         """A review that routes gives its label, but the flow's own result is what was reviewed."""
-        self._flow.method_outputs.append(review.output if review and review.outcome else result)
+        self._flow._flow_outputs.append(review.output if review and review.outcome else result)
         self.last_step = name
         if is_persisted(self._flow, name):
             await call_function(_step(), save_after, self._flow, name)
@@ -282,7 +282,7 @@ class FlowRunner:
     def _store(self) -> None:
         flow, kept = self._flow, self._core.state.setdefault(_KEPT, {})
         kept["state"] = flow.state if is_container(type(flow.state)) else vars(flow.state)
-        kept["outputs"], kept["feedback"] = flow.method_outputs, flow.human_feedback_history
+        kept["outputs"], kept["feedback"] = flow._flow_outputs, flow.human_feedback_history
 
     def _load(self) -> None:
         flow, kept = self._flow, self._core.state[_KEPT]
@@ -290,7 +290,7 @@ class FlowRunner:
             flow.state = kept["state"]
         else:
             flow.state.__dict__ = kept["state"]
-        flow.method_outputs, flow.human_feedback_history = kept["outputs"], kept["feedback"]
+        flow._flow_outputs, flow.human_feedback_history = kept["outputs"], kept["feedback"]
         flow.last_human_feedback = kept["feedback"][-1] if kept["feedback"] else None
 
 

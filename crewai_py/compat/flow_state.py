@@ -7,18 +7,14 @@ import dataclasses
 import functools
 import typing
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from crewai_py.compat.fields import Fields
 from crewai_py.compat.keywords import no_effect
-from crewai_py.compile import Declaration
 from crewai_py.errors import ConfigError
 from crewai_py.flow.containers import is_model
 from crewai_py.flow.state import updated, validated
-from crewai_py.schema import InvalidValue, to_json
-
-_MAX_DEPTH = 100
 
 
 class FlowState(Fields):
@@ -91,24 +87,3 @@ def _with_id(model: Any) -> Any:
 def fields_of(state: Any) -> dict[str, Any]:
     """By name, and not as a copy."""
     return state if isinstance(state, dict) else vars(state)
-
-
-def state_data(state: Any, as_text: Callable[[Any], str] = str) -> dict[str, Any]:
-    return dict(plain_data(state if is_model(type(state)) else fields_of(state), as_text))
-
-
-def plain_data(value: Any, as_text: Callable[[Any], str] = str, depth: int = 0) -> Any:
-    """`value` as JSON data, with `as_text` of each part that has no such form."""
-    if depth > _MAX_DEPTH or isinstance(value, Declaration):  # An agent's fields may hold a key.
-        return as_text(f"({type(value).__name__})")
-    if isinstance(value, dict):
-        items = list(value.items())  # A step beside this one may be adding to it.
-        return {str(plain_data(k)): plain_data(v, as_text, depth + 1) for k, v in items}
-    if isinstance(value, list | tuple | set | frozenset):
-        return [plain_data(each, as_text, depth + 1) for each in list(value)]
-    try:
-        return value.model_dump(mode="json") if is_model(type(value)) else to_json(value)
-    except (InvalidValue, ValueError):
-        if is_model(type(value)):
-            return plain_data(value.model_dump(), as_text, depth + 1)
-        return as_text(value)

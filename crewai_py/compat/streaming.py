@@ -24,7 +24,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from crewai_py._util.threads import fork_safe_lock
 from crewai_py.compat import events
-from crewai_py.compat.flow_state import plain_data
+from crewai_py.compat.plain_data import plain_data
 from crewai_py.compile import Declaration
 from crewai_py.outputs import RunOutput
 from crewai_py.run.blocking import blocking_call, waiting_caller
@@ -194,7 +194,10 @@ class _Tokens:
             return
         kind = events.LLMStreamChunkEvent if event.type == "token" else events.LLMThinkingChunkEvent
         sent = kind(chunk=event.text, task_name=event.task, agent_role=event.agent)
-        send = functools.partial(events.crewai_event_bus.emit, None, sent)
+
+        def send() -> None:
+            events.crewai_event_bus.emit(None, sent)
+
         if caller := waiting_caller():  # The run's other events go by that thread too, in order.
             caller.submit(send)
         else:
