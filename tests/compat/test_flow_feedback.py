@@ -207,6 +207,28 @@ def test_lessons_are_kept_in_the_memory_and_applied_to_the_next_result(monkeypat
     assert "Cite sources." in llm.requests[1].text
 
 
+def test_lessons_revise_a_model_unless_that_would_lose_a_hidden_value(monkeypatch):
+    pydantic = pytest.importorskip("pydantic")
+
+    class Post(pydantic.BaseModel):
+        title: str = pydantic.Field(alias="Title")
+        note: str = pydantic.Field("", exclude=True)
+
+    lesson = SimpleNamespace(record=SimpleNamespace(content="No capitals."))
+
+    class Learner(Flow):
+        memory = SimpleNamespace(recall=lambda *_, source: [lesson])
+
+        @start()
+        @human_feedback("Comments?", llm=script('{"Title": "lamps"}'), learn=True)
+        def draft(self):
+            return Post(Title="LAMPS", **self.state)
+
+    typing(monkeypatch, "", "")
+    assert Learner().kickoff({"note": "Mine."}).output.title == "LAMPS"
+    assert Learner().kickoff().output.title == "lamps"
+
+
 class Order(Flow):
     seconds: float | None = None
     fails: bool = False
