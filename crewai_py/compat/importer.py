@@ -79,6 +79,11 @@ class _Module(ModuleType):
         setattr(self, name, value)
         return value
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing `crewai.flow.human_feedback` must not hide the function of that name.
+        if not (isinstance(value, _Module) and name in (_homes_in(self.__name__) or ())):
+            super().__setattr__(name, value)
+
     def __dir__(self) -> list[str]:
         return sorted({*vars(self), *self.__all__})
 
@@ -109,6 +114,16 @@ _TOOLS = {".base_tool": "BaseTool EnvVar Tool tool"}
 _FLOW = {
     ".flow": "Flow FlowState router persist",
     "crewai_py.flow": "start listen or_ and_",
+    ".flow_feedback": "human_feedback HumanFeedbackResult HumanFeedbackConfig flow_config "
+    "HumanFeedbackProvider ConsoleProvider InputProvider InputResponse FlowConfig",
+    ".flow_pending": "HumanFeedbackPending PendingFeedbackContext",
+    ".flow_models": "HumanFeedbackCollapseError",
+    ".flow_conversation": "ConversationConfig RouterConfig",
+    ".flow_messages": "ConversationState ConversationMessage ConversationEvent AgentMessage "
+    "ChatState ConversationalConfig ConversationalInputs append_message set_state_field "
+    "get_conversation_messages get_conversational_config input_history_to_messages "
+    "message_to_llm_dict normalize_kickoff_inputs prepare_conversational_turn receive_user_message",
+    ".events": "crewai_event_bus",
 }
 
 # A pattern for module names, and the names that such a module has, by their home here.
@@ -118,6 +133,7 @@ _MODULES: dict[str, dict[str, str]] = {
         ".models": "LLM BaseLLM",
         ".outputs": "CrewOutput TaskOutput",
         ".flow": "Flow",
+        ".checkpoints": "CheckpointConfig",
         ".knowledge": "Knowledge",
         ".importer": "__version__",
         "crewai_py": "Process",
@@ -140,9 +156,21 @@ _MODULES: dict[str, dict[str, str]] = {
         "output_pydantic before_kickoff after_kickoff",
     },
     r"crewai\.tools(\.base_tool)?": _TOOLS,
-    r"crewai\.flow(\.flow)?": _FLOW,
-    r"crewai\.flow\.persistence(\.(base|decorators|sqlite))?": {
-        ".flow": "persist FlowPersistence SQLiteFlowPersistence"
+    r"crewai\.flow(\.(flow|runtime|human_feedback|input_provider|flow_config|conversation(al)?"
+    r"|async_feedback(\.(types|providers))?))?|crewai\.experimental(\.conversational)?": _FLOW,
+    r"crewai\.flow\.persistence(\.(base|decorators|sqlite|factory))?": {
+        ".flow_persistence": "persist FlowPersistence SQLiteFlowPersistence "
+        "default_flow_persistence set_flow_persistence_factory"
+    },
+    r"crewai\.flow\.flow_context": {
+        ".flow_context": "current_flow_id current_flow_name current_flow_method_name"
+    },
+    r"crewai\.state(\.checkpoint_config|\.provider(\.(json|sqlite)_provider)?)?": {
+        ".checkpoints": "CheckpointConfig CheckpointEventType JsonProvider SqliteProvider"
+    },
+    r"crewai\.types\.streaming": {
+        ".streaming": "CrewStreamingOutput FlowStreamingOutput StreamChunk StreamChunkType "
+        "ToolCallChunk StreamFrame StreamChannel StreamSession AsyncStreamSession"
     },
     r"crewai\.hooks(\.(decorators|tool_hooks|llm_hooks))?": {
         ".hooks": "ToolCallHookContext LLMCallHookContext clear_all_global_hooks "
@@ -201,7 +229,6 @@ _INSTEAD = {
     r"^crewai_tools|\.tools\.": "Write it as a function with @tool, or pass a LangChain tool.",
     r"(?i)memory|\.rag": "Pass memory=True, or a crewai_py.memory.Memory.",
     r"(?i)knowledge": "Pass knowledge=crewai_py.knowledge.Knowledge(...).",
-    r"(?i)feedback|input_?provider": "Subclass crewai_py.Flow, and call self.ask() in a step.",
     r"(?i)checkpoint|RuntimeState": "Pass journal=crewai_py.journal.SQLiteJournal(path).",
     r"(?i)guardrail": "Pass a function or a sentence as guardrail=.",
     r"(?i)planning": "Pass Agent(reasoning=True) or Crew(planning=True).",

@@ -73,7 +73,6 @@ def test_a_name_is_one_object_by_every_path():
         ("from crewai.a2a import A2AClientConfig", "RemoteAgent"),
         ("from crewai_tools import FileWriteTool", "Did you mean 'FileWriterTool'"),
         ("from crewai import Memory", "memory=True"),
-        ("from crewai.flow.human_feedback import human_feedback", r"self\.ask"),
         ("import crewai.telemetry.telemetry", "Nothing is sent"),
         ("from crewai.events import Nonsense", "migration.md"),
     ],
