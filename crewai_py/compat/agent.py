@@ -10,7 +10,8 @@ from typing import Any, Self
 from crewai_py._util.checks import as_list, expect_count
 from crewai_py.agent import Agent as CoreAgent
 from crewai_py.compat.bus import bus_listeners
-from crewai_py.compat.files import core_files
+from crewai_py.compat.checkpoints import recording
+from crewai_py.compat.files import core_files, with_flows_files
 from crewai_py.compat.hooks import Execution, core_hooks
 from crewai_py.compat.identity import Identified, key_of
 from crewai_py.compat.keywords import (
@@ -73,6 +74,7 @@ class Agent(CoreAgent, Extensible, Identified):
     """How often a failed model call is made again, after the provider's own retries."""
     tool_failure_policy: Any = None
     last_tool_failures: Any = ()
+    checkpoint: Any = None
     inject_date: bool = False
     date_format: str = "%Y-%m-%d"
     guardrail: Any = None
@@ -162,8 +164,9 @@ class Agent(CoreAgent, Extensible, Identified):
 
     async def _answer(self, messages: Prompt, options: dict[str, Any]) -> CrewOutput:
         translation = Translation()
-        with familiar_errors():
-            agent, options = self._core_agent(options, translation)
+        config = options.pop("from_checkpoint", None) or self.checkpoint
+        with familiar_errors(), recording(config, "crew", options.get("inputs"), options) as given:
+            agent, options = self._core_agent(given.options | {"inputs": given.inputs}, translation)
             result = CrewOutput.of(await agent.kickoff_async(messages, **options))
         result.tool_failures = translation.originals.failures.records(result.tool_traces)
         self.last_tool_failures, self.last_messages = list(result.tool_failures), result.messages
@@ -184,7 +187,7 @@ class Agent(CoreAgent, Extensible, Identified):
             Guardrail(translation.guardrail(rule), max_retries=self.guardrail_max_retries)
             for rule in as_list(self.guardrail, "Agent(guardrail=)")
         ]
-        files, urls = core_files(options.get("input_files"))
+        files, urls = core_files(with_flows_files(options.get("input_files")))
         return agent, options | {
             "input_files": files,
             "images": [*options.get("images", ()), *urls],

@@ -15,10 +15,11 @@ from typing import Any, Self
 from crewai_py import project
 from crewai_py._util.checks import expect, suggestion
 from crewai_py._util.text import placeholders
+from crewai_py.compat import checkpoints, streaming
 from crewai_py.compat.agent import Agent
 from crewai_py.compat.bus import announced
 from crewai_py.compat.delegation import NATIVE_KEYWORDS
-from crewai_py.compat.files import core_files, files_among
+from crewai_py.compat.files import core_files, files_among, with_flows_files
 from crewai_py.compat.hooks import hooks_of
 from crewai_py.compat.identity import Identified, key_of
 from crewai_py.compat.keywords import (
@@ -111,14 +112,37 @@ class Crew(CrewSettings, Identified):
         return made
 
     def kickoff(self, inputs: Inputs | None = None, **options: Any) -> Any:
-        inputs, options = _with_files(inputs, options)
-        with self._running(inputs, options) as run:
+        if self.stream:
+            return self._stream(inputs, options)
+        with self._started(inputs, options) as (run, options):
             return run.result(run.crew.kickoff(run.execution.inputs, **options))
 
     async def kickoff_async(self, inputs: Inputs | None = None, **options: Any) -> Any:
-        inputs, options = _with_files(inputs, options)
-        with self._running(inputs, options) as run:
+        if self.stream:
+            return self._stream(inputs, options)
+        with self._started(inputs, options) as (run, options):
             return run.result(await run.crew.kickoff_async(run.execution.inputs, **options))
+
+    def _stream(self, inputs: Inputs | None, given: dict[str, Any]) -> Any:
+        async def kickoff() -> Any:
+            with self._started(inputs, given) as (run, options):
+                stream = run.crew.kickoff_stream(run.execution.inputs, **options)
+                return run.result(await streaming.relayed(stream))
+
+        return streaming.CrewStreamingOutput.of(self, kickoff)
+
+    @contextlib.contextmanager
+    def _started(
+        self, inputs: Inputs | None, options: dict[str, Any]
+    ) -> Iterator[tuple[Kickoff, dict[str, Any]]]:
+        """A kickoff, and the core's options for it."""
+        config = options.pop("from_checkpoint", None) or self.checkpoint
+        inputs, options = _with_files(inputs, {"journal": self.journal, **options})
+        with (
+            checkpoints.recording(config, "crew", inputs, options) as given,
+            self._running(given.inputs, given.options) as run,
+        ):
+            yield run, given.options
 
     def kickoff_for_each(self, inputs: Iterable[Inputs], **options: Any) -> Any:
         """A list of results, from one run after another. The first error ends it."""
@@ -131,6 +155,8 @@ class Crew(CrewSettings, Identified):
         """The same, with all the runs at once."""
         runs = self._runs(inputs, **options)
         results = await asyncio.gather(*(crew.kickoff_async(row, **own) for crew, row, own in runs))
+        if self.stream:
+            return streaming.CrewStreamingOutput.of_each(results)
         self._add_usage(crew for crew, _, _ in runs)
         return results
 
@@ -278,7 +304,7 @@ def _members_in(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _with_files(inputs: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """A file may also be among the inputs."""
-    given = options.get("input_files")
+    given = with_flows_files(options.get("input_files"))
     if among := files_among(inputs):
         inputs, given = {**inputs, **{name: name for name in among}}, {**(given or {}), **among}
     files, urls = core_files(given)

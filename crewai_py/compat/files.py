@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from crewai_py._util.checks import expect
+from crewai_py.compat.flow_context import flow_input_files
 from crewai_py.llm.messages import Document
 
 
@@ -107,6 +108,12 @@ def core_files(given: Any) -> tuple[Any, list[str]]:
         else:
             files[name] = each._for_core(name) if isinstance(each, File) else each
     return files, urls
+
+
+def with_flows_files(given: Any) -> Any:
+    """What runs in a flow's step has the files of the flow's kickoff too."""
+    inherited = flow_input_files.get()
+    return {**inherited, **(given or {})} if inherited and isinstance(given, Mapping | None) else given
 
 
 def files_among(inputs: Any) -> dict[str, File]:

@@ -90,6 +90,8 @@ class CrewSettings(CoreCrew, Extensible):
     trained_agents_file: Any = None
     skills: Any = None
     prompt_file: Any = None
+    stream: bool = False
+    checkpoint: Any = None
     tool_failure_policy: Any = None
     output_log_file: Any = None
     security_config: Any
