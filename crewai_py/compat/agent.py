@@ -11,6 +11,7 @@ from crewai_py._util.checks import as_list, expect_count
 from crewai_py.agent import Agent as CoreAgent
 from crewai_py.compat.bus import bus_listeners
 from crewai_py.compat.checkpoints import recording
+from crewai_py.compat.errors import familiar_errors
 from crewai_py.compat.files import core_files, with_flows_files
 from crewai_py.compat.hooks import Execution, core_hooks
 from crewai_py.compat.identity import Identified, key_of
@@ -23,14 +24,11 @@ from crewai_py.compat.keywords import (
     no_effect,
     warn_if_idle,
 )
-from crewai_py.compat.kickoff import (
-    Translation,
-    familiar_errors,
-)
 from crewai_py.compat.models import declared_model
 from crewai_py.compat.outputs import CrewOutput
 from crewai_py.compat.templates import show_inputs
 from crewai_py.compat.tools import core_tools, listed
+from crewai_py.compat.translation import Translation
 from crewai_py.engine.policies import Guardrail
 from crewai_py.llm.base import Prompt
 from crewai_py.run.blocking import run_blocking

@@ -6,13 +6,14 @@ import contextlib
 import contextvars
 import dataclasses
 import datetime
+import functools
 import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from crewai_py._util.threads import fork_safe_lock
-from crewai_py.compat import events
+from crewai_py._util.threads import fork_safe_lock, in_thread
+from crewai_py.compat import events, streaming
 from crewai_py.compat.interception import LLMCallHookContext, Point, dispatch
 from crewai_py.compat.keywords import Extensible, take_defaults
 from crewai_py.compat.model_calls import ModelCall, current_call
@@ -92,6 +93,15 @@ class BaseLLM(Extensible):
 
     async def acall(self, messages: Prompt, *args: Any, **keywords: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} does not define `acall`. Use call().")
+
+    def stream_events(self, *args: Any, **keywords: Any) -> Any:
+        """A `call` as a `StreamSession` of frames."""
+
+        async def call() -> Any:
+            model = streaming.streaming_model(self)
+            return await in_thread(functools.partial(model.call, *args, **keywords))
+
+        return streaming.StreamSession.of(call)
 
     def supports_stop_words(self) -> bool:
         return True

@@ -22,7 +22,7 @@ from crewai_py._util.checks import as_list, expect, expect_count
 from crewai_py._util.files import write_private
 from crewai_py._util.json import Json
 from crewai_py.compat import events
-from crewai_py.compat.kickoff import ConfigValueError
+from crewai_py.compat.errors import ConfigValueError
 from crewai_py.errors import log_error
 from crewai_py.journal.base import Journal
 from crewai_py.run.blocking import run_blocking

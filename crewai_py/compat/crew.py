@@ -19,6 +19,7 @@ from crewai_py.compat import checkpoints, streaming
 from crewai_py.compat.agent import Agent
 from crewai_py.compat.bus import announced
 from crewai_py.compat.delegation import NATIVE_KEYWORDS
+from crewai_py.compat.errors import familiar_errors
 from crewai_py.compat.files import core_files, files_among, with_flows_files
 from crewai_py.compat.hooks import hooks_of
 from crewai_py.compat.identity import Identified, key_of
@@ -27,13 +28,7 @@ from crewai_py.compat.keywords import (
     merged,
     warn_once,
 )
-from crewai_py.compat.kickoff import (
-    CrewSettings,
-    Kickoff,
-    familiar_errors,
-    members_of,
-    review_on_stdin,
-)
+from crewai_py.compat.kickoff import CrewSettings, Kickoff, review_on_stdin
 from crewai_py.compat.models import core_model
 from crewai_py.compat.outputs import UsageMetrics
 from crewai_py.compat.storage import (
@@ -46,6 +41,7 @@ from crewai_py.compat.storage import (
 from crewai_py.compat.task import Task
 from crewai_py.compat.templates import OWN_INPUTS, names_in, template_of
 from crewai_py.compat.tools import MCPServerAdapter
+from crewai_py.compat.translation import members_of
 from crewai_py.crew import Crew as CoreCrew
 from crewai_py.errors import ConfigError
 from crewai_py.outputs import Usage

@@ -113,7 +113,9 @@ def core_files(given: Any) -> tuple[Any, list[str]]:
 def with_flows_files(given: Any) -> Any:
     """What runs in a flow's step has the files of the flow's kickoff too."""
     inherited = flow_input_files.get()
-    return {**inherited, **(given or {})} if inherited and isinstance(given, Mapping | None) else given
+    return (
+        {**inherited, **(given or {})} if inherited and isinstance(given, Mapping | None) else given
+    )
 
 
 def files_among(inputs: Any) -> dict[str, File]:

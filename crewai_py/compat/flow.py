@@ -17,7 +17,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib
 import re
 import uuid
 from collections.abc import Mapping, Sequence
@@ -26,6 +25,7 @@ from typing import Any, Generic, Self, TypeVar, cast
 from crewai_py._util.checks import expect
 from crewai_py.compat import checkpoints, events, flow_feedback, flow_models, flow_plot, streaming
 from crewai_py.compat.checkpoints import CheckpointConfig
+from crewai_py.compat.errors import ConfigValueError, familiar_errors
 from crewai_py.compat.flow_context import (
     announce,
     current_flow_id,
@@ -48,9 +48,10 @@ from crewai_py.compat.flow_persistence import (
 )
 from crewai_py.compat.flow_run import Answer, FlowRunner
 from crewai_py.compat.flow_state import FlowState, fields_of, first_state, id_of, merge
+from crewai_py.compat.hooks import Execution
 from crewai_py.compat.keywords import Extensible, added_fields, take_defaults, warn_if_idle
-from crewai_py.compat.kickoff import TRIGGER_INPUT, ConfigValueError, familiar_errors
 from crewai_py.compat.outputs import UsageMetrics
+from crewai_py.compat.translation import TRIGGER_INPUT
 from crewai_py.errors import RunPaused
 from crewai_py.flow.state import declared_type
 from crewai_py.run.blocking import run_blocking
@@ -225,32 +226,38 @@ class Flow(Conversational, Extensible, Generic[State]):
         elif from_checkpoint:
             self.checkpoint = from_checkpoint
         restored, self.__restored = self.__restored, None
-        self.__runner = runner = FlowRunner(
-            self, self._flow_marks(), answer, is_restored=bool(restored)
-        )
+        runner = FlowRunner(self, self._flow_marks(), answer, is_restored=bool(restored))
+        self.__runner = runner
         if not restored:
             self._flow_outputs = []
-        with familiar_errors():
-            self.__take_inputs(inputs or {}, restore_from_state_id, loads=not restored)
         if restored and inputs:  # The steps after the checkpoint may now do other things.
             restored = dataclasses.replace(restored, branch=restored.branch or "main")
         options["journal"] = options.get("journal") or self.__journal
-        variables: dict[Any, Any] = {
+        with Execution(inputs, flow=self) as execution:
+            inputs = execution.resolve(execution.inputs)
+            with familiar_errors():
+                self.__take_inputs(inputs or {}, restore_from_state_id, loads=not restored)
+            recording = checkpoints.recording(restored or self.checkpoint, "flow", None, options)
+            with setting(self.__variables(input_files, options)), recording as given:
+                return await self.__reported(runner, execution, given.options)
+
+    def __variables(self, input_files: Inputs | None, options: Inputs) -> dict[Any, Any]:
+        can_ask = options["journal"] or options.get("reviewer") or flow_feedback.run_asks.get()
+        return {
             current_flow_id: current_flow_id.get() or self.flow_id,
             current_flow_name: current_flow_name.get() or name_of(self),
             flow_input_files: input_files,
+            flow_feedback.run_asks: bool(can_ask),
         }
-        if options["journal"] or options.get("reviewer"):
-            variables[flow_feedback.run_asks] = True
-        config = restored or self.checkpoint
-        with setting(variables), checkpoints.recording(config, "flow", None, options) as given:
-            return await self.__reported(runner, inputs, given.options)
 
-    async def __reported(self, runner: FlowRunner, inputs: Inputs | None, options: Any) -> Any:
-        self._flow_announce_start(inputs)
+    async def __reported(self, runner: FlowRunner, execution: Execution, options: Any) -> Any:
+        self._flow_announce_start(execution.inputs)
         try:
             await self._flow_begin_turn()
-            result = await runner.run(inputs or {}, options)
+            result = await runner.run(execution.inputs or {}, options)
+            if isinstance(result, HumanFeedbackPending):
+                return result
+            result = execution.finish(result)
         except RunPaused:
             raise
         except Exception as error:
@@ -259,9 +266,8 @@ class Flow(Conversational, Extensible, Generic[State]):
         finally:
             if drain := getattr(vars(self).get("memory"), "drain_writes", None):
                 drain()
-        if not isinstance(result, HumanFeedbackPending):
-            self._flow_end_turn(result, runner.last_step)
-            self._flow_announce_finish(result)
+        self._flow_end_turn(result, runner.last_step)
+        self._flow_announce_finish(result)
         return result
 
     def __take_inputs(self, inputs: Inputs, source_id: str | None, *, loads: bool) -> None:
@@ -356,10 +362,10 @@ class Flow(Conversational, Extensible, Generic[State]):
 
     @functools.cached_property
     def memory(self) -> Any:
-        memory = importlib.import_module("crewai_py.compat.memory")  # Few flows use it.
+        from crewai_py.compat.memory import Memory
 
         scope = re.sub(r"[^a-z0-9_]+", "-", name_of(self).lower()).strip("-") or "unknown"
-        return memory.Memory(root_scope=f"/flow/{scope}")
+        return Memory(root_scope=f"/flow/{scope}")
 
     def remember(self, content: str | list[str], **options: Any) -> Any:
         if isinstance(content, list):

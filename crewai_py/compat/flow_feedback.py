@@ -23,10 +23,10 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 from crewai_py._util.checks import expect
 from crewai_py._util.threads import fork_safe_lock
 from crewai_py.compat import events, flow_models
+from crewai_py.compat.errors import ConfigValueError
 from crewai_py.compat.flow_context import announce, current_flow_method_name
 from crewai_py.compat.flow_pending import PendingFeedbackContext
 from crewai_py.compat.flow_state import id_of
-from crewai_py.compat.kickoff import ConfigValueError
 from crewai_py.errors import ConfigError, log_error
 from crewai_py.journal.decisions import EXPIRY
 from crewai_py.run import approvals

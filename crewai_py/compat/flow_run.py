@@ -16,6 +16,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from typing import Any
 
 from crewai_py._util.frozen import changed
 from crewai_py.compat import events, flow_feedback, streaming
+from crewai_py.compat.errors import familiar_errors
 from crewai_py.compat.flow_context import announce, current_flow_method_name, name_of, setting
 from crewai_py.compat.flow_feedback import HumanFeedbackResult
 from crewai_py.compat.flow_graph import (
@@ -36,9 +38,10 @@ from crewai_py.compat.flow_graph import (
 )
 from crewai_py.compat.flow_pending import HumanFeedbackPending, PendingFeedbackContext
 from crewai_py.compat.flow_persistence import default_flow_persistence, is_persisted, save_after
+from crewai_py.compat.hooks import after_flow_step, before_flow_step
 from crewai_py.compat.keywords import warn_once
-from crewai_py.compat.kickoff import TRIGGER_INPUT, familiar_errors
 from crewai_py.compat.plain_data import state_data
+from crewai_py.compat.translation import TRIGGER_INPUT
 from crewai_py.errors import ConfigError, LimitExceeded, RunPaused
 from crewai_py.flow.containers import is_container
 from crewai_py.flow.graph import Mark
@@ -191,8 +194,12 @@ class FlowRunner:
         arguments, keywords = self._arguments(name, argument)
         params = {f"_{index}": each for index, each in enumerate(arguments)} | keywords
         self._announce(events.MethodExecutionStartedEvent, name, params=params)
+        if isinstance(edited := before_flow_step(self._flow, name, params), dict):
+            params = edited
+        by_place = sorted(each for each in params if re.fullmatch(r"_\d", each))
+        keywords = {key: value for key, value in params.items() if key not in by_place}
         method = functools.partial(getattr(self._flow, name), **keywords)
-        return await call_function(_step(), method, *arguments)
+        return await call_function(_step(), method, *(params[each] for each in by_place))
 
     def _arguments(self, name: str, argument: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         mark = self._methods[name]
@@ -216,6 +223,7 @@ class FlowRunner:
         self, name: str, result: Any, review: HumanFeedbackResult | None = None
     ) -> Any:
         """A review that routes gives its label, but the flow's own result is what was reviewed."""
+        result = after_flow_step(self._flow, name, result)
         self._flow._flow_outputs.append(review.output if review and review.outcome else result)
         self.last_step = name
         if is_persisted(self._flow, name):

@@ -10,10 +10,11 @@ from typing import Any
 
 from crewai_py import llm as core
 from crewai_py.compat.base_llm import BaseLLM
+from crewai_py.compat.errors import ConfigValueError
 from crewai_py.compat.keywords import added_fields, take_defaults, warn_if_idle
 from crewai_py.compat.model_calls import ProjectModel, call_objects, current_call
 from crewai_py.engine.structured import read_structured
-from crewai_py.errors import ConfigError, OutputError
+from crewai_py.errors import OutputError
 from crewai_py.llm.base import Prompt, as_messages, call_directly
 from crewai_py.llm.presets import split_model
 from crewai_py.llm.windows import window_of
@@ -250,10 +251,6 @@ _FAMILIES = {
     "anthropic": ("claude-",),
     "gemini": ("gemini-", "gemma-"),
 }
-
-
-class ConfigValueError(ConfigError, ValueError):
-    pass
 
 
 class _DirectCall:

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from crewai_py._util.checks import as_list
 from crewai_py._util.text import render
+from crewai_py.compat.errors import familiar_errors
 from crewai_py.compat.identity import Identified, key_of
 from crewai_py.compat.keywords import (
     Extensible,
@@ -20,16 +21,12 @@ from crewai_py.compat.keywords import (
     merged,
     no_effect,
 )
-from crewai_py.compat.kickoff import (
-    MARKDOWN,
-    CrewSettings,
-    Kickoff,
-    familiar_errors,
-)
+from crewai_py.compat.kickoff import CrewSettings, Kickoff
 from crewai_py.compat.models import core_model
 from crewai_py.compat.outputs import TaskOutput
 from crewai_py.compat.templates import show_inputs
 from crewai_py.compat.tools import core_tools, listed
+from crewai_py.compat.translation import MARKDOWN
 from crewai_py.engine.policies import Guardrail
 from crewai_py.engine.prompts import DEFAULT_PROMPTS
 from crewai_py.errors import ConfigError

@@ -5,6 +5,7 @@ import json
 import threading
 
 import pytest
+from crewai import BaseLLM
 from crewai.flow import Flow, listen, start
 from crewai.tools import tool
 from crewai.types.streaming import StreamChunkType
@@ -100,6 +101,19 @@ def test_a_flow_gives_all_that_happens_in_it_in_order(kind, is_async):
     assert frames[1].namespace == ["flow", kind.__name__, "count"]
     assert [each.seq for each in frames] == list(range(1, len(frames) + 1))
     assert all(json.loads(each.model_dump_json())["data"] == each.data for each in frames)
+
+
+def test_a_models_own_call_can_be_streamed():
+    class Speller(BaseLLM):
+        def call(self, messages, **_):
+            for letter in messages if self.stream else "":
+                self._emit_stream_chunk_event(letter)
+            return messages
+
+    llm = Speller("speller")
+    with llm.stream_events("Hi") as stream:
+        assert [frame.content for frame in stream.llm] == ["H", "i"]
+    assert stream.result == "Hi" and not llm.stream
 
 
 def test_closing_the_stream_cancels_the_flow():

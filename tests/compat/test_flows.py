@@ -12,6 +12,7 @@ import pytest
 from crewai.events import FlowFinishedEvent, MethodExecutionFinishedEvent, crewai_event_bus
 from crewai.flow import Flow, FlowState, and_, listen, or_, router, start
 from crewai.flow.persistence import SQLiteFlowPersistence, persist
+from crewai.hooks import HookAborted, InterceptionPoint, on
 
 from crewai_py import CrewError, LimitExceeded
 from tests.compat.helpers import run, script
@@ -307,6 +308,45 @@ def test_input_files_go_to_the_crews_in_its_steps():
 
     assert Reader().kickoff(input_files={"prices": "prices.txt"}) == "Twelve."
     assert "A lamp costs 12." in llm.requests[0].text
+
+
+def test_hooks_edit_a_flows_inputs_steps_and_result_and_can_abort_it():
+    class Echo(Flow):
+        @start()
+        def begin(self):
+            return self.state["word"]
+
+        @listen(begin)
+        def end(self, word):
+            return word
+
+    ends = []
+    on(InterceptionPoint.INPUT)(lambda context: {"word": context.payload["word"] + " in"})
+    on(InterceptionPoint.PRE_STEP)(lambda c: {k: f"{v} pre" for k, v in c.payload.items()})
+    on(InterceptionPoint.POST_STEP)(lambda context: f"{context.payload} {context.step_name}")
+    on(InterceptionPoint.OUTPUT)(lambda context: f"{context.payload} out")
+    on(InterceptionPoint.EXECUTION_END)(lambda context: ends.append(context.status))
+    assert Echo().kickoff({"word": "a"}) == "a in begin pre end out"
+
+    @on(InterceptionPoint.PRE_STEP)
+    def refuse(context):
+        raise HookAborted("No.")
+
+    with pytest.raises(HookAborted):
+        Echo().kickoff({"word": "a"})
+    assert ends == ["completed", "failed"]
+
+
+def test_a_flow_remembers_in_a_scope_of_its_own():
+    class Notes(Flow):
+        @start()
+        def note(self):
+            self.remember(self.state["notes"])
+            return [match.record.content for match in self.recall("lamps")]
+
+    assert Notes().kickoff({"notes": ["Lamps cost 12."]}) == ["Lamps cost 12."]
+    assert Notes().kickoff({"notes": []}) == ["Lamps cost 12."]
+    assert Flow(name="Other").recall("lamps") == []
 
 
 def test_plot_writes_a_page_that_loads_nothing_and_opens_it(monkeypatch, tmp_path):

@@ -26,9 +26,9 @@ from crewai_py import (
     Task,
     tool,
 )
-from crewai_py.compat.crew import Agent as CrewAIAgent
+from crewai_py.compat.agent import Agent as CrewAIAgent
 from crewai_py.compat.crew import Crew as CrewAICrew
-from crewai_py.compat.crew import Task as CrewAITask
+from crewai_py.compat.task import Task as CrewAITask
 from crewai_py.flow import listen, start
 from crewai_py.journal import SQLiteJournal
 from crewai_py.llm import Reply
