@@ -98,12 +98,12 @@ class JsonMode(NativeMode):
             if whole_json(text) == {_VERDICT: False}:
                 return self._no_call()
             return self._follow(self._in_doubt, is_confirmed=True)
+        action: NextAction | None = None
         if not reply.tool_calls:
             if steps := read_steps(text) or _read_call(text):
                 return self._follow(steps, is_confirmed=False)
-            if ending := self._read_ending(text, reply.finish_reason == "length", is_tool):
-                return ending
-        action = super().read(reply, is_tool)
+            action = self._read_json(text, reply.finish_reason == "length", is_tool)
+        action = action or super().read(reply, is_tool)
         if not isinstance(action, UseTools):
             return action
         fresh = [call for call in action.calls if not self._progress.is_spent(call)]
@@ -146,7 +146,7 @@ class JsonMode(NativeMode):
         named = (tool for tool in self._request.tools if tool.name == name)
         return self._may_have_effects(name) and not any(map(reads_like_a_lookup, named))
 
-    def _read_ending(self, text: str, is_cut_off: bool, is_tool: IsTool) -> NextAction | None:
+    def _read_json(self, text: str, is_cut_off: bool, is_tool: IsTool) -> NextAction | None:
         value = whole_json(text)
         if value is None and is_cut_off and text.startswith("{"):
             begun = "".join(piece for _, piece in self.live().feed(text))
@@ -155,9 +155,9 @@ class JsonMode(NativeMode):
         match value:
             case {"steps": list()}:
                 return self._no_call()
-            case {"name": str(name), "arguments": dict(answer)} if not is_tool(name):
-                if name not in (self._ending, _ANSWER):
-                    return None
+            case {"name": str(name), "arguments": dict(answer)}:
+                if is_tool(name) or name not in (self._ending, _ANSWER):
+                    return UseTools([ToolCall(name, answer)])
                 is_whole = schema and schema.get("type") == "object"
                 answer = answer if is_whole else answer.get("text", answer or "")
             case dict() if value.keys() in ({self._ending}, {_ANSWER}):

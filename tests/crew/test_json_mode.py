@@ -209,7 +209,7 @@ def test_a_server_that_ignores_the_schema_still_works(last):
 
 def test_a_cut_off_call_never_runs_and_a_cut_off_answer_is_continued_as_text():
     tools, calls = spied_tools()
-    cut = [ADD[:-10], ending('Say "once upon a time', "textbook_knowledge")[:-7]]
+    cut = [ADD[:40], ending('Say "once upon a time', "textbook_knowledge")[:-7]]
     rest = ending('Say "once upon a time".')
     result, _ = run([*(Reply(each, finish_reason="length") for each in cut), rest], tools)
     assert (result.raw, calls) == ('Say "once upon a time".', [])

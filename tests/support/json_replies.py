@@ -19,7 +19,7 @@ def call(name, key="next_call", **arguments):
 
 def bare(name, **arguments):
     """As a model writes a call when its server ignores the schema."""
-    return json.dumps({"name": name, "arguments": arguments})
+    return json.dumps({"name": name, "arguments": arguments, "reason": "It is needed."})
 
 
 def ending(value, key="answer"):
