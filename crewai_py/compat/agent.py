@@ -161,7 +161,7 @@ class Agent(CoreAgent, Extensible, Identified):
             return result
 
     async def _answer(self, messages: Prompt, options: dict[str, Any]) -> CrewOutput:
-        translation = Translation()
+        translation = Translation(None, options.get("inputs") or None)
         config = options.pop("from_checkpoint", None) or self.checkpoint
         with familiar_errors(), recording(config, "crew", options.get("inputs"), options) as given:
             agent, options = self._core_agent(given.options | {"inputs": given.inputs}, translation)
@@ -173,7 +173,8 @@ class Agent(CoreAgent, Extensible, Identified):
     akickoff = kickoff_async
 
     def kickoff_stream(self, messages: Prompt, **options: Any) -> Any:
-        agent, options = self._core_agent(options, Translation())
+        inputs = options["inputs"] = Execution(options.get("inputs"), agent=self).start()
+        agent, options = self._core_agent(options, Translation(None, inputs or None))
         return agent.kickoff_stream(messages, **options)
 
     def _core_agent(

@@ -21,7 +21,7 @@ from crewai_py.compat.bus import announced
 from crewai_py.compat.delegation import NATIVE_KEYWORDS
 from crewai_py.compat.errors import familiar_errors
 from crewai_py.compat.files import core_files, files_among, with_flows_files
-from crewai_py.compat.hooks import hooks_of
+from crewai_py.compat.hooks import Execution, hooks_of
 from crewai_py.compat.identity import Identified, key_of
 from crewai_py.compat.keywords import (
     for_core,
@@ -160,6 +160,7 @@ class Crew(CrewSettings, Identified):
 
     def kickoff_stream(self, inputs: Inputs | None = None, **options: Any) -> Any:
         inputs, options = _with_files(inputs, options)
+        inputs = Execution(inputs, crew=self).start()
         return Kickoff(self, None, inputs, options).crew.kickoff_stream(inputs, **options)
 
     async def fork_async(self, source: str, /, *, at: Any, **options: Any) -> Any:
@@ -253,7 +254,15 @@ class Crew(CrewSettings, Identified):
             owns = [options | {"run_id": f"{run_id}-{each}"} for each in keys]
         else:
             owns = [options] * len(rows)
-        return [(self.copy(), row, own) for row, own in zip(rows, owns, strict=True)]
+        return [(self._unfilled_copy(), row, own) for row, own in zip(rows, owns, strict=True)]
+
+    def _unfilled_copy(self) -> Self:
+        made = self.copy()
+        for each in (*members_of(made), *made.tasks):
+            vars(each).update(
+                {k: template_of(v) for k, v in vars(each).items() if isinstance(v, str)}
+            )
+        return made
 
     def _rows(self, inputs: Iterable[Inputs]) -> list[Inputs]:
         many = isinstance(inputs, Iterable) and not isinstance(inputs, str | Mapping)

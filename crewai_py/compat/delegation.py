@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 from crewai_py._util.json import Json
 from crewai_py.engine.delegation import Delegate
-from crewai_py.errors import CrewError
 
 MANAGER = {
     "role": "Crew Manager",
@@ -50,12 +49,3 @@ def delegation_tools(only: Sequence[str] = ()) -> list[Delegate]:
     for tool in tools:
         tool.only = only
     return tools
-
-
-def has_step(journal: Any, run_id: str | None, step: str) -> bool:
-    if not (journal and run_id):
-        return False
-    try:
-        return any(entry.step == step for entry in journal.entries(run_id))
-    except CrewError:  # There is no such run yet, or the kickoff will say what is wrong.
-        return False

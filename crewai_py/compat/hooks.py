@@ -61,8 +61,12 @@ class Execution:
         self._owner, self._has_ended = owner, False
 
     def __enter__(self) -> Self:
-        self._pass_inputs(Point.EXECUTION_START, ExecutionStartContext)
+        self.start()
         return self
+
+    def start(self) -> Any:
+        self._pass_inputs(Point.EXECUTION_START, ExecutionStartContext)
+        return self.inputs
 
     def resolve(self, inputs: Mapping[str, Any] | None) -> Any:
         self.inputs = inputs
@@ -205,7 +209,10 @@ class _Caller:
         messages = list(request.messages)
         if run.task not in self._originals.tasks or request.purpose not in ("task", "plan"):
             return messages
-        at = next(index for index, each in enumerate(messages) if each.role == "user")
+        asked = [index for index, each in enumerate(messages) if each.role == "user"]
+        task = self._originals.tasks[run.task].description.strip()
+        # In the JSON tool mode, worked examples come first.
+        at = next((index for index in asked if task in messages[index].content), asked[0])
         text = messages[at].content
         if run.task not in self._contexts:
             self._contexts[run.task] = self._before_task(text, run)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from crewai_py._util.checks import as_list
 from crewai_py._util.threads import fork_safe_lock
 from crewai_py.agent import Agent as CoreAgent
 from crewai_py.compat import events
 from crewai_py.compat.bus import bus_listeners
-from crewai_py.compat.delegation import delegation_tools, has_step
+from crewai_py.compat.delegation import delegation_tools
 from crewai_py.compat.errors import familiar_errors
 from crewai_py.compat.hooks import Execution, Hook, core_hooks
 from crewai_py.compat.keywords import (
@@ -33,11 +33,12 @@ from crewai_py.compat.translation import (
     members_of,
     sources_of,
     unused_name,
+    with_limit,
 )
 from crewai_py.crew import Crew as CoreCrew
 from crewai_py.crew import Process
-from crewai_py.errors import ConfigError
-from crewai_py.journal import Decision, Pending
+from crewai_py.errors import ConfigError, CrewError
+from crewai_py.journal import Decision, Journal, Pending
 from crewai_py.outputs import CrewOutput as CoreCrewOutput
 from crewai_py.outputs import TaskOutput as CoreTaskOutput
 from crewai_py.run.approvals import ask_on_terminal, has_terminal
@@ -45,7 +46,7 @@ from crewai_py.run.blocking import run_blocking
 from crewai_py.task import Task as CoreTask
 
 _NATIVE_FILL = "/hook:_fill_inputs#1"
-"""A step of every run but one that delegates with CrewAI's tools."""
+"""A step of every run but one that has CrewAI's delegation tools or its trigger's payload."""
 
 
 _asking = fork_safe_lock()
@@ -86,16 +87,19 @@ class Kickoff:
         options: Mapping[str, Any] | None = None,
     ) -> None:
         """`done` has the answers of the crew's first tasks, which are then left out."""
-        self._given, self._translation = given, Translation(given)
-        self._options = options or {}
-        self._translation.has_trigger = isinstance(inputs, Mapping) and bool(
-            inputs.get(TRIGGER_INPUT)
-        )
-        self._translation.name_files(self._options.get("input_files"))
+        is_one_run, options = options is not None, options or {}
+        stored = _stored_run(given, options)
+        known = inputs if isinstance(inputs, Mapping) and inputs else stored.inputs
+        self._given, self._began_natively = given, stored.began_natively
+        may_get_inputs = known or given.before_kickoff_callbacks or not is_one_run
+        self._translation = translation = Translation(given, known if may_get_inputs else None)
+        translation.has_trigger = bool(known.get(TRIGGER_INPUT)) and not stored.began_natively
+        translation.has_reviewer = bool(given.reviewer or options.get("reviewer"))
+        translation.name_files(options.get("input_files"))
         self._earlier = [task.output for task in done or () if task.output]
         self._replaced: list[Any] = []
         """What the `after_kickoff` callbacks have made of the result."""
-        self.inputs: Mapping[str, Any] = {}
+        self.inputs: Mapping[str, Any] = known
         """As the `before_kickoff` callbacks have left them."""
         self.execution = Execution(None, crew=given)
         with familiar_errors():
@@ -109,7 +113,7 @@ class Kickoff:
 
     @contextlib.contextmanager
     def running(self, inputs: Mapping[str, Any] | None) -> Iterator[None]:
-        self._show(inputs if isinstance(inputs, Mapping) else {})  # A resume skips the callbacks.
+        self._show(self.inputs)  # A resume skips the callbacks.
         self._announce(events.CrewKickoffStartedEvent, inputs=inputs)
         try:
             self.execution.inputs = inputs
@@ -140,6 +144,7 @@ class Kickoff:
         has_person = given.reviewer or given.journal
         before = given.before_kickoff_callbacks if done is None else ()
         delegates = self._delegates_as_crewai()
+        is_marked = delegates or translation.has_trigger
         listeners = [translation.progress, *bus_listeners(translation)]
         changes = {
             "verbose": False,
@@ -152,25 +157,26 @@ class Kickoff:
             "task_callback": given_as(given.task_callback, translation.publish),
             "before_kickoff_callbacks": [
                 *before,
-                self._fill_inputs_to_delegate if delegates else self._fill_inputs,
+                self._fill_inputs_as_crewai if is_marked else self._fill_inputs,
             ],
             "after_kickoff_callbacks": [self._after] if given.after_kickoff_callbacks else [],
             "on_event": [*as_list(given.on_event, "Crew(on_event=)"), *listeners],
         }
+        if tasks:
+            changes["guardrails"] = with_limit(
+                given.guardrails, given.tasks[-1].guardrail_max_retries
+            )
         changes |= {"tasks": tasks, "agents": self._agents(tasks), **self._management()}
         if delegates:
             changes |= self._delegation(tasks, changes["agents"], changes["manager_agent"])
         return CoreCrew(**core_keywords(given, CoreCrew, **changes, **sources_of(given, given)))
 
     def _delegates_as_crewai(self) -> bool:
-        """A stored run goes on in the way in which it began."""
-        given, options = self._given, self._options
-        agents = members_of(given)
-        is_managed = given.process == Process.hierarchical
-        if given._is_native or not (is_managed or any(each.allow_delegation for each in agents)):
+        given = self._given
+        if given._is_native or self._began_natively:  # A stored run goes on as it began.
             return False
-        journal = options.get("journal") or given.journal
-        return not has_step(journal, options.get("source") or options.get("run_id"), _NATIVE_FILL)
+        is_managed = given.process == Process.hierarchical
+        return is_managed or any(each.allow_delegation for each in members_of(given))
 
     def _delegation(
         self, tasks: Sequence[CoreTask], listed: list[CoreAgent], manager: CoreAgent | None
@@ -190,7 +196,8 @@ class Kickoff:
         manager.role = unused_name(manager.role.strip(), others)
         for task in tasks:
             worker = task.agent if task.agent is not manager else None
-            own = task.tools or (worker or manager).tools
+            # The manager's calls would not pass the hooks of the agent whose tools they are.
+            own = () if worker and worker.hooks else task.tools or (worker or manager).tools
             task.agent, task.tools = (
                 manager,
                 [*own, *delegation_tools([worker.role] if worker else ())],
@@ -227,7 +234,7 @@ class Kickoff:
         self._show(inputs)
         return self._translation.templates.completed(inputs)
 
-    def _fill_inputs_to_delegate(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _fill_inputs_as_crewai(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         """Its name marks the run in a journal."""
         return self._fill_inputs(inputs)
 
@@ -259,6 +266,22 @@ class Kickoff:
     def _announce(self, kind: type[events.BaseEvent], **fields: Any) -> None:
         crew = self._given
         events.crewai_event_bus.emit(crew, kind(crew=crew, crew_name=crew.name or "crew", **fields))
+
+
+class _StoredRun(NamedTuple):
+    inputs: Mapping[str, Any]
+    began_natively: bool
+
+
+def _stored_run(crew: Any, options: Mapping[str, Any]) -> _StoredRun:
+    """The one that a kickoff resumes or forks, if any."""
+    journal = options.get("journal") or crew.journal
+    run_id, entries = options.get("source") or options.get("run_id"), []
+    if isinstance(journal, Journal) and isinstance(run_id, str):
+        with contextlib.suppress(CrewError):  # It is new, or the kickoff will say what is wrong.
+            entries = journal.entries(run_id)
+    inputs = entries[0].data.get("inputs") if entries else None
+    return _StoredRun(inputs or {}, any(entry.step == _NATIVE_FILL for entry in entries))
 
 
 def review_on_stdin(pending: Pending) -> Decision:

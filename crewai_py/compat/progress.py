@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from crewai_py._util.files import write_private
 from crewai_py._util.json import as_json
 from crewai_py._util.text import shortened
 from crewai_py._util.threads import fork_safe_lock
@@ -121,10 +122,13 @@ def _append(given: Any, entry: dict[str, Any]) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.suffix == ".json":
                 earlier = json.loads(path.read_bytes() or b"[]") if path.exists() else []
-                path.write_text(json.dumps([*earlier, {"timestamp": now, **entry}], indent=4))
+                if not isinstance(earlier, list):
+                    raise ValueError("it is not a JSON list. Name another file.")
+                text = json.dumps([*earlier, {"timestamp": now, **entry}], indent=4)
+                write_private(path, text.encode(), mode=0o666)
             else:
                 fields = ", ".join(f'{name}="{value}"' for name, value in entry.items())
                 with path.open("a", encoding="utf-8", errors="replace") as file:
                     file.write(f"{now}: {fields}\n")
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError) as error:
         raise CrewError(f"Cannot add to the output_log_file {path}: {error}") from error

@@ -143,7 +143,9 @@ class Task(CoreTask, Extensible, Identified):
             alone.context = [earlier]
         try:
             with familiar_errors():
-                await Kickoff(CrewSettings(tasks=[alone], output_mode=0o666)).crew.kickoff_async()
+                await Kickoff(
+                    CrewSettings(tasks=[alone], output_mode=0o666), options={}
+                ).crew.kickoff_async()
         finally:
             vars(self).update({name: getattr(alone, name) for name in _LEFT_BY_A_RUN})
         return self.output

@@ -34,7 +34,6 @@ class Filled(str):
     """
 
     template: str
-    values: dict[str, str]
 
     @classmethod
     def of(cls, text: str, inputs: Mapping[str, Any]) -> Self:
@@ -42,8 +41,20 @@ class Filled(str):
         template = template_of(text)
         values = {name: str(inputs[name]) for name in _PLACE.findall(template) if name in inputs}
         filled = cls(_PLACE.sub(lambda found: values.get(found[1], found[0]), template))
-        filled.template, filled.values = template, values
+        filled.template = template
         return filled
+
+    def __add__(self, more: str) -> Filled:
+        return self._joined(self, more)
+
+    def __radd__(self, more: str) -> Filled:
+        return self._joined(more, self)
+
+    @staticmethod
+    def _joined(*texts: str) -> Filled:
+        whole = Filled("".join(texts))
+        whole.template = "".join(map(template_of, texts))
+        return whole
 
 
 def template_of(text: str) -> str:
@@ -74,14 +85,16 @@ class Templates:
     inputs at all, it fills nothing anew. None is filled in as the word "None".
     """
 
-    def __init__(self) -> None:
+    def __init__(self, inputs: Mapping[str, Any] | None) -> None:
+        """`inputs` are those that are known before the run, or None if it will have none."""
+        self.inputs = inputs
         self.names: set[str] = set()
         self.defaults: dict[str, str] = {}
         """For the names that need no input."""
-        self._earlier: dict[str, str] = {}
 
     def add(self, text: str) -> str:
-        self._earlier |= text.values if isinstance(text, Filled) else {}
+        if isinstance(text, Filled) and self.inputs is None:
+            return self.verbatim(str(text))
         text = _NO_PLACE.sub(f"{{{_BRACE}}}", template_of(text))
         self.names.update(placeholders(text))
         return text
@@ -92,7 +105,7 @@ class Templates:
     def completed(self, inputs: Mapping[str, Any] | None) -> dict[str, Any]:
         defaults = {name: value for name, value in self.defaults.items() if name in self.names}
         unfilled = {name: f"{{{name}}}" for name in sorted(self.names - defaults.keys())}
-        given = {**defaults, **(inputs or unfilled | self._earlier)}
+        given = {**defaults, **(inputs or unfilled)}
         words = {n: str(v) for n, v in given.items() if n in self.names and is_missing(v)}
         return {**given, **words, **(OWN_INPUTS if _BRACE in self.names else {})}
 
@@ -110,7 +123,9 @@ def prompt_keywords(agent: Any, crew: Any, templates: Templates) -> dict[str, An
     task, response = (getattr(agent, f"{x}_template", None) or "" for x in ("prompt", "response"))
     if task or response:
         for name in _PERSONA:
-            task = task.replace(f"{{{name}}}", getattr(agent, name))
+            task = task.replace(
+                f"{{{name}}}", Filled.of(getattr(agent, name), templates.inputs or {})
+            )
         before, after = [*_TASK.split(task, maxsplit=1), ""][:2]
         around = [_PLACE.sub(r"{\g<0>}", x) for x in (before, after, response.split(_RESPONSE)[0])]
         # In paragraphs of their own, since one whose names are empty is left out.

@@ -53,10 +53,11 @@ _DIVIDER = "\n\n----------\n\n"
 class Translation:
     """Makes the core's agents and tasks from the project's, for one kickoff."""
 
-    def __init__(self, crew: Any = None) -> None:
-        self.originals, self.templates = Originals(crew), Templates()
+    def __init__(self, crew: Any, inputs: Mapping[str, Any] | None) -> None:
+        """`inputs` are as for `Templates`."""
+        self.originals, self.templates = Originals(crew), Templates(inputs)
         self.progress = KickoffListener(self.originals)
-        self.has_trigger = False
+        self.has_trigger = self.has_reviewer = False
         self._agents: dict[CoreAgent, CoreAgent] = {}
         self._tasks: dict[CoreTask, CoreTask] = {}
 
@@ -211,8 +212,10 @@ class Translation:
             "input_files": files,
             "images": [*given.images, *urls],
         }
-        if given.human_input and not getattr(self.originals.crew, "reviewer", None):
-            changes |= _with_endless_reviews(changes["guardrails"], given.guardrail_max_retries)
+        if given.human_input and not self.has_reviewer:
+            # The task's limit holds for guardrails, and not for a person.
+            changes["guardrails"] = with_limit(changes["guardrails"], given.guardrail_max_retries)
+            changes["guardrail_max_retries"] = sys.maxsize
         return CoreTask(**core_keywords(given, CoreTask, **changes))
 
     def _gets_trigger(self, task: CoreTask, crew: Collection[CoreTask]) -> bool:
@@ -271,12 +274,11 @@ class Translation:
         return functools.wraps(callback)(publish) if callback else publish
 
 
-def _with_endless_reviews(guardrails: Any, retries: int) -> dict[str, Any]:
-    """The task's limit holds for its guardrails, and not for a person."""
-    rules = [copy.copy(each) for each in as_guardrails(guardrails, "Task(guardrails=)")]
+def with_limit(guardrails: Any, retries: int) -> list[Guardrail]:
+    rules = [copy.copy(each) for each in as_guardrails(guardrails, "guardrails=")]
     for rule in rules:
         rule.max_retries = retries if rule.max_retries is None else rule.max_retries
-    return {"guardrails": rules, "guardrail_max_retries": sys.maxsize}
+    return rules
 
 
 def _expect_folder(path: str) -> None:

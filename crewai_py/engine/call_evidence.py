@@ -20,7 +20,12 @@ _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _LOOKUP = re.compile(
     r"(?:the|an?|\w+ of|how|wh(?:at|en|ere|ich|o)|gets?|finds?|looks? up|search(?:es)?|lists?"
     r"|reads?|counts?|calculates?|computes?|compares?|estimates?|fetch(?:es)?|retrieves?|locates?) "
-    r"(?!(?:tool|function)\b)",
+    r"(?!(?:tool|function|helper|utility|action|command|method|way|api|service)\b)",
+    re.IGNORECASE,
+)
+_EFFECT = re.compile(
+    r"\b(?:cancel|delete|remove|send|pay|sell|buy|create|update|write|refund|charge|transfer|post"
+    r"|save|change|execute|reserve|submit|approve)s?\b",
     re.IGNORECASE,
 )
 _SAME_START = 5  # Letters, by which "supplier" matches "supplies".
@@ -69,7 +74,8 @@ class Evidence:
 
 def reads_like_a_lookup(tool: ToolSpec) -> bool:
     """Only such a tool is ever suggested: "Was the order cancelled?" names `cancel_order` too."""
-    return bool(_LOOKUP.match(tool.description))
+    said = f"{_CAMEL_CASE.sub(' ', tool.name).replace('_', ' ')} {tool.description}"
+    return bool(_LOOKUP.match(tool.description)) and not _EFFECT.search(said)
 
 
 def required_values(tool: ToolSpec, arguments: Mapping[str, Any]) -> list[str | float]:

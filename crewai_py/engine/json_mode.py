@@ -95,9 +95,10 @@ class JsonMode(NativeMode):
     def read(self, reply: Reply, is_tool: IsTool) -> NextAction:
         text = (self._text_of(reply) or "").strip()
         if self._in_doubt:
-            if whole_json(text) == {_VERDICT: False}:
-                return self._no_call()
-            return self._follow(self._in_doubt, is_confirmed=True)
+            verdict = whole_json(text)
+            if isinstance(verdict, dict) and verdict.get(_VERDICT) is True:
+                return self._follow(self._in_doubt, is_confirmed=True)
+            return self._no_call()
         action: NextAction | None = None
         if not reply.tool_calls:
             if steps := read_steps(text) or _read_call(text):

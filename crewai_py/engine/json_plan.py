@@ -116,8 +116,10 @@ class Plan:
         fits = [self._fit(step) for step in ready]
         if not {"clear", "doubtful"}.intersection(fits):
             return
-        self.is_doubtful = "clear" not in fits
-        first = ready[fits.index("doubtful" if self.is_doubtful else "clear")]
+        start = fits.index("clear" if "clear" in fits else "doubtful")
+        if progress.is_effect(ready[start].call.name):
+            start = 0  # It may rely on the steps before it, so none of them is passed over.
+        self.is_doubtful, first = fits[start] != "clear", ready[start]
         at = self.steps.index(first)
         waiting = [step for step in self.steps[:at] if self._has_unknown(step.call)]
         self.steps = [first, *waiting, *self.steps[at + 1 :]]
@@ -148,7 +150,8 @@ class Plan:
         """Without the steps that only say again what is done, or what this reply has said."""
         kept: list[PlanStep] = []
         for step in steps:
-            if not self._is_done(step.call) and not _absorb(kept, step):
+            is_effect = self._progress.is_effect(step.call.name)
+            if not self._is_done(step.call) and not _absorb(kept, step, is_effect):
                 kept.append(step)
         return kept
 
@@ -199,18 +202,18 @@ class Plan:
         return not self._evidence.gives_all(required_values(tool, call.arguments))
 
 
-def _absorb(kept: list[PlanStep], step: PlanStep) -> bool:
+def _absorb(kept: list[PlanStep], step: PlanStep, is_effect: bool) -> bool:
     """Whether `step` belongs to one of the last steps with its tool, which then takes it in.
 
     The model spreads one call's arguments over steps ("find it", "filter it"), and it uses the
     tool once more for what is the answer's job ("compare the two").
     """
-    given = step.call.arguments
+    given, combines = step.call.arguments, not is_effect and _COMBINES.search(step.words)
     for at in reversed(range(len(kept))):
         words, earlier = kept[at]
         if earlier.name != step.call.name:
             break
-        if _COMBINES.search(step.words) and not _COMBINES.search(f"{words} {earlier.name}"):
+        if combines and not _COMBINES.search(f"{words} {earlier.name}"):
             return True
         if earlier.arguments | given == given | earlier.arguments:
             kept[at] = PlanStep(words, ToolCall(earlier.name, earlier.arguments | given))

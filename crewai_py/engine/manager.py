@@ -25,17 +25,17 @@ from crewai_py.schema import InvalidValue, Shape
 # A stored review that does not say is advisory: its run may have gone on from a rejection.
 _REVIEW = Serializer[Verdict](asdict, lambda stored: Verdict(**{"advisory": True} | stored))
 _FIX = 'Raise max_reviews, or take the last answer with Crew(on_max_reviews="accept").'
-_PRAISE = re.compile(
-    r"\b(approved?|accept\w*|fine|good|great|excellent|correct|meets|lgtm|ok(ay)?|well)\b", re.I
-)
-_NO_OBJECTION = re.compile(
-    r"\b(no|nothing)( \w+)? (changes?|issues?|problems?|errors?|revisions?)"
-    r"( (is|are))?( needed| required)?",
+_APPROVAL = re.compile(
+    r"(?:(?:(?:it|this|that|the \w+) (?:is|looks) |looks )?"
+    r"(?:approved|accepted|acceptable|fine|good|great|excellent|correct|lgtm|ok|okay)"
+    r"|no (?:changes|issues|problems|errors)(?: (?:are )?(?:needed|required|found))?"
+    r"|(?:good|great|excellent) (?:work|job)|i approve)",
     re.I,
 )
 _OBJECTION = re.compile(
-    r"n[o'’]t\b|\b(no|reject\w*|incorrect|incomplete|wrong|missing|lacks?|fails?|false|too|but|"
-    r"however|except|should|must|needs?|please|revise|fix|add|correct the|un(accept|approv)\w*)\b",
+    r"n[o'’]t\b|\b(no|bad|denied|reject\w*|incorrect|incomplete|wrong|missing|lacks?|fails?|false|"
+    r"too|but|however|except|should|must|needs?|please|revise|fix|add|"
+    r"un(accept|approv)\w*)\b",
     re.I,
 )
 
@@ -191,14 +191,15 @@ def _review(crew: CrewSpec, prompt: TaskPrompt) -> Check | None:
 
 
 def _read_review(text: str, shape: Shape) -> Any:
-    """Prose is a verdict too if it is plainly one. Any objection in it outweighs its praise."""
+    """Prose approves if it says nothing else, and rejects if it objects. The rest is unreadable."""
     try:
         return read_structured(text, shape)
     except InvalidValue:
-        is_objection = _OBJECTION.search(_NO_OBJECTION.sub("", text))
-        if "{" in text or not (is_objection or _PRAISE.search(text) or _NO_OBJECTION.search(text)):
+        clauses = [each.strip() for each in re.split(r"[.,;!\n]", text) if each.strip()]
+        others = [each for each in clauses if not _APPROVAL.fullmatch(each)]
+        if "{" in text or (others and not any(map(_OBJECTION.search, others))):
             raise
-        return {"approved": not is_objection, "feedback": text if is_objection else ""}
+        return {"approved": not others, "feedback": text if others else ""}
 
 
 @functools.lru_cache(maxsize=64)

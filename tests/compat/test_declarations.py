@@ -12,6 +12,7 @@ import pytest
 from crewai import Crew, PlanningConfig
 from crewai.a2a import A2AClientConfig
 from crewai.a2a.auth import APIKeyAuth, BearerTokenAuth, OAuth2ClientCredentials
+from crewai.hooks import HookAborted, InterceptionPoint, on
 from crewai.security import Fingerprint, SecurityConfig
 from crewai.skills import activate_skill, discover_skills
 from crewai.tools import tool
@@ -20,6 +21,7 @@ from crewai_files import FileBytes, ImageFile, TextFile
 
 import crewai_py
 from crewai_py.a2a import A2AApp, A2AError
+from crewai_py.journal import SQLiteJournal
 from crewai_py.testing import MockLLM, ToolCall
 from tests.compat.helpers import agent, crew, run, script, task, told
 from tests.support.server import Response, serve
@@ -270,3 +272,52 @@ def test_a_remote_agent_that_is_down_fails_the_kickoff_unless_it_is_optional():
         with pytest.warns(UserWarning, match="left out"):
             optional = A2AClientConfig(endpoint=down.url, fail_fast=False)
             assert run(script("Alone."), a2a=optional).raw == "Alone."
+
+
+def test_one_kickoffs_inputs_reach_no_other():
+    who = agent(echo(), "Agent of {customer}", prompt_template="{role}\n{input}")
+    one = task(who, "Refund {customer}.")
+    crew(one).kickoff({"customer": "Alice"})
+    one.description += " Now."
+    assert "Alice" not in crew(one).kickoff({"customer": "Bob"}).raw
+    assert "Write to {customer}." in crew(task(who, "Write to {customer}.")).kickoff().raw
+    assert "Bob" not in crew(one).kickoff_for_each([{}])[0].raw
+
+
+@pytest.mark.parametrize(
+    ("of_crew", "of_kickoff"),
+    [({"guardrails": [lambda _: False]}, {}), ({}, {"reviewer": lambda _: False})],
+)
+def test_only_a_person_may_reject_without_end(of_crew, of_kickoff):
+    with pytest.raises(crewai_py.GuardrailError, match="4 times"):
+        crew(task(agent(script(*"abcd")), human_input=True), **of_crew).kickoff(**of_kickoff)
+
+
+def test_a_run_with_a_payload_resumes_and_replays_without_its_inputs(tmp_path):
+    def team(*replies):
+        who = agent(script(*replies))
+        return crew(task(who), task(who, "Sign as {name}."), journal=journal)
+
+    journal = SQLiteJournal(tmp_path / "runs.db")
+    with pytest.raises(AssertionError):
+        team("One.").kickoff({"crewai_trigger_payload": "Mail.", "name": "Bo"}, run_id="r")
+    assert team("Two.").kickoff(run_id="r").raw == "Two."
+    again = team("Again.")
+    again.replay("Task 2")
+    assert "Sign as Bo." in again.agents[0].llm.requests[0].text
+
+
+def test_an_output_log_file_that_holds_something_else_is_left_alone():
+    Path("log.json").write_text('{"keep": 1}')
+    with pytest.raises(crewai_py.CrewError, match="not a JSON list"):
+        crew(task(agent(script("Done."))), output_log_file="log.json").kickoff()
+    assert Path("log.json").read_text() == '{"keep": 1}'
+
+
+def test_a_hook_at_the_start_stops_a_stream_too():
+    @on(InterceptionPoint.EXECUTION_START)
+    def refuse(context):
+        raise HookAborted("Closed.")
+
+    with pytest.raises(HookAborted):
+        crew(task(agent(script()))).kickoff_stream()

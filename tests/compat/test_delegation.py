@@ -2,7 +2,7 @@ import pytest
 from crewai import Process
 from crewai.tools import tool
 
-from crewai_py import RunPaused
+from crewai_py import Hooks, RunPaused
 from crewai_py.journal import SQLiteJournal
 from crewai_py.testing import MockLLM, ToolCall
 from tests.compat.helpers import agent, crew, script, task, told
@@ -82,3 +82,10 @@ def test_a_paused_run_goes_on_as_it_began(tmp_path, began_natively):
     result = kickoff(script(), script())
     assert result.raw == "A verse."
     assert result.tasks_output[0].agent == ("Poet" if began_natively else "Crew Manager")
+
+
+def test_a_manager_is_not_lent_tools_that_their_agents_hooks_guard():
+    llm = script("Done.")
+    poet = agent(script(), "Poet", tools=[rhyme], hooks=Hooks(before_tool=lambda _: False))
+    crew(task(poet), manager_llm=llm, **MANAGED).kickoff()
+    assert [each.name for each in llm.requests[0].tools] == TOOLS

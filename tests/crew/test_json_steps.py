@@ -221,3 +221,28 @@ def test_no_list_of_steps_repeats_an_effect_in_one_turn_or_runs_an_unknown(seed)
     sales = [each.arguments for each in result.tool_traces if each.tool == "sell"]
     assert result.raw == "Done."
     assert not any("?" in each.values() or sales.count(each) > 1 for each in sales)
+
+
+def test_an_effect_never_runs_in_place_of_a_doubtful_step_before_it():
+    steps = [step("convert_currency", amount=3, code="GBP"), step("cancel_order", order="B-7")]
+    assert run("Cash it up, then cancel order B-7.", plan(*steps), NO, ending("No."))[0] == []
+
+
+def test_each_of_several_effects_runs_whatever_its_words():
+    steps = [step("sell", "sell it", product="lamp", units=2)]
+    steps.append(step("sell", "sell the total", product="desk", units=3))
+    assert len(run("Sell 2 lamps and 3 desks.", plan(*steps), ending("Sold."))[0]) == 2
+
+
+@pytest.mark.parametrize("verdict", ["No, it does not.", "", '{"appropriate": "maybe"}'])
+def test_only_a_yes_lets_a_doubtful_call_run(verdict):
+    proposal = plan(step("convert_currency", "convert the money", amount=100, code="GBP"))
+    assert run("What is my pocket worth abroad?", proposal, verdict, ending("Little."))[0] == []
+
+
+@pytest.mark.parametrize("told", ["A helper that ends an order.", "The one that cancels orders."])
+def test_an_effect_is_not_taken_for_a_lookup_by_its_first_word(told):
+    tools = [price, tool(cancel_order, description=told)]
+    first = plan(step("price", product="lamp"))
+    _, llm = run("The price of my cancelled order, a lamp?", first, ending("37"), tools=tools)
+    assert choices(llm.requests[1]) == ["next_call", "answer"]

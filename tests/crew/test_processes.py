@@ -362,6 +362,7 @@ def test_a_manager_may_name_its_choice_in_a_sentence():
         ("Good, but it lacks a date.", False),
         ("This isn't correct.", False),
         ("Unacceptable.", False),
+        ("Bad. The correct answer is 42.", False),
     ],
 )
 def test_a_review_in_prose_is_a_verdict(review, is_approved):
@@ -371,3 +372,11 @@ def test_a_review_in_prose_is_a_verdict(review, is_approved):
     result = Crew(tasks=[task], process="hierarchical", manager_llm=manager).kickoff()
     assert result.raw == ("First." if is_approved else "Second.")
     assert (review in writer.requests[-1].text) != is_approved
+
+
+@pytest.mark.parametrize("review", ["Well, this is terrible.", "Far from acceptable."])
+def test_a_review_in_other_prose_is_asked_for_again(review):
+    manager = MockLLM([review, {"approved": False, "feedback": "Again."}, "Approved."])
+    task = Task("Write.", agent=Agent("Writer", llm=MockLLM(["First.", "Second."])))
+    result = Crew(tasks=[task], process="hierarchical", manager_llm=manager).kickoff()
+    assert result.raw == "Second."
