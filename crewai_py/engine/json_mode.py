@@ -39,6 +39,7 @@ Schema = Mapping[str, Any]
 _UNAIDED, _GIVE_UP, _ANSWER = "textbook_knowledge", "give_up", "answer"
 _NEXT_CALL, _CORRECTED_CALL, _VERDICT = "next_call", "corrected_call", "appropriate"
 _LAST_STEP = {"step": _ANSWER}  # With no such step to write, it goes on through all of its tools.
+_TEXT = {"anyOf": [{"type": "string"}, {"type": "number"}]}  # Kept from a number, it writes "?".
 _MOST_STEPS = 9
 _SHORT_RESULT = 60
 _SEPARATE_PARTS = re.compile(r"\b(?:and|also|plus|as well)\b", re.IGNORECASE)
@@ -166,7 +167,7 @@ class JsonMode(NativeMode):
             case _:
                 return None
         said = answer.strip() if isinstance(answer, str) and not schema else as_json(answer)
-        return Answer(said) if said else AskAgain("empty")
+        return AskAgain("empty") if said in ("", UNKNOWN) else Answer(said)
 
     def _shown(self, tools: Sequence[ToolSpec], task: str, *steps: PlanStep | str) -> list[Message]:
         listed = [step.as_json() for step in steps if isinstance(step, PlanStep)]
@@ -242,7 +243,7 @@ def _ending(progress: WorkSoFar, may_call: bool) -> str:
 
 def _reply_schema(request: Request, progress: WorkSoFar, ending: str) -> dict[str, Any]:
     """A list of steps at first. Later one call, since a list would start over."""
-    answer = inlined(request.output_schema) if request.output_schema else {"type": "string"}
+    answer = inlined(request.output_schema) if request.output_schema else _TEXT
     tools = request.tools if request.tool_choice == "auto" else ()
     if progress.planned and not progress.has_failed:
         tools = [tool for tool in tools if tool.name == progress.planned[0].tool] or tools

@@ -289,3 +289,9 @@ def test_an_answer_streams_as_its_text_wherever_the_reply_is_cut(seed):
     assert "".join(tokens) == text
     assert max(map(len, tokens)) <= 8
     assert "discard" not in [each.type for each in events]
+
+
+def test_an_answer_may_be_a_bare_number_and_is_never_the_unknown():
+    result, llm = run([ADD, ending("?"), ending(3)], spied_tools()[0])
+    assert result.raw == "3"
+    assert not Shape(llm.requests[-1].output_schema).problems({"answer": 3})
