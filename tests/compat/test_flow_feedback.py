@@ -207,6 +207,7 @@ def test_lessons_are_kept_in_the_memory_and_applied_to_the_next_result(monkeypat
     assert "Cite sources." in llm.requests[1].text
 
 
+@pytest.mark.interop
 def test_lessons_revise_a_model_unless_that_would_lose_a_hidden_value(monkeypatch):
     pydantic = pytest.importorskip("pydantic")
 

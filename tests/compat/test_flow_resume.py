@@ -29,11 +29,21 @@ class Account(FlowState):
     balance: int = 0
     paid: list = dataclasses.field(default_factory=list)
 
+    def __eq__(self, other):  # Without pydantic it has none.
+        return vars(self) == vars(other)
+
+    __hash__ = None
+
 
 @dataclasses.dataclass
 class PlainAccount:
     balance: int = 0
     paid: list = dataclasses.field(default_factory=list)
+
+    def __eq__(self, other):  # Without pydantic it has none.
+        return vars(self) == vars(other)
+
+    __hash__ = None
 
 
 class Bills(Flow):
@@ -185,6 +195,7 @@ def test_only_the_newest_files_are_kept(locations):
     assert [Path(each).exists() for each in locations] == [False, False, True, True]
 
 
+@pytest.mark.interop  # The sample's state is a pydantic model.
 def test_a_stored_checkpoint_is_restored():
     Path("kept/main").mkdir(parents=True)
     with contextlib.closing(sqlite3.connect("kept/journal.db")) as db:
