@@ -69,7 +69,7 @@ def test_loopgrid(page):
     assert core.types("dec_1")[-3:] == ["tool_executed", "model_completed", "outcome_observed"]
 
 
-def test_mcp_oauth(page, tmp_path):
+def test_mcp(page, tmp_path):
     def approving(request):
         if request.path != "/authorize":
             return peer.answer_oauth(request)
@@ -131,7 +131,7 @@ def test_tracing(page):
 
 
 @pytest.mark.interop
-def test_memory_stores(page):
+def test_memory(page):
     swaps = {
         'postgresql://app@db/app")))': f'{databases.postgres().database().url}"))).remember("A")',
         'rediss://app:password@cache:6380/0"))': f'{databases.redis().database()}")).remember("A")',
@@ -141,7 +141,7 @@ def test_memory_stores(page):
 
 
 @pytest.mark.interop
-def test_shared_journals(page):
+def test_journal(page):
     swaps = {
         "postgresql://app@db/app": databases.postgres().database().url,
         "rediss://app:password@cache:6380/0": databases.redis().database(),
