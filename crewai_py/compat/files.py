@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from crewai_py._util.checks import expect
-from crewai_py.compat.flow_context import flow_input_files
+from crewai_py.compat.flow.context import flow_input_files
 from crewai_py.llm.messages import Document
 
 

@@ -116,14 +116,14 @@ _TOOLS = {
     "ToolExecutionFailedError",
 }
 _FLOW = {
-    ".flow": "Flow FlowState router persist",
+    ".flow.base": "Flow FlowState router persist",
     "crewai_py.flow": "start listen or_ and_",
-    ".flow_feedback": "human_feedback HumanFeedbackResult HumanFeedbackConfig flow_config "
+    ".flow.feedback": "human_feedback HumanFeedbackResult HumanFeedbackConfig flow_config "
     "HumanFeedbackProvider ConsoleProvider InputProvider InputResponse FlowConfig",
-    ".flow_pending": "HumanFeedbackPending PendingFeedbackContext",
-    ".flow_models": "HumanFeedbackCollapseError",
-    ".flow_conversation": "ConversationConfig RouterConfig",
-    ".flow_messages": "ConversationState ConversationMessage ConversationEvent AgentMessage "
+    ".flow.pending": "HumanFeedbackPending PendingFeedbackContext",
+    ".flow.models": "HumanFeedbackCollapseError",
+    ".flow.conversation": "ConversationConfig RouterConfig",
+    ".flow.messages": "ConversationState ConversationMessage ConversationEvent AgentMessage "
     "ChatState ConversationalConfig ConversationalInputs append_message set_state_field "
     "get_conversation_messages get_conversational_config input_history_to_messages "
     "message_to_llm_dict normalize_kickoff_inputs prepare_conversational_turn receive_user_message",
@@ -138,7 +138,7 @@ _MODULES: dict[str, dict[str, str]] = {
         ".crew": "Crew",
         ".models": "LLM BaseLLM",
         ".outputs": "CrewOutput TaskOutput",
-        ".flow": "Flow",
+        ".flow.base": "Flow",
         ".checkpoints": "CheckpointConfig",
         ".knowledge": "Knowledge",
         ".memory": "Memory",
@@ -201,11 +201,11 @@ _MODULES: dict[str, dict[str, str]] = {
     r"crewai\.flow(\.(flow|runtime|human_feedback|input_provider|flow_config|conversation(al)?"
     r"|async_feedback(\.(types|providers))?))?|crewai\.experimental(\.conversational)?": _FLOW,
     r"crewai\.flow\.persistence(\.(base|decorators|sqlite|factory))?": {
-        ".flow_persistence": "persist FlowPersistence SQLiteFlowPersistence "
+        ".flow.persistence": "persist FlowPersistence SQLiteFlowPersistence "
         "default_flow_persistence set_flow_persistence_factory"
     },
     r"crewai\.flow\.flow_context": {
-        ".flow_context": "current_flow_id current_flow_name current_flow_method_name"
+        ".flow.context": "current_flow_id current_flow_name current_flow_method_name"
     },
     r"crewai\.state(\.checkpoint_config|\.provider(\.(json|sqlite)_provider)?)?": {
         ".checkpoints": "CheckpointConfig CheckpointEventType JsonProvider SqliteProvider"

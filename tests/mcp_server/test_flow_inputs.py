@@ -69,7 +69,7 @@ def test_a_working_field_is_neither_shown_nor_taken(state, names):
 @pytest.mark.interop
 def test_nor_is_one_of_a_pydantic_or_a_compat_state():
     pydantic = pytest.importorskip("pydantic")
-    from crewai_py.compat.flow import FlowState
+    from crewai_py.compat.flow.state import FlowState
 
     class Model(pydantic.BaseModel, extra="allow", populate_by_name=True):
         sum: int

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from crewai_py.compat.errors import ConfigValueError
-from crewai_py.compat.flow_state import FlowState, fields_of
+from crewai_py.compat.flow.state import FlowState, fields_of
 from crewai_py.flow.containers import is_model
 
 Message = dict[str, Any]

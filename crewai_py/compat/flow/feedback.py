@@ -22,11 +22,12 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from crewai_py._util.checks import expect
 from crewai_py._util.threads import fork_safe_lock
-from crewai_py.compat import events, flow_models
+from crewai_py.compat import events
 from crewai_py.compat.errors import ConfigValueError
-from crewai_py.compat.flow_context import announce, current_flow_method_name
-from crewai_py.compat.flow_pending import PendingFeedbackContext
-from crewai_py.compat.flow_state import id_of
+from crewai_py.compat.flow import models
+from crewai_py.compat.flow.context import announce, current_flow_method_name
+from crewai_py.compat.flow.pending import PendingFeedbackContext
+from crewai_py.compat.flow.state import id_of
 from crewai_py.errors import ConfigError, log_error
 from crewai_py.journal.decisions import EXPIRY
 from crewai_py.run import approvals
@@ -174,7 +175,7 @@ def _request_for(flow: Any, name: str, output: Any) -> PendingFeedbackContext:
     assert config, "only a step with the decorator is reviewed"
     if config.learn and flow.memory is not None:
         with _learning(config):
-            output = flow_models.with_lessons(output, flow.memory, config.learn_source, config.llm)
+            output = models.with_lessons(output, flow.memory, config.learn_source, config.llm)
     model = getattr(config.llm, "model", config.llm)
     return PendingFeedbackContext(
         flow_id=id_of(flow.state),
@@ -197,7 +198,7 @@ def _feedback_on(
     if provider is None and run_asks.get():
         said = _asked_by_run(_question_of(request))
         if said is None and request.emit and not request.default_outcome:
-            raise flow_models.HumanFeedbackCollapseError(  # The first label is often an approval.
+            raise models.HumanFeedbackCollapseError(  # The first label is often an approval.
                 f"The review of {request.method_name!r} was declined or has expired. Give "
                 "@human_feedback a default_outcome= for that case."
             )
@@ -228,7 +229,7 @@ def conclude(flow: Any, request: PendingFeedbackContext, feedback: str) -> Human
     if feedback.strip() and config and config.learn and flow.memory is not None:
         with _learning(config):
             source = config.learn_source
-            flow_models.keep_lessons(request.method_output, feedback, flow.memory, source, llm)
+            models.keep_lessons(request.method_output, feedback, flow.memory, source, llm)
     result = flow.last_human_feedback = HumanFeedbackResult(
         request.method_output,
         feedback,

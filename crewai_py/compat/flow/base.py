@@ -1,17 +1,4 @@
-"""CrewAI's `Flow`: one shared state, which outlasts a kickoff, on the core's order of steps.
-
-flow_run           one kickoff, with or without a journal: start here
-flow_graph         the steps, as a graph of the core's
-flow_state         making the state, and putting inputs into it
-flow_context       context variables, and events
-flow_persistence   `@persist` and its stores
-flow_feedback      `@human_feedback`, `ask()` and their providers
-flow_pending       a flow that waits for feedback
-flow_conversation  a flow that answers one message with each kickoff
-flow_messages      the messages in its state
-flow_models        what the flow itself asks of a model
-flow_plot          the drawing
-"""
+"""CrewAI's `Flow`: one shared state, which outlasts a kickoff, on the core's order of steps."""
 
 from __future__ import annotations
 
@@ -23,10 +10,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar, cast
 
 from crewai_py._util.checks import expect
-from crewai_py.compat import checkpoints, events, flow_feedback, flow_models, flow_plot, streaming
+from crewai_py.compat import checkpoints, events, streaming
 from crewai_py.compat.checkpoints import CheckpointConfig
 from crewai_py.compat.errors import ConfigValueError, familiar_errors
-from crewai_py.compat.flow_context import (
+from crewai_py.compat.flow import feedback, models, plot
+from crewai_py.compat.flow.context import (
     announce,
     current_flow_id,
     current_flow_name,
@@ -34,11 +22,11 @@ from crewai_py.compat.flow_context import (
     name_of,
     setting,
 )
-from crewai_py.compat.flow_conversation import Conversational
-from crewai_py.compat.flow_graph import router
-from crewai_py.compat.flow_messages import ConversationState
-from crewai_py.compat.flow_pending import HumanFeedbackPending, PendingFeedbackContext
-from crewai_py.compat.flow_persistence import (
+from crewai_py.compat.flow.conversation import Conversational
+from crewai_py.compat.flow.graph import router
+from crewai_py.compat.flow.messages import ConversationState
+from crewai_py.compat.flow.pending import HumanFeedbackPending, PendingFeedbackContext
+from crewai_py.compat.flow.persistence import (
     FlowPersistence,
     default_flow_persistence,
     first_store,
@@ -46,8 +34,8 @@ from crewai_py.compat.flow_persistence import (
     persist,
     stored_state,
 )
-from crewai_py.compat.flow_run import Answer, FlowRunner
-from crewai_py.compat.flow_state import FlowState, fields_of, first_state, id_of, merge
+from crewai_py.compat.flow.run import Answer, FlowRunner
+from crewai_py.compat.flow.state import FlowState, fields_of, first_state, id_of, merge
 from crewai_py.compat.hooks import Execution
 from crewai_py.compat.keywords import Extensible, added_fields, take_defaults, warn_if_idle
 from crewai_py.compat.outputs import UsageMetrics
@@ -81,9 +69,9 @@ class Flow(Conversational, Extensible, Generic[State]):
     max_method_calls: int = 100
     stream: bool = False
     checkpoint: CheckpointConfig | bool | None = None
-    input_provider: flow_feedback.InputProvider | None = None
+    input_provider: feedback.InputProvider | None = None
     suppress_flow_events: bool = False
-    last_human_feedback: flow_feedback.HumanFeedbackResult | None = None
+    last_human_feedback: feedback.HumanFeedbackResult | None = None
     pending_feedback: PendingFeedbackContext | None = None
     """What it waits for, if it is paused."""
     __journal: Any = None
@@ -146,7 +134,7 @@ class Flow(Conversational, Extensible, Generic[State]):
         return []
 
     @functools.cached_property
-    def human_feedback_history(self) -> list[flow_feedback.HumanFeedbackResult]:
+    def human_feedback_history(self) -> list[feedback.HumanFeedbackResult]:
         return []
 
     @functools.cached_property
@@ -242,12 +230,12 @@ class Flow(Conversational, Extensible, Generic[State]):
                 return await self.__reported(runner, execution, given.options)
 
     def __variables(self, input_files: Inputs | None, options: Inputs) -> dict[Any, Any]:
-        can_ask = options["journal"] or options.get("reviewer") or flow_feedback.run_asks.get()
+        can_ask = options["journal"] or options.get("reviewer") or feedback.run_asks.get()
         return {
             current_flow_id: current_flow_id.get() or self.flow_id,
             current_flow_name: current_flow_name.get() or name_of(self),
             flow_input_files: input_files,
-            flow_feedback.run_asks: bool(can_ask),
+            feedback.run_asks: bool(can_ask),
         }
 
     async def __reported(self, runner: FlowRunner, execution: Execution, options: Any) -> Any:
@@ -305,7 +293,7 @@ class Flow(Conversational, Extensible, Generic[State]):
 
     def ask(self, message: str, timeout: float | None = None, metadata: Any = None) -> str | None:
         """In a step, ask a person. None if time runs out or the provider fails."""
-        return flow_feedback.ask(self, message, timeout, metadata).text
+        return feedback.ask(self, message, timeout, metadata).text
 
     @classmethod
     def from_pending(
@@ -353,10 +341,10 @@ class Flow(Conversational, Extensible, Generic[State]):
         method_name: str = "",
     ) -> str:
         request = PendingFeedbackContext(self.flow_id, "", method_name, output, message, emit)
-        return flow_feedback.ConsoleProvider().request_feedback(request, self)
+        return feedback.ConsoleProvider().request_feedback(request, self)
 
     def _collapse_to_outcome(self, feedback: str, outcomes: Sequence[str], llm: Any) -> str:
-        return flow_models.choose_label(feedback, outcomes, llm)
+        return models.choose_label(feedback, outcomes, llm)
 
     # Memory
 
@@ -381,7 +369,7 @@ class Flow(Conversational, Extensible, Generic[State]):
     def plot(self, filename: str = "crewai_flow.html", show: bool = True) -> str:
         """Draw the steps in an HTML file in a temporary folder, open it, and return its path."""
         announce(self, events.FlowPlotEvent)
-        return flow_plot.plot(type(self), filename, show)
+        return plot.plot(type(self), filename, show)
 
 
 def _given(input_files: Any, from_checkpoint: Any, restore_from_state_id: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from crewai_py.compat.flow_graph import NEVER, first_steps
+from crewai_py.compat.flow.graph import NEVER, first_steps
 from crewai_py.flow.graph import labels_of, marks_of
 
 _Link = tuple[str, str, str]

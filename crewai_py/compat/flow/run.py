@@ -23,11 +23,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from crewai_py._util.frozen import changed
-from crewai_py.compat import events, flow_feedback, streaming
+from crewai_py.compat import events, streaming
 from crewai_py.compat.errors import familiar_errors
-from crewai_py.compat.flow_context import announce, current_flow_method_name, name_of, setting
-from crewai_py.compat.flow_feedback import HumanFeedbackResult
-from crewai_py.compat.flow_graph import (
+from crewai_py.compat.flow import feedback
+from crewai_py.compat.flow.context import announce, current_flow_method_name, name_of, setting
+from crewai_py.compat.flow.feedback import HumanFeedbackResult
+from crewai_py.compat.flow.graph import (
     UNREVIEWED,
     Marks,
     core_flow,
@@ -36,8 +37,8 @@ from crewai_py.compat.flow_graph import (
     reachable,
     with_review,
 )
-from crewai_py.compat.flow_pending import HumanFeedbackPending, PendingFeedbackContext
-from crewai_py.compat.flow_persistence import default_flow_persistence, is_persisted, save_after
+from crewai_py.compat.flow.pending import HumanFeedbackPending, PendingFeedbackContext
+from crewai_py.compat.flow.persistence import default_flow_persistence, is_persisted, save_after
 from crewai_py.compat.hooks import after_flow_step, before_flow_step
 from crewai_py.compat.keywords import warn_once
 from crewai_py.compat.plain_data import state_data
@@ -138,7 +139,7 @@ class FlowRunner:
     def _planned(self, marks: Marks) -> tuple[Marks, list[str]]:
         """The core's steps, and the first of them."""
         for name in self._methods:
-            if config := flow_feedback.feedback_config(getattr(self._flow, name)):
+            if config := feedback.feedback_config(getattr(self._flow, name)):
                 marks = with_review(marks, name, bool(config.emit))
         first = first_steps(marks)
         live = reachable(marks, first)
@@ -255,14 +256,14 @@ class FlowRunner:
 
     async def _review(self, name: str, output: Any) -> Any:
         loop = asyncio.get_running_loop()
-        review = await call_function(_step(), flow_feedback.review, self._flow, name, output, loop)
+        review = await call_function(_step(), feedback.review, self._flow, name, output, loop)
         return await self._finish(name, review.outcome or review, review)
 
     async def _resume(self, name: str, answer: Answer) -> Any:
         flow = self._flow
         self._announce(events.MethodExecutionStartedEvent, name, params={})
         review = await call_function(
-            _step(), flow_feedback.conclude, flow, answer.request, answer.feedback
+            _step(), feedback.conclude, flow, answer.request, answer.feedback
         )
         result = await self._finish(name, review.outcome or review, review)
         await call_function(

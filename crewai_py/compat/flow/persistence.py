@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from crewai_py.compat.flow_pending import PendingFeedbackContext
-from crewai_py.compat.flow_state import id_of
+from crewai_py.compat.flow.pending import PendingFeedbackContext
+from crewai_py.compat.flow.state import id_of
 from crewai_py.compat.keywords import Extensible, take_defaults, warn_once
 from crewai_py.compat.plain_data import state_data
 from crewai_py.compat.storage import storage_path

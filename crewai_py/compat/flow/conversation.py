@@ -15,9 +15,9 @@ from crewai_py._util.checks import expect_choice
 from crewai_py._util.threads import in_thread
 from crewai_py.compat import events, streaming
 from crewai_py.compat.errors import ConfigValueError, familiar_errors
-from crewai_py.compat.flow_context import announce
-from crewai_py.compat.flow_graph import Marks, first_steps, reachable
-from crewai_py.compat.flow_messages import (
+from crewai_py.compat.flow.context import announce
+from crewai_py.compat.flow.graph import Marks, first_steps, reachable
+from crewai_py.compat.flow.messages import (
     AgentMessage,
     ConversationEvent,
     Message,
@@ -30,10 +30,10 @@ from crewai_py.compat.flow_messages import (
     take_message,
     text_of,
 )
-from crewai_py.compat.flow_models import ask_model, label_in
-from crewai_py.compat.flow_pending import HumanFeedbackPending
-from crewai_py.compat.flow_persistence import is_persisted, save_after
-from crewai_py.compat.flow_state import fields_of, id_of
+from crewai_py.compat.flow.models import ask_model, label_in
+from crewai_py.compat.flow.pending import HumanFeedbackPending
+from crewai_py.compat.flow.persistence import is_persisted, save_after
+from crewai_py.compat.flow.state import fields_of, id_of
 from crewai_py.compat.keywords import no_effect
 from crewai_py.compat.models import declared_model
 from crewai_py.compat.plain_data import plain_data

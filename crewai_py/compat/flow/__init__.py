@@ -1,0 +1,15 @@
+"""CrewAI's flows.
+
+base          the class `Flow`
+run           one kickoff, with or without a journal: start here
+graph         the steps, as a graph of the core's
+state         making the state, and putting inputs into it
+context       context variables, and events
+persistence   `@persist` and its stores
+feedback      `@human_feedback`, `ask()` and their providers
+pending       a flow that waits for feedback
+conversation  a flow that answers one message with each kickoff
+messages      the messages in its state
+models        what the flow itself asks of a model
+plot          the drawing
+"""
