@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
@@ -186,6 +187,9 @@ async def _judge_sentence(rule: str, judge: AgentSpec, output: TaskOutput, step:
 
 async def _call_rule(function: Callable[..., Any], output: TaskOutput, step: Step) -> Verdict:
     shown = replace(output)  # CrewAI's guardrails edit the output that they are given.
+    unchanged = [output.raw]
+    with contextlib.suppress(InvalidValue):
+        unchanged.append(to_json(output.value))  # Now, since the function may edit it in place.
     try:
         result = await call_back(step, "guardrail", function, shown)
     except CrewError as error:
@@ -210,10 +214,12 @@ async def _call_rule(function: Callable[..., Any], output: TaskOutput, step: Ste
         edited = value or shown
         value = edited.raw if edited.raw != output.raw or edited.value is None else edited.value
     try:
-        return Verdict(True, replacement=to_json(value))
+        replacement = to_json(value)
     except InvalidValue as invalid:
         message = f"The guardrail {step.name} replaced the answer with what is not JSON: {invalid}"
         raise GuardrailError(message, raw=output.raw) from None
+    step.attrs["replaced"] = replacement not in unchanged
+    return Verdict(True, replacement=replacement)
 
 
 async def _evaluate(

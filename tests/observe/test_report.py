@@ -475,3 +475,37 @@ def test_results_show_in_a_notebook_with_nothing_that_could_leak_into_it():
         assert text in page[None]
         assert page.tags <= {"div", "pre", "table", "tr", "th", "td"}
     assert Page(RunReport(hostile)._repr_html_()).tags == {"iframe"}
+
+
+@dataclasses.dataclass
+class Lamp:
+    name: str
+    watts: int = 40
+
+
+def brighten(output):
+    output.value.watts = 60
+    return True
+
+
+@pytest.mark.parametrize(
+    ("output_type", "guardrail", "replaced_by"),
+    [
+        (None, lambda output: True, None),
+        (None, lambda output: (True, output.raw), None),
+        (None, lambda output: (True, output), None),
+        (None, lambda output: (True, "Gone."), "Gone."),
+        (Lamp, lambda output: True, None),
+        (Lamp, lambda output: (True, output.raw), None),
+        (Lamp, lambda output: (True, output.value), None),
+        (Lamp, brighten, '{ "name": "Luna", "watts": 60 }'),
+    ],
+)
+def test_a_guardrail_is_said_to_replace_an_answer_only_if_it_did(
+    output_type, guardrail, replaced_by, both
+):
+    task = Task("Name a lamp.", output_type=output_type, guardrail=guardrail)
+    crew = Crew([Agent("Clerk", llm=MockLLM(['{"name": "Luna"}']))], [task])
+    for page in both(crew.kickoff):
+        (card,) = page.cards(" check ")
+        assert (card.partition("Replaced by ")[2] or None) == replaced_by

@@ -350,7 +350,7 @@ def _token_table(index: StepIndex) -> str:
 
 
 _USUAL_ATTRS = (("purpose", "task"), ("finish_reason", "stop"), ("finish_reason", "tool_calls"))
-_HIDDEN_ATTRS = ("passed", "approved", "by", "call_id")
+_HIDDEN_ATTRS = ("passed", "replaced", "approved", "by", "call_id")
 
 
 class _StepCards:
@@ -465,7 +465,10 @@ def _output_fields(span: Span) -> Iterator[_Field]:
         yield "Edited arguments", decision.arguments
         yield "Result", decision.result
     yield "Result", content.get("output")
-    yield "Replaced by", content.get("replacement")
+    if "replaced" not in span.attrs:  # The check did not say whether this is the answer it got.
+        yield "Passed as", content.get("replacement")
+    elif span.attrs["replaced"]:
+        yield "Replaced by", content.get("replacement")
     yield "Answer" if span.kind != "step" else "Returned", content.get("answer")
     for item in span.found:
         if isinstance(item, ToolTrace):

@@ -29,8 +29,9 @@ from crewai_py.run.replay import load_findings, reading
 from crewai_py.run.resume import RAW_IN_LISTING
 
 TROUBLE = ("failed", "refused", "rejected", "unusable", "in doubt")
+STOPS = ("SiblingFailed", "RunCancelled", "CancelledError")
+"""The errors of a step that was cut short through no fault of its own."""
 
-_STOPS = ("SiblingFailed", "RunCancelled", "CancelledError")
 _GROUPING_KINDS = (
     "call",
     "delegation",
@@ -135,14 +136,14 @@ def _add_results(root: Span, output: RunOutput) -> None:
             span.content.setdefault("answer", result)
             if error:
                 span.content.setdefault("error", message_of(error))
-                span.content |= _origin(error)
+                span.content |= origin_of(error)
     root.content.setdefault("answer", output.raw if root.status == "completed" else "")
 
 
 def _add_error(root: Span, error: BaseException) -> None:
     root.status = "paused" if isinstance(error, RunPaused) else "failed"
     root.error = type(error).__name__
-    root.content |= {"error": message_of(error), **_origin(error)}
+    root.content |= {"error": message_of(error), **origin_of(error)}
     if isinstance(error, RunDiverged):  # Its step was refused before it could begin.
         for span in root.walk():
             if span.key == error.step:
@@ -150,7 +151,7 @@ def _add_error(root: Span, error: BaseException) -> None:
                 span.content["error"] = message_of(error)
 
 
-def _origin(error: BaseException) -> dict[str, str]:
+def origin_of(error: BaseException) -> dict[str, str]:
     """A group, as from a `TaskGroup`, says in its own message only how many errors it has."""
     members = itertools.islice(_members(error), _MAX_MEMBERS)
     listed = "\n".join(f"{type(each).__name__}: {each}" for each in members)
@@ -416,7 +417,7 @@ def _unpacked(value: Any) -> Any:
 
 def tidy(span: Span) -> None:
     """Leave out the steps that only the engine cares about, and keep what they found."""
-    if span.status == "failed" and span.error in _STOPS:
+    if span.status == "failed" and span.error in STOPS:
         span.status = "stopped"
     shown: list[Span] = []
     found = list(span.found)
