@@ -1,136 +1,230 @@
-"""Two agents with tools read a text or CSV file, and write report.md about it.
+"""Three agents read a document or a table, and write a report on it.
 
     python3 -m examples.report [FILE]
 
-It uses the model that MODEL or an API key names, else a running Ollama, else a mock.
+It uses the model that MODEL or an API key names, else a running Ollama, else a mock. Each report
+gets a folder of its own under reports/. After Ctrl-C or an error, the same command goes on.
 """
 
 import argparse
+import hashlib
+import logging.handlers
 import re
 import sys
 import textwrap
-import unicodedata
-from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 
 if not __package__:  # Run as a file, in a clone that is not installed.
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from crewai_py import Agent, BaseLLM, Crew, CrewError, Hooks, ModelError, Task, TaskOutput, tool
+from crewai_py import (
+    Agent,
+    BaseLLM,
+    ConfigError,
+    Crew,
+    CrewError,
+    Flow,
+    GuardrailError,
+    ModelError,
+    Task,
+    TaskOutput,
+    grounded,
+    read_document,
+    read_rows,
+    tool,
+)
+from crewai_py.flow import listen, start
+from crewai_py.journal import SQLiteJournal
 from crewai_py.llm import Ollama, Request, default_llm
+from crewai_py.observe import RunReport
 from crewai_py.testing import MockLLM, ToolCall
-from crewai_py.tools import FileReadTool
+from examples._tables import Table
 
 SAMPLE = Path(__file__).parent / "data" / "reviews.csv"
-REPORT = Path("report.md")
-MAX_BYTES = 10_000_000
+PART_CHARS = 6_000  # About 1,500 tokens, which even a small model can take in.
+# A part ends at a paragraph, or else at a line, or else at a word, or else anywhere.
+ENDINGS = "|".join(
+    rf".{{{PART_CHARS // 2},{PART_CHARS}}}{end}" for end in (r"\n\n", r"\n", " ", "")
+)
+PART = re.compile(rf".{{1,{PART_CHARS}}}\Z|{ENDINGS}", re.DOTALL)
 
 
-def whole_text(file: Path) -> str:
-    return FileReadTool(file.parent, max_chars=MAX_BYTES)(file.name)
+@dataclass
+class Source:
+    """What there is to report on."""
+
+    name: str
+    parts: dict[str, str]
+    """The texts that the reader takes one at a time, by title."""
+    figures: str
+    notes: list[str]
+    """What was left out or assumed."""
+
+
+@dataclass
+class Findings:
+    figures: str = ""
+    sections: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+class Report(Flow[Findings]):
+    def __init__(self, source: Source, journal: SQLiteJournal) -> None:
+        super().__init__(Findings(notes=source.notes), journal=journal)
+        self.source = source
+
+    @start()
+    def measure(self) -> None:
+        @tool(result_as_answer=True, idempotent=True)  # No model copies the figures out.
+        def table_figures() -> str:
+            """Get the figures of the table."""
+            return self.source.figures
+
+        if self.source.figures:
+            show("Working out the figures")
+            analyst = Agent("Analyst", "Get a table's figures", tools=[table_figures])
+            task = "Get the figures of the table."
+            self.state.figures = analyst.kickoff(task, guardrails=[used_a_tool]).raw
+
+    @listen(measure)
+    def read(self) -> None:
+        for number, (title, text) in enumerate(self.source.parts.items(), 1):
+            show(f"Reading {number} of {len(self.source.parts)}: {title}")
+            task = "{text}\n\nSay what the text above says, in two or three sentences."
+            if answer := self.write(title, "Reader", task, text):
+                self.state.sections[title] = answer
+
+    @listen(read)
+    def sum_up(self) -> str:
+        show("Writing the summary")
+        sections = [f"{title}: {text}" for title, text in self.state.sections.items()]
+        findings = "\n\n".join([self.state.figures, *sections]).strip()
+        task = "{text}\n\nSum up the findings above in three sentences."
+        while len(parts := PART.findall(findings)) > 1:  # Too much for one request.
+            summaries = (self.write("A part of the summary", "Writer", task, x) for x in parts)
+            findings = "\n\n".join(summaries).strip()
+        return self.write("The summary", "Writer", task, findings) if findings else ""
+
+    def write(self, title: str, role: str, description: str, text: str) -> str:
+        """An answer with a figure that the text lacks is sent back, and in the end left out."""
+        agent = Agent(role, "Report what a text says, and add nothing")
+        checks = [is_short, grounded()]
+        task = Task(description, name=title, guardrails=checks, guardrail_max_retries=2)
+        try:
+            return Crew([agent], [task]).kickoff({"text": text}).raw
+        except GuardrailError as error:
+            self.state.notes.append(f"{title} was left out. {error.feedback}")
+            return ""
 
 
 def used_a_tool(output: TaskOutput) -> bool | tuple[bool, str]:
-    """A guardrail: an answer written without looking at the file is sent back."""
-    return any(not t.failed for t in output.tool_traces) or (False, "Call your tool first.")
+    return any(not trace.failed for trace in output.tool_traces) or (False, "Call your tool.")
 
 
-def report_crew(file: Path, llm: BaseLLM) -> Crew:
-    def count_words(path: str) -> str:
-        """Count the lines and words of a file."""
-        text = whole_text(file.parent / path)
-        lines = sum(1 for line in text.splitlines() if line.strip())
-        words = re.findall(r"\w+(?:[.'’]\w+)*", unicodedata.normalize("NFC", text).lower())
-        common = Counter(word for word in words if len(word) > 3 and word.isalpha())
-        listed = ", ".join(f"{word} ({count})" for word, count in common.most_common(5))
-        return f"{lines} lines with text, {len(words)} words. Most common: {listed or 'none'}."
-
-    def read_file(path: str) -> str:
-        """Read the text of a file."""
-        return FileReadTool(file.parent, max_chars=8_000)(path)
-
-    # Small models do best with one thing to do at a time, so each result is a task's whole answer.
-    count, read = (tool(each, result_as_answer=True) for each in (count_words, read_file))
-    analyst = Agent(role="Analyst", goal="Measure files", tools=[count], max_iter=5)
-    writer = Agent(role="Writer", goal="Report on files", tools=[read], max_iter=5)
-    measure = Task(
-        name="Figures",
-        description="Count the lines and words of the file {name}.",
-        agent=analyst,
-        guardrail=used_a_tool,
-    )
-    look = Task(
-        name="Contents",
-        description="Read the text of the file {name}.",
-        agent=writer,
-        context=[],
-        guardrail=used_a_tool,
-    )
-    write = Task(
-        name="Report",
-        description="Write a short report on what the file {name} says.",
-        expected_output="A title, a summary in three sentences, and the figures.",
-        agent=writer,
-        tools=[],
-        output_file=REPORT,
-    )
-    # Whatever path a model asks for, it gets the named file and none of its neighbours.
-    only_this_file = Hooks(before_tool=lambda call: call.arguments | {"path": file.name})
-    return Crew(
-        [analyst, writer], [measure, look, write], llm=llm, hooks=only_this_file, verbose=True
-    )
+def is_short(output: TaskOutput) -> bool | tuple[bool, str]:
+    return len(output.raw) < PART_CHARS / 4 or (False, "The answer is too long.")
 
 
-def mock_llm(file: Path) -> MockLLM:
-    """It calls each agent's tool, and then repeats the start of what it was told."""
-
-    def reply(request: Request) -> ToolCall | str:
-        if request.tools:
-            return ToolCall(request.tools[0].name, {"path": file.name})
-        told = request.messages[-1].content.partition("## Figures\n")[2]
-        figures, _, text = told.rpartition("\n\nWrite a short")[0].partition("\n\n## Contents\n")
-        opening = textwrap.indent("\n".join(text[:600].splitlines()[:5]), "    ")
-        return f"# Report by the mock\n\n{figures}\n\nThe file begins:\n\n{opening}"
-
-    return MockLLM(reply, native_tools=True)
+def show(message: str) -> None:
+    print(message, file=sys.stderr)
 
 
-def real_llm() -> BaseLLM | None:
+def load(file: Path, max_parts: int, encoding: str | None, sheet: str | None) -> Source:
+    # The readers log what they pass over, such as hidden rows or a scanned page.
+    log = logging.handlers.BufferingHandler(capacity=sys.maxsize)
+    logging.getLogger("crewai_py").addHandler(log)
+    table, notes = None, []
+    if file.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xlsm"):
+        try:
+            rows = read_rows(file, encoding=encoding, sheet=sheet)
+            table = Table(rows) if rows else None
+        except ConfigError as error:
+            notes.append(f"It was read as text, with no figures. {error}")
+    texts = table.texts() if table else {"": read_document(file, encoding=encoding)}
+    logging.getLogger("crewai_py").removeHandler(log)
+    notes += [record.getMessage() for record in log.buffer]
+    if not table and not texts[""].strip():
+        raise ConfigError(f"{file.name} has no text. Name a file with something in it.")
+    parts, unread = split(texts, max_parts)
+    figures, assumed = (table.figures(), table.notes) if table else ("", [])
+    return Source(file.name, parts, figures, [*notes, *assumed, *unread])
+
+
+def split(texts: dict[str, str], max_parts: int) -> tuple[dict[str, str], list[str]]:
+    """The parts to read, with as many of each text as of any other, and a note on the rest."""
+    parts, notes = {}, []
+    for name, text in texts.items():
+        pieces = PART.findall(text)
+        read = pieces[: max(1, max_parts // len(texts))]
+        for number, piece in enumerate(read, 1):
+            place = f"Part {number} of {len(pieces)}" if pieces[1:] or not name else ""
+            parts[", ".join(filter(None, [name, place]))] = piece.strip()
+        if len(read) < len(pieces):
+            notes.append(
+                f"Of {name or 'the text'}, only the first {sum(map(len, read)):,} of {len(text):,} "
+                f"characters were read. To read all, add --parts={len(pieces) * len(texts)}."
+            )
+    return parts, notes
+
+
+def markdown(name: str, summary: str, findings: Findings) -> str:
+    notes = "\n".join(f"- {note}" for note in findings.notes)
+    sections = [("Figures", findings.figures), *findings.sections.items(), ("Notes", notes)]
+    body = [f"## {title}\n\n{text}" for title, text in sections if text]
+    return "\n\n".join(filter(None, [f"# Report on {name}", summary, *body])) + "\n"
+
+
+def choose_model() -> BaseLLM:
     if llm := default_llm():
         return llm
     try:
-        return next(map(Ollama, Ollama.installed()), None)
-    except ModelError:  # Ollama is not running.
-        return None
+        return next(map(Ollama, Ollama.installed()))
+    except (ModelError, StopIteration):  # Ollama is not running, or has no model.
+        return MockLLM(mock_reply, native_tools=True)
 
 
-def check(file: Path) -> None:
-    """Refuse a file that no report can come of, before any model is called."""
-    if not file.is_file():
-        sys.exit(f"Error: there is no file {file}. Name a text or CSV file.")
-    if file == REPORT.resolve():
-        sys.exit(f"Error: the report would replace {file}. Rename that file first.")
-    if file.stat().st_size > MAX_BYTES:
-        sys.exit(f"Error: {file} is over {MAX_BYTES:,} bytes. Name a smaller file.")
-    if whole_text(file).strip() in ("", "[The file is empty.]"):
-        sys.exit(f"Error: {file} is empty. Name a file with some text in it.")
+def mock_reply(request: Request) -> ToolCall | str:
+    if request.tools:
+        return ToolCall(request.tools[0].name, {})
+    return "(A mock read this.) " + textwrap.shorten(request.messages[-1].content, 80)
+
+
+def report(source: Source, llm: BaseLLM) -> Path:
+    # The same work has the same folder, whose journal holds all that has been paid for.
+    digest = hashlib.sha256(ascii((source, llm)).encode()).hexdigest()[:8]
+    folder = Path("reports", f"{Path(source.name).stem[:50]}-{digest}")
+    folder.mkdir(parents=True, exist_ok=True)
+    journal = SQLiteJournal(folder / "journal.db")
+    flow = Report(source, journal)
+    text = markdown(source.name, flow.kickoff(llm=llm, run_id="report"), flow.state)
+    print(f"\n{text}")
+    if not (folder / "report.md").exists():
+        (folder / "report.md").write_text(text, encoding="utf-8")
+    if not (folder / "run.html").exists():
+        RunReport(journal, "report").save(folder / "run.html")
+    return folder
 
 
 def main() -> None:
     sys.stdout.reconfigure(errors="replace")  # Not every console can show every character.
-    parser = argparse.ArgumentParser(description="Write report.md about a text or CSV file.")
+    parser = argparse.ArgumentParser(description="Write a report on a document or a table.")
     parser.add_argument("file", nargs="?", type=Path, default=SAMPLE)
+    parser.add_argument("--parts", type=int, default=24, help="the most parts of text to read")
+    parser.add_argument("--encoding", help="that of a text which is not UTF-8, such as cp1252")
+    parser.add_argument("--sheet", help="the sheet of a workbook to work out figures for")
+    options = parser.parse_args()
     try:
-        file = parser.parse_args().file.resolve()
-        check(file)
-        if llm := real_llm():
-            print(f"Model: {llm!r}")
-        else:
-            print("Model: a mock, since no key, MODEL or Ollama was found. The tools are real.")
-        result = report_crew(file, llm or mock_llm(file)).kickoff({"name": file.name})
+        source = load(options.file, options.parts, options.encoding, options.sheet)
+        llm = choose_model()
+        mock = "a mock, since no key, MODEL or Ollama was found. The figures are real."
+        show(f"Model: {mock if isinstance(llm, MockLLM) else repr(llm)}")
+        folder = report(source, llm)
+    except KeyboardInterrupt:
+        sys.exit("\nStopped. Run the same command to go on.")
     except (CrewError, OSError) as error:
         sys.exit(f"Error: {error}")
-    print(f"\n{result.raw}\n", *result.warnings, f"Saved as {REPORT}.", sep="\n")
+    show(f"The report is {folder / 'report.md'}, and run.html beside it shows how it was made.")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ import pytest
 
 from crewai_py import ToolError
 from crewai_py.tools import FileListTool, FileReadTool, FileWriteTool
-from examples.report import mock_llm, report_crew
 from tests.builtin_tools.helpers import crew_calling, posix_only, refusal
 
 TEXT = "Café “menu”\nprice;5 €\n"
@@ -177,10 +176,3 @@ def test_a_long_listing_is_cut_with_a_mark(root):
         (root / f"{number}.txt").touch()
     *names, mark = FileListTool(root)().splitlines()
     assert (len(names), mark[:22]) == (1000, "[Cut at 1,000 entries.")
-
-
-def test_the_main_example_counts_a_word_once_however_it_is_spelt(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (file := tmp_path / "notes.txt").write_text("Caf\u00e9s, cafe\u0301s: it's 4.5", "utf-8")
-    result = report_crew(file, mock_llm(file)).kickoff({"name": file.name})
-    assert "4 words. Most common: cafés (2)." in result.raw

@@ -39,10 +39,12 @@ def results(output):
 def test_the_main_example_finds_ollama_and_reports_on_the_file(tmp_path):
     done = python("-m", "examples.report", cwd=tmp_path, timeout=900, OLLAMA_HOST=URL)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.startswith("Model: Ollama(")
-    assert "-> 10 lines with text" in done.stderr
-    report = (tmp_path / "report.md").read_text(encoding="utf-8").lower()
-    assert all(product in report for product in ("lamp", "chair", "bookshelf")), report
+    assert done.stderr.startswith("Model: Ollama(")
+    [file] = tmp_path.glob("reports/*/report.md")
+    report = file.read_text(encoding="utf-8")
+    assert "| Desk lamp | 3 | 4.67 |" in report
+    assert all(f"## {name}" in report for name in ("Desk lamp", "Office chair", "Bookshelf"))
+    assert "## Notes" not in report
 
 
 @pytest.mark.parametrize("mode", ["native", "react", "json"])
