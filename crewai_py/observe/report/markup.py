@@ -252,7 +252,7 @@ dd.sent pre { background: none; box-shadow: inset 0 0 0 1px var(--rule) }
 table { width: 100%; border-collapse: collapse }
 th, td { padding: .25rem .75rem .25rem 0; text-align: left; vertical-align: top }
 td { border-top: 1px solid var(--rule) }
-.list :is(th, td):first-child { width: 32% }
+.list :is(th, td):first-child { width: 40% }
 .figures :is(th, td):nth-child(n + 3) { text-align: right; overflow-wrap: normal }
 
 .row { display: flex; gap: .75rem; align-items: center; height: 1.65rem; white-space: nowrap }
