@@ -350,7 +350,7 @@ class _Compiler:
         if isinstance(given, str):  # A name gets its address and its key from the environment.
             self._sources.includes_the_outside = True
         elif given is not None:
-            self._sources.watch(given, "model", "native_tools", "context_window")
+            self._sources.watch(given, "model", "native_tools", "context_window", "price")
         return as_llm(given, where)
 
     # Tasks

@@ -45,6 +45,8 @@ class TextModel(BaseLLM):
         name = getattr(target, "model", None)
         self.model = name if isinstance(name, str) else type(target).__name__
         self.context_window = getattr(target, "context_window", None)
+        price = getattr(target, "price", None)
+        self.price = price if isinstance(price, tuple | list) else None
 
     async def complete(self, request: Request) -> Reply:
         if any(message.images or message.documents for message in request.messages):

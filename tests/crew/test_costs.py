@@ -5,7 +5,7 @@ import sqlite3
 
 import pytest
 
-from crewai_py import Agent, Crew, LimitExceeded, Limits, ModelError, Task, Usage
+from crewai_py import Agent, ConfigError, Crew, LimitExceeded, Limits, ModelError, Task, Usage
 from crewai_py.journal import SQLiteJournal
 from crewai_py.observe import RunReport
 from crewai_py.testing import MockLLM, Reply, ToolCall
@@ -99,6 +99,20 @@ def test_a_model_that_reports_no_usage_has_no_known_cost():
     result = Agent("A", llm=Silent()).kickoff("Hi.", limits=Limits(prices={"Silent": ONE}))
     assert result.token_usage.cost is None
     assert "reports no usage" in result.warnings[0]
+
+
+def test_a_plain_model_can_have_the_price_that_a_cost_limit_asks_for():
+    class Plain:
+        def call(self, messages):
+            return "ok"
+
+    llm = Plain()
+    crew = Crew([Agent("A", llm=llm)], [Task("One."), Task("Two.")], limits=Limits(cost=1))
+    with pytest.raises(ConfigError, match="Give the model price="):
+        crew.kickoff()
+    llm.price = ONE
+    with pytest.raises(LimitExceeded, match="cost"):
+        crew.kickoff()
 
 
 def test_a_cost_limit_stops_the_run_once_a_model_without_a_price_has_answered():
