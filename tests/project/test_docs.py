@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.project import pages
@@ -28,6 +30,21 @@ def test_relative_links_lead_somewhere(page):
             target = page.parent / name if name else page
             assert target.exists(), link
             assert not anchor or anchor in pages.anchors(read(target)), link
+
+
+def test_pages_that_the_code_names_exist():
+    patterns = (
+        "crewai_py/**/*.py",
+        "crewai_py/**/*.in",
+        "examples/**/*.py",
+        "tests/benchmarks/**/*.py",
+    )
+    code = "\n".join(read(file) for pattern in patterns for file in ROOT.glob(pattern))
+    named = re.findall(r"(?<![\w/])(docs/[\w-]+\.md)(?:#([\w-]+))?", code)
+    assert named
+    for name, anchor in named:
+        assert (ROOT / name).exists(), name
+        assert not anchor or anchor in pages.anchors(read(ROOT / name)), f"{name}#{anchor}"
 
 
 def test_the_readme_links_to_every_page():
