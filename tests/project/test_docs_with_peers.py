@@ -16,6 +16,8 @@ from tests.observe.collector import OK, spans_in
 from tests.project import pages
 from tests.project.programs import python
 from tests.support import databases
+from tests.support.json_replies import ending, plan, step
+from tests.support.model_server import model_server
 from tests.support.peers import _installed, free_port, listening, sdk_python
 from tests.support.server import CA_FILE, CERTS, Response, serve
 from tests.support.shared import ROOT
@@ -103,24 +105,39 @@ assert ask("ann", "Who?") == "Done."
 
 def test_models(page):
     found = {"type": "web_search_tool_result", "content": [{"url": "https://a.example"}]}
-    grant = {"device_code": "d", "user_code": "AB-12", "verification_uri": "https://x.example"}
     replies = [
+        {"content": [{"type": "text", "text": "Lima"}], "stop_reason": "end_turn"},
         {"embeddings": [[1.0], [2.0]], "prompt_eval_count": 4},
         {"content": [found], "stop_reason": "end_turn"},
-        grant | {"interval": 1},
-        {"access_token": "new"},
     ]
     with serve([Response(json=reply) for reply in replies]) as server:
-        url = repr(server.url)
+        claude = f'LLM("anthropic/m", base_url={server.url!r})'
         swaps = {
-            'nomic-embed-text")': f'nomic-embed-text", base_url={url})',
-            '"anthropic/claude-sonnet-5", "tall': f'LLM("anthropic/m", base_url={url}), "tall',
-            "import search_web\n": "import search_web\nfrom crewai_py.tools import AddressGuard\n",
+            'llm="anthropic/claude-sonnet-5"': f"llm={claude}",
+            'nomic-embed-text")': f'nomic-embed-text", base_url={server.url!r})',
+            '"anthropic/claude-sonnet-5", "tall': f'{claude}, "tall',
             "limit=3)": "limit=3, guard=AddressGuard(resolver=lambda host: ['93.184.216.34']))",
-            'CLIENT-ID")': f'CLIENT-ID", token_file="t.json", device_url={url}, token_url={url})',
         }
-        run(page(swaps, then="assert hit.url == 'https://a.example' and oauth() == 'new'"))
-    assert len(server.requests) == 4
+        first = "from crewai_py import LLM\nfrom crewai_py.tools import AddressGuard"
+        run(page(swaps, "assert hit.url == 'https://a.example'", first))
+    assert len(server.requests) == 3
+
+
+def test_providers(page):
+    grant = {"device_code": "d", "user_code": "AB-12", "verification_uri": "https://x.example"}
+    replies = [grant | {"interval": 1}, {"access_token": "new"}]
+    with serve([Response(json=reply) for reply in replies]) as server:
+        url = repr(server.url)
+        swap = f'CLIENT-ID", token_file="t.json", device_url={url}, token_url={url})'
+        run(page({'CLIENT-ID")': swap}, then="assert oauth() == 'new'"))
+    assert len(server.requests) == 2
+
+
+def test_small_models(page):
+    script = [plan(step("stock", product="lamps")), ending("12")]
+    with model_server(script, parameters=1_700_000_000) as server:
+        run(page(), OLLAMA_HOST=server.url)
+    assert "anyOf" in server.bodies[0]["format"]
 
 
 @pytest.mark.interop
