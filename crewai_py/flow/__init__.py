@@ -9,6 +9,9 @@ containers       the parts of a container, paths to it, and changes to it
 packing          values and changes as JSON, for the journal
 changes_by_path  the first release's form of changes, which is only read
 outputs          what a run returns
+diagram          what a flow's picture shows, and that as Mermaid's text
+layout           where its boxes, labels and arrows go
+plot             the picture as an HTML file
 """
 
 from crewai_py.flow.base import Flow

@@ -6,13 +6,13 @@ import copy
 import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, TypedDict, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, cast
 
 from crewai_py._util.checks import expect_count, expect_instance, expect_text, suggestion
 from crewai_py._util.frozen import changed
 from crewai_py.errors import ConfigError
 from crewai_py.flow.flow_run import FlowRun, FlowSettings, entries_for_fork
-from crewai_py.flow.graph import diagram, graph_of
+from crewai_py.flow.graph import graph_of, marks_of
 from crewai_py.flow.outputs import FlowOutput
 from crewai_py.flow.state import StateHolder, declared_type, made_from
 from crewai_py.journal.base import Journal
@@ -26,6 +26,12 @@ from crewai_py.run.limits import Limits
 from crewai_py.run.start import Inputs, OnEvent, RunConfig, RunOptions, as_listeners, run_config
 from crewai_py.run.stream import RunStream
 from crewai_py.schema import Shape
+
+if TYPE_CHECKING:
+    import os
+    from pathlib import Path
+
+    from crewai_py.flow.diagram import Diagram
 
 State = TypeVar("State")
 
@@ -157,7 +163,17 @@ class Flow(Generic[State]):
     @classmethod
     def mermaid(cls) -> str:
         """The graph as the text of a Mermaid diagram."""
-        return diagram(graph_of(cls))
+        return _diagram_of(cls).mermaid()
+
+    @classmethod
+    def plot(cls, filename: str | os.PathLike[str] | None = None, show: bool | None = None) -> Path:
+        """Draw the graph in an HTML file, and return its path. Missing folders are made.
+
+        With no `filename` it goes into a temporary folder, and by default opens in a browser.
+        """
+        from crewai_py.flow.plot import plot
+
+        return plot(_diagram_of(cls), filename, filename is None if show is None else show)
 
     async def _run(self, config: RunConfig, queue: EventQueue | None = None) -> FlowOutput:
         run = FlowRun(self, graph_of(type(self)), self._settings, self._holder)
@@ -184,10 +200,17 @@ def for_one_run(given: Flow[Any] | type[Flow[Any]], first_state: Any) -> Flow[An
     if isinstance(given, type):
         return given()
     copied = copy.copy(given)
-    own = {name: value for name, value in vars(given).items() if name not in vars(Flow)}
+    ours = {*Flow.__annotations__, "_settings", "_holder"}
+    own = {name: value for name, value in vars(given).items() if name not in ours}
     vars(copied).update(made_from(own, {}))
     copied._holder = StateHolder(given._holder.declared, first_state)
     return copied
+
+
+def _diagram_of(flow: type) -> Diagram:
+    from crewai_py.flow.diagram import Diagram
+
+    return Diagram(flow, marks_of(flow), {step.name for step in graph_of(flow).first}, {})
 
 
 def _checked_settings(options: Mapping[str, Any]) -> FlowSettings:

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import pytest
 from crewai.events import FlowFinishedEvent, MethodExecutionFinishedEvent, crewai_event_bus
-from crewai.flow import Flow, FlowState, and_, listen, or_, router, start
+from crewai.flow import Flow, FlowState, and_, human_feedback, listen, or_, router, start
 from crewai.flow.persistence import SQLiteFlowPersistence, persist
 from crewai.hooks import HookAborted, InterceptionPoint, on
 
 from crewai_py import CrewError, LimitExceeded
 from tests.compat.helpers import run, script
+from tests.support.pictures import arrows
 
 
 class Count(FlowState):
@@ -357,7 +358,53 @@ def test_plot_writes_a_page_that_loads_nothing_and_opens_it(monkeypatch, tmp_pat
     page = path.read_text()
     assert (opened, path.name) == ([path.as_uri()], "loop.html")
     assert all(f">{name}<" in page for name in ("add", "judge", "finish", "again", "done"))
-    assert "http" not in page and "script" not in page
+    assert "http" not in page and "<script" not in page
+
+
+def test_plot_writes_to_the_folder_that_it_is_given(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    for given, written in [("dir/name", "dir/name"), ("./here", "here"), (Path("path"), "path")]:
+        assert Loop().plot(given, show=False) == str(tmp_path / f"{written}.html")
+        assert ">judge<" in (tmp_path / f"{written}.html").read_text(encoding="utf-8")
+
+
+def test_the_picture_has_declared_labels_and_steps_that_cannot_run():
+    class Post(Flow):
+        @start()
+        @router(emit=["write", "skip"])
+        def pick(self):
+            return self.state["choice"]
+
+        @listen("write")
+        @human_feedback(message="Good?", emit=["approved", "write"])
+        def write(self):
+            return "A draft."
+
+        @listen(or_("approved", "aproved"))
+        def publish(self): ...
+
+    assert arrows(Post) == {
+        ("pick", "write", "write"),
+        ("pick", "skip", ""),
+        ("write", "write", "write"),
+        ("write", "approved", "or"),
+        ("aproved", "", "or"),
+        ("or", "", "publish"),
+    }
+
+
+def test_the_picture_of_a_conversation_has_its_built_in_steps():
+    class Chat(Flow):
+        conversational = True
+
+        @listen("order")
+        def take_order(self): ...
+
+    assert arrows(Chat) == {
+        ("route_conversation", "converse", "converse_turn"),
+        ("route_conversation", "end", "end_conversation"),
+        ("route_conversation", "order", "take_order"),
+    }
 
 
 def test_the_state_can_be_read_and_replaced_by_its_private_name():

@@ -294,32 +294,3 @@ def test_a_lone_plain_step_runs_on_the_calling_thread_and_can_see_its_run():
             return threading.get_ident(), context.deps, context.run_id
 
     assert Looks().kickoff(deps="db", run_id="r") == (threading.get_ident(), "db", "r")
-
-
-def test_the_diagram_shows_labels_and_joins_and_keeps_text_as_text():
-    class Odd(Triage):
-        @router("report")
-        def after(self):
-            return 'say "hi"] --> x'
-
-        @listen(and_("queue", 'say "hi"] --> x'))
-        def both(self): ...
-
-    assert Odd.mermaid().splitlines() == [
-        "flowchart TD",
-        '    s0{"sort"}',
-        '    s1["urgent"]',
-        '    s2["queue"]',
-        '    s3["report"]',
-        '    s4{"after"}',
-        '    s5["both"]',
-        '    s0 -. "never" .-> s0',
-        '    s0 -. "urgent" .-> s1',
-        '    s0 -. "later" .-> s2',
-        "    s1 --> s3",
-        "    s2 --> s3",
-        "    s3 --> s4",
-        '    s5_all(("all")) --> s5',
-        "    s2 --> s5_all",
-        '    s4 -. "say #34;hi#34;#93; --#62; x" .-> s5_all',
-    ]

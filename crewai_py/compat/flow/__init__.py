@@ -11,5 +11,5 @@ pending       a flow that waits for feedback
 conversation  a flow that answers one message with each kickoff
 messages      the messages in its state
 models        what the flow itself asks of a model
-plot          the drawing
+diagram       the steps, for the core to draw
 """

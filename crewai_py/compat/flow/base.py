@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 import re
 import uuid
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Generic, Self, TypeVar, cast
 
 from crewai_py._util.checks import expect
 from crewai_py.compat import checkpoints, events, streaming
 from crewai_py.compat.checkpoints import CheckpointConfig
 from crewai_py.compat.errors import ConfigValueError, familiar_errors
-from crewai_py.compat.flow import feedback, models, plot
+from crewai_py.compat.flow import feedback, models
 from crewai_py.compat.flow.context import (
     announce,
     current_flow_id,
@@ -23,6 +25,7 @@ from crewai_py.compat.flow.context import (
     setting,
 )
 from crewai_py.compat.flow.conversation import Conversational
+from crewai_py.compat.flow.diagram import diagram_of
 from crewai_py.compat.flow.graph import router
 from crewai_py.compat.flow.messages import ConversationState
 from crewai_py.compat.flow.pending import HumanFeedbackPending, PendingFeedbackContext
@@ -366,10 +369,24 @@ class Flow(Conversational, Extensible, Generic[State]):
     def extract_memories(self, content: str) -> Any:
         return self.memory.extract_memories(content)
 
-    def plot(self, filename: str = "crewai_flow.html", show: bool = True) -> str:
-        """Draw the steps in an HTML file in a temporary folder, open it, and return its path."""
+    # The picture
+
+    @classmethod
+    def mermaid(cls) -> str:
+        """The steps as the text of a Mermaid diagram."""
+        return diagram_of(cls, cls.conversational is True).mermaid()
+
+    def plot(self, filename: str | os.PathLike[str] = "crewai_flow.html", show: bool = True) -> str:
+        """Draw the steps in an HTML file, open it, and return its path.
+
+        A name with no folder goes into a temporary one, as in CrewAI.
+        """
+        from crewai_py.flow.plot import plot, temporary_folder
+
         announce(self, events.FlowPlotEvent)
-        return plot.plot(type(self), filename, show)
+        if isinstance(filename, str) and Path(filename).name == filename:
+            filename = f"{temporary_folder()}/{filename}"
+        return str(plot(diagram_of(type(self), self.conversational is True), filename, show))
 
 
 def _given(input_files: Any, from_checkpoint: Any, restore_from_state_id: Any) -> dict[str, Any]:

@@ -226,15 +226,8 @@ class Conversational:
     # What each kickoff calls
 
     def _flow_marks(self) -> Marks:
-        """The router runs after the flow's own first steps and all that they lead to."""
         marks = marks_of(type(self))
-        if self.conversational is not True:
-            return marks
-        first = [name for name in first_steps(marks) if not marks[name].trigger]
-        before = tuple(Trigger("text", name) for name in reachable(marks, first, by_labels=False))
-        route = Mark(Trigger("and", parts=before) if before else None, not before, routes=True)
-        answers = {name: Mark(Trigger("text", label)) for name, label in _BUILT_IN_STEPS.items()}
-        return {"route_conversation": route, **answers, **marks}
+        return with_conversation(marks) if self.conversational is True else marks
 
     async def _flow_begin_turn(self) -> None:
         if not (turn := self.__turn) or not turn.message.strip():
@@ -437,3 +430,12 @@ def _copy_of(state: Any) -> Any:
     made = copy.copy(state)
     fields_of(made).update(StateDraft(dict(fields_of(state))).value)
     return made
+
+
+def with_conversation(marks: Marks) -> Marks:
+    """The router runs after the flow's own first steps and all that they lead to."""
+    first = [name for name in first_steps(marks) if not marks[name].trigger]
+    before = tuple(Trigger("text", name) for name in reachable(marks, first, by_labels=False))
+    route = Mark(Trigger("and", parts=before) if before else None, not before, routes=True)
+    answers = {name: Mark(Trigger("text", label)) for name, label in _BUILT_IN_STEPS.items()}
+    return {"route_conversation": route, **answers, **marks}

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from crewai_py import flow as core
-from crewai_py.flow.graph import Mark, Trigger
+from crewai_py.flow.graph import Mark, Trigger, label_text
 
 Marks = Mapping[str, Mark]
 
@@ -23,8 +23,18 @@ _BEGIN = "the start"
 
 
 def router(condition: Any = None, *, emit: Any = None) -> Callable[[Any], Any]:
-    """With no condition it is stacked on `@start` or `@listen`. `emit` only documents labels."""
-    return core.router(NEVER if condition is None else condition)
+    """With no condition it is stacked on `@start` or `@listen`. `emit` is for the picture."""
+    mark = core.router(NEVER if condition is None else condition)
+
+    def with_labels(method: Any) -> Any:
+        method._flow_emit = [label_text(each) or str(each) for each in emit or ()]
+        return mark(method)
+
+    return with_labels
+
+
+def emitted_labels(method: object) -> list[str]:
+    return getattr(method, "_flow_emit", [])
 
 
 def with_review(marks: Marks, name: str, routes: bool) -> Marks:
