@@ -19,6 +19,7 @@ from crewai_py._util.json import as_json
 from crewai_py._util.text import excerpt, render
 from crewai_py._util.threads import in_thread
 from crewai_py.agent import Agent
+from crewai_py.engine.loose_json import unfenced
 from crewai_py.engine.prompts import DEFAULT_PROMPTS, Prompts
 from crewai_py.errors import ConfigError, described
 from crewai_py.evals.cases import Case
@@ -163,7 +164,6 @@ def contains(output: RunOutput, case: Case) -> tuple[bool, str]:
 
 
 _WRAPPED = re.compile(r"""(\*\*|__|[`"'*])(.+)\1|[“«](.+)[”»]""")
-_FENCED = re.compile(r"\s*```\w*\n(.*)```\s*", re.DOTALL)
 _NUMBER = re.compile(r"[-+]?(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d*|0)(?:\.\d+)?")
 """With no leading zero, which marks a code."""
 # Of scripts that put spaces between their words: Latin, Greek, Cyrillic, Hebrew, Arabic, Indic.
@@ -193,7 +193,7 @@ def _spelled(value: Any) -> Any:
     if plain in ("true", "false"):
         return plain == "true"
     try:
-        data = json.loads(fenced[1] if (fenced := _FENCED.fullmatch(value)) else value)
+        data = json.loads(unfenced(value.strip()))
     except (ValueError, RecursionError):
         return value
     return data if isinstance(data, dict | list | None) else value

@@ -17,6 +17,7 @@ from crewai_py.errors import CrewError, described
 from crewai_py.evals.cases import Case
 from crewai_py.evals.page import CaseRow, Contents, notebook_html, page_html
 from crewai_py.evals.results import CaseResult, Estimate, estimate, sign_test
+from crewai_py.observe.report.markup import money
 from crewai_py.observe.trace_file import save_text
 from crewai_py.outputs import Usage
 
@@ -263,7 +264,7 @@ def _figures(reports: Mapping[str, EvalReport]) -> list[list[str]]:
 def _usage_rows(tokens: str, cost: str, usages: Sequence[Usage]) -> Iterator[list[str]]:
     yield [tokens, *(f"{each.total_tokens:,}" for each in usages)]
     if any(each.cost for each in usages):
-        yield [cost, *("unknown" if each.cost is None else f"{each.cost:,.4f}" for each in usages)]
+        yield [cost, *(money(each.cost) for each in usages)]
 
 
 def as_table(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -26,6 +26,7 @@ def passes(answer, expected, check=None):
         ("3.50", Decimal("3.5")),
         ("1,200", "1200"),
         ('```json\n{"a": 1}\n```', {"a": 1}),
+        ("```json\r\n[1, 2]\r\n```\r\n", [1, 2]),
         ("False.", False),
         ('{"b": [1.0, "X"], "a": null}', {"a": None, "b": [1, "x"]}),
     ],

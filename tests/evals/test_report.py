@@ -27,6 +27,14 @@ def test_a_report_prints_its_figures_and_why_cases_failed():
     assert repr(report).endswith("Peru: equals: Expected 'Lima', got 'Cusco'.")
 
 
+def test_a_tiny_cost_is_not_shown_as_nothing():
+    llm = atlas()
+    report = evaluate(geographer(llm), CASES, limits=Limits(prices={llm.model: (0.01, 0.01)}))
+    assert ["Cost", "< 0.0001"] in rows(report)
+    assert "<td>&lt; 0.0001" in report.html
+    assert "cost <b>&lt; 0.0001</b>" in report.html
+
+
 def test_variants_stand_side_by_side_with_the_cases_that_changed(journal):
     variants = {
         "old": geographer(atlas(Peru="Cusco", Chad="Sarh")),

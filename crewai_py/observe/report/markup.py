@@ -69,9 +69,10 @@ def plural(noun: str, count: int) -> str:
 
 
 def money(cost: float | None) -> str:
+    """As plain text, which is still to be escaped."""
     if cost is None:
         return "unknown"
-    return "&lt; 0.0001" if 0 < cost < 0.0001 else f"{cost:,.4f}"
+    return "< 0.0001" if 0 < cost < 0.0001 else f"{cost:,.4f}"
 
 
 def seconds(amount: float) -> str:

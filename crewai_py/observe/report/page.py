@@ -115,7 +115,7 @@ def _figures(run: ReportedRun, index: StepIndex) -> str:
     figures = [f"<b>{seconds(run.root.duration)}</b>"]
     figures += [f"<b>{count:,}</b> {plural(what, count)}" for what, count in counts.items()]
     if any(reply.cost is not None for reply in replies):
-        figures.append(f"cost <b>{money(usage.cost)}</b>")
+        figures.append(f"cost <b>{escape(money(usage.cost))}</b>")
     if began := run.root.content.get("time"):
         figures.append(_date(began))
     if run.id:
@@ -341,7 +341,7 @@ def _token_table(index: StepIndex) -> str:
     rows = []
     for who, usage in totals.items():
         counts = [f"{getattr(usage, name):,}" for name in used.values()]
-        rows.append([*who, *counts, money(usage.cost)] if priced else [*who, *counts])
+        rows.append([*who, *counts, escape(money(usage.cost))] if priced else [*who, *counts])
     costs = ["Cost"] if priced else []
     return table(("Agent", "Model", *used, *costs), rows, "figures")
 
