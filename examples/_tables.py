@@ -1,16 +1,17 @@
 """The arithmetic behind `examples.report`: the figures of a table, over all of its rows."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from decimal import Decimal
 
 MAX_GROUPS = 12
-MISSING = {"", "-", "–", "?", "n/a", "na", "nan", "none", "null"}
+MISSING = {"", "-", "–", "?", "n/a", "na", "nan", "none", "null"}  # In a column of numbers.
 # The sum of years, or the average of order numbers, means nothing.
 LABEL = re.compile(r"(?i:(\b|_)(id|no|nr|code|zip|postcode|phone|year|date)\.?$)|[a-z]I[dD]$|#")
 AMOUNT = re.compile(
-    r"(?P<sign>[-−(]?)(?P<before>[$€£¥]?) ?(?P<minus>[-−]?)(?P<digits>[\d.,' ]*\d)"
-    r" ?(?P<after>[$€£¥%]|[A-Z]{3})?\)?"
+    r"\+?(?P<sign>[-−(]?)(?P<before>[$€£¥]?) ?(?P<minus>[-−]?)(?P<digits>[\d.,' ]*\d)"
+    r"(?P<exponent>[eE][-+]?\d\d?)? ?(?P<after>[$€£¥%]|[A-Z]{3})?(?P<last>[-)]?)"
 )
 DIGITS = {
     ".": re.compile(r"(\d*|[1-9]\d{0,2}(,\d\d)*([,' ]\d{3})+)(\.\d+)?"),
@@ -56,7 +57,7 @@ class Table:
     def _sort(self, name: str) -> None:
         cells = [row[name] for row in self.rows]
         filled = [cell for cell in cells if cell.lower() not in MISSING]
-        amounts = [AMOUNT.fullmatch(cell) for cell in cells]
+        amounts = [AMOUNT.fullmatch(unicodedata.normalize("NFKC", cell)) for cell in cells]
         mostly_amounts = sum(map(bool, amounts)) > len(filled) * 0.6
         if mostly_amounts and not LABEL.search(name) and self._read_numbers(name, amounts):
             return
@@ -64,7 +65,15 @@ class Table:
         if sum(cell.count(" ") > 3 or len(cell) > 40 for cell in filled) > len(filled) * 0.2:
             self.prose.append(name)
         elif filled:
-            self.labels[name] = Counter(filled)
+            self._read_labels(name)
+
+    def _read_labels(self, name: str) -> None:
+        """North, NORTH and north. are one label, in its first spelling."""
+        spellings: dict[str, str] = {}
+        for row in self.rows:
+            plain = unicodedata.normalize("NFKC", row[name]).casefold().rstrip(".")
+            row[name] = spellings.setdefault(plain, row[name])
+        self.labels[name] = Counter(row[name] for row in self.rows if row[name])
 
     def _read_numbers(self, name: str, amounts: list[re.Match[str] | None]) -> bool:
         found = [amount for amount in amounts if amount]
@@ -92,7 +101,7 @@ class Table:
             if values := [column[i] for i in indexes if column[i] is not None]:
                 total = sum(values)
                 figures = [len(values), rounded(total / len(values)), min(values), max(values)]
-                lines.append([group, *(f"{figure:,}" for figure in [*figures, total])])
+                lines.append([group, *(f"{Decimal(figure):,f}" for figure in [*figures, total])])
         cells = ([cell.replace("|", r"\|") for cell in line] for line in lines)
         return "\n".join(f"| {' | '.join(line)} |" for line in cells)
 
@@ -107,8 +116,9 @@ class Table:
 
 
 def value(amount: re.Match[str], point: str) -> Decimal:
-    number = Decimal(re.sub(rf"[^\d{point}]", "", amount["digits"]).replace(",", "."))
-    return -number if amount["sign"] or amount["minus"] else number
+    digits = re.sub(rf"[^\d{point}]", "", amount["digits"]).replace(",", ".")
+    number = Decimal(digits + (amount["exponent"] or ""))
+    return -number if amount["sign"] or amount["minus"] or amount["last"] == "-" else number
 
 
 def rounded(number: Decimal) -> Decimal:

@@ -180,6 +180,7 @@ def test_a_bad_file_gets_one_line_before_any_model_is_chosen(cause, tmp_path):
         (["0.1", "0.2"], "0.3", ""),
         (["$1,200.50", "($200.25)", "-$0.25"], "1,000.00", ""),
         (["1.200,50 €", "3,5 €"], "1,204.00", ""),
+        (["1.5e3", "５", "+2", "7-"], "1,500", ""),
         (["1,200", "5"], "1,205", "1,200 was read with '.' as the decimal mark"),
         (["1", "2", "3", "n/a", "broken"], "6", "leave out rows with no number: 2"),
         (["$5", "5 €"], None, "mixes $ and €"),
@@ -197,3 +198,10 @@ def test_a_column_is_added_up_as_people_write_it(cells, total, note):
 def test_labels_that_look_like_numbers_are_not_added_up(name):
     figures = Table([{name: "2025"}, {name: "2026"}]).figures()
     assert figures.endswith(f"- {name}: 2 values, all different.")
+
+
+def test_spellings_of_one_label_are_one_group():
+    regions = ["North", "NORTH", "north.", "NA"]
+    figures = Table([{"region": region, "units": "2"} for region in regions]).figures()
+    assert "| North | 3 | 2.00 | 2 | 2 | 6 |" in figures
+    assert figures.endswith("North (3), NA (1).")
