@@ -7,8 +7,11 @@ from tests.project.programs import python
 from tests.support.shared import ROOT
 
 README = ROOT / "README.md"
+INDEX = ROOT / "docs" / "README.md"
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
-every_page = pytest.mark.parametrize("page", [README, *MANUAL], ids=lambda page: page.name)
+every_page = pytest.mark.parametrize(
+    "page", [README, *MANUAL], ids=lambda page: page.relative_to(ROOT).as_posix()
+)
 
 
 def read(page):
@@ -47,8 +50,15 @@ def test_pages_that_the_code_names_exist():
         assert not anchor or anchor in pages.anchors(read(ROOT / name)), f"{name}#{anchor}"
 
 
-def test_the_readme_links_to_every_page():
-    assert {f"docs/{page.name}" for page in MANUAL} - set(pages.links(read(README))) == set()
+def test_the_index_links_to_every_page_and_example():
+    examples = (ROOT / "examples").glob("[!_]*.py")
+    expected = {page.name for page in MANUAL} | {f"../examples/{file.name}" for file in examples}
+    assert expected - set(pages.links(read(INDEX))) == {INDEX.name}
+
+
+def test_the_readme_links_to_every_group_of_pages():
+    groups = {f"docs/README.md#{anchor}" for anchor in pages.anchors(read(INDEX)) - {"the-manual"}}
+    assert groups <= set(pages.links(read(README)))
 
 
 def test_ci_runs_the_readmes_test_command():
