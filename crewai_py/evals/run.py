@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar, Unpack, cast
 
-from crewai_py._util.checks import expect, expect_count, expect_text
+from crewai_py._util.checks import expect, expect_count, expect_text, suggestion
 from crewai_py._util.frozen import changed
 from crewai_py._util.json import Json, digest
 from crewai_py._util.threads import in_thread
@@ -107,6 +107,7 @@ async def _evaluated(
     verb: str,
     finish: Callable[[dict[str, EvalReport]], T],
 ) -> T:
+    _refuse_unknown_keywords(options, verb)
     pass_score = options.get("pass_score", 0.8)
     is_score = isinstance(pass_score, int | float) and 0 <= pass_score <= 1
     expect(is_score, f"{verb}(pass_score=)", "a number from 0 to 1", pass_score)
@@ -123,6 +124,14 @@ async def _evaluated(
     except CrewError as error:
         error.partial = reports(error)
         raise
+
+
+def _refuse_unknown_keywords(options: EvalOptions, verb: str) -> None:
+    for keyword in options.keys() - EvalOptions.__optional_keys__:
+        hint = suggestion(keyword, sorted(EvalOptions.__optional_keys__))
+        if keyword in ("inputs", "input_files", "expected"):
+            hint = "Give that to each Case."
+        raise ConfigError(f"{verb}() has no keyword {keyword!r}. {hint}")
 
 
 @dataclass

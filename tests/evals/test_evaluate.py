@@ -331,3 +331,16 @@ def test_what_is_no_target_is_refused():
         evaluate(Crew([Agent("A", llm=atlas())], [Task("{id}?")]), [Case({}, "Lima", name="7")])
     with pytest.raises(ConfigError, match="a dict such as"):
         compare([geographer(atlas())], CASES)
+
+
+@pytest.mark.parametrize(
+    ("keyword", "hint"),
+    [
+        ("inputs", "Give that to each Case"),
+        ("input_files", "Give that to each Case"),
+        ("repeats", "Did you mean 'repeat'"),
+    ],
+)
+def test_an_unknown_keyword_is_refused_with_its_fix(keyword, hint):
+    with pytest.raises(ConfigError, match=rf"evaluate\(\) has no keyword '{keyword}'. {hint}"):
+        evaluate(geographer(atlas()), CASES, **{keyword: 2})
