@@ -20,13 +20,9 @@ CrewError
 from __future__ import annotations
 
 import logging
-import os
-import re
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
-
-from crewai_py._util.lazy import regex
 
 
 class CrewError(Exception):
@@ -164,6 +160,8 @@ _PUBLIC = (
 
 def message_of(error: BaseException) -> str:
     """For the developer, with credentials masked."""
+    from crewai_py._util.masking import masked
+
     try:
         return masked(str(error))
     except Exception:  # A broken `__str__` must not hide the error itself.
@@ -177,6 +175,8 @@ def described(error: BaseException) -> str:
 
 def crashed(kind: type[E], who: str, crash: BaseException, advice: str = "") -> E:
     """The error for a crash in the user's code. It quotes the crash, so it is never public."""
+    from crewai_py._util.masking import masked
+
     error = kind(f"{who} raised {masked(repr(crash))}. {advice}".rstrip())
     return told_as("", error)
 
@@ -240,6 +240,8 @@ def log_error(
     **extra: object,
 ) -> None:
     """A crash is logged with its traceback: as masked text alone, if that holds a credential."""
+    from crewai_py._util.masking import masked
+
     exc_info = None
     if public_message(error, trusted=True):  # One of our own, whose message says it all.
         message += f" {described(error)}"
@@ -248,42 +250,3 @@ def log_error(
     else:
         exc_info = error
     logger.log(level, "%s", message, exc_info=exc_info, extra=extra, stacklevel=2)
-
-
-# Masking credentials in what the developer reads: errors, logs and the journal. No pattern finds
-# every secret, so this is not what protects them from a model or a caller: `public_message` is.
-
-MASK = "[redacted]"
-
-_CREDENTIAL = regex(
-    r"""
-      (?P<url> ://[^\s/:@]{0,256}: ) (?!\d+/) \S{1,256} (?=@)
-    | (?P<scheme> \b(?:bearer | authorization ["']? :\s? ["']? (?:basic|token)) \s+ ) [\w+/=.~-]{8,}
-    | (?P<name> (?: (?:api|access|account|private|secret)[_-]?key | token | secret | passw(?:or)?d
-                  | \bpwd ) ["']? (?: = | :\s? | \s=\s(?=["']) )
-              | [?&](?:key|sig|signature)= )
-      (?: "[^"\n]{1,256}" | '[^'\n]{1,256}' | (?![.)\[]) [^\s&;"',}]+ )
-    | (?-i: \b(?: [sr]k[-_] | gh[opsu]_ | github_pat_ | xox[abp]- | xai- | gsk_ | hf_ | AKIA | AIza
-                | eyJ ) [\w.-]{16,} )
-    | -----BEGIN\ [A-Z ]{0,20}PRIVATE\ KEY----- [^-]+
-    """,
-    re.VERBOSE | re.IGNORECASE | re.ASCII,
-)
-_URL_PASSWORD = regex(r"^([\w+.-]+://[^/:@]*:)[^/?#]*@")
-_CREDENTIAL_VARIABLE = regex(r"(?:KEY|TOKEN|SECRET|PASSWORD|PASSWD|_PASS)$", re.IGNORECASE)
-_SHORTEST_VARIABLE = 8  # Shorter values, such as "true" and "ollama", are everyday words.
-
-
-def masked(text: str, secrets: Iterable[str] = ()) -> str:
-    """Without `secrets`, the environment's credentials, and what is written like a credential."""
-    variables = (
-        os.environ.get(name, "") for name in os.environ if _CREDENTIAL_VARIABLE.search(name)
-    )
-    known = {*secrets, *(value for value in variables if len(value) >= _SHORTEST_VARIABLE)}
-    for secret in sorted(filter(None, known), key=len, reverse=True):
-        text = text.replace(secret, MASK)
-    return _CREDENTIAL.sub(lambda m: (m["url"] or m["scheme"] or m["name"] or "") + MASK, text)
-
-
-def without_password(url: str) -> str:
-    return _URL_PASSWORD.sub(rf"\1{MASK}@", url)

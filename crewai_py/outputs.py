@@ -6,23 +6,16 @@ import functools
 import json
 import operator
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import InitVar, dataclass, field
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 from crewai_py._util.checks import expect_text, strict_keywords
 from crewai_py._util.frozen import frozen
-from crewai_py._util.text import excerpt, shortened
-from crewai_py.errors import without_password
 from crewai_py.schema import to_json
 
 T = TypeVar("T")
-
-_MAX_ROWS_SHOWN = 30
-_MAX_ANSWER_SHOWN = 20_000
-_CELL = "text-align:left;vertical-align:top;padding:.2em .8em .2em 0"
-_TEXT = "white-space:pre-wrap;overflow-wrap:anywhere;margin:.5em 0;max-height:30em;overflow:auto"
 
 
 @dataclass(kw_only=True)
@@ -70,11 +63,12 @@ class Output:
         return self.raw
 
     def _repr_html_(self) -> str:
+        from crewai_py._util.notebook import notebook_html
 
         tokens = f"{self.token_usage.total_tokens:,} tokens"
         parts = [*self._heading(), tokens, f"{self.duration:.2f} s"]
         title = " · ".join(part for part in parts if part)
-        return _notebook_html(title, self.raw, self.warnings, self._table())
+        return notebook_html(title, self.raw, self.warnings, self._table())
 
     def _add_findings(self, span: Span) -> Self:
         """Set its usage, facts, warnings and traces to those of `span` and all below it."""
@@ -246,6 +240,8 @@ class Fact:
     def __post_init__(self, payload: object) -> None:
         expect_text(self.claim, "Fact(claim=)", required=True)
         if "@" in str(self.source_url):  # A fact goes into later prompts, and to callers.
+            from crewai_py._util.masking import without_password
+
             object.__setattr__(self, "source_url", without_password(str(self.source_url)))
         if not self.payload_hash:
             digest = _sha256(self.claim if payload is None else payload)
@@ -369,32 +365,3 @@ class Span:
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # A flow copies the results in its state at each step.
-
-
-def _notebook_html(
-    title: str, answer: str, warnings: Sequence[str], table: Sequence[Sequence[object]]
-) -> str:
-    """Styles are inline and colours inherited, so that the notebook's page stays as it is."""
-    from html import escape
-
-    def row_html(values: Sequence[object], tag: str) -> str:
-        cells = (f'<{tag} style="{_CELL}">{escape(excerpt(str(v), 120))}</{tag}>' for v in values)
-        return f"<tr>{''.join(cells)}</tr>"
-
-    heading, *rows = table
-    notes = [f"Warning: {excerpt(each)}" for each in warnings[:_MAX_ROWS_SHOWN]]
-    for count, what in ((len(rows), "rows"), (len(warnings), "warnings")):
-        if count > _MAX_ROWS_SHOWN:
-            notes.append(f"… and {count - _MAX_ROWS_SHOWN:,} more {what}")
-    body = "".join(row_html(row, "td") for row in rows[:_MAX_ROWS_SHOWN])
-    page = (
-        # The classes keep MathJax from reading "$5 and $6" as a formula.
-        '<div class="tex2jax_ignore mathjax_ignore" '
-        'style="border-left:3px solid #8886;padding:.2em 1em">'
-        f'<div style="opacity:.75">{escape(title)}</div>'
-        f'<pre style="{_TEXT}">{escape(shortened(answer, _MAX_ANSWER_SHOWN))}</pre>'
-        + (f'<table style="margin-left:0">{row_html(heading, "th")}{body}</table>' if rows else "")
-        + "".join(f"<div>{escape(note)}</div>" for note in notes)
-        + "</div>"
-    )
-    return page.encode(errors="replace").decode()  # Half an emoji must not break the kernel.

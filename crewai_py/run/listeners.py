@@ -21,8 +21,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from crewai_py._util.frozen import changed
+from crewai_py._util.masking import MASK, masked
 from crewai_py._util.threads import on_fork
-from crewai_py.errors import MASK, log_error, masked
+from crewai_py.errors import log_error
 from crewai_py.outputs import AgentUsage, Usage
 from crewai_py.run.blocking import waiting_caller
 from crewai_py.run.calling import is_async, name_of

@@ -18,7 +18,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from crewai_py._util.json import Json
-from crewai_py.errors import JournalError, ModelError, RunBusy, RunCancelled, masked
+from crewai_py._util.masking import masked
+from crewai_py.errors import JournalError, ModelError, RunBusy, RunCancelled
 from crewai_py.net.credentials import scrub
 from crewai_py.run.events import Event
 from crewai_py.run.start import CancelToken, OnEvent

@@ -14,8 +14,9 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from crewai_py._util.json import Json
+from crewai_py._util.masking import masked
 from crewai_py._util.trace_context import trace_headers
-from crewai_py.errors import OutcomeUnknown, ToolError, masked, told_as
+from crewai_py.errors import OutcomeUnknown, ToolError, told_as
 from crewai_py.mcp import protocol
 from crewai_py.mcp.client.transport import (
     Fault,
