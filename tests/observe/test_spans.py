@@ -71,6 +71,15 @@ def test_a_model_call_names_the_provider_and_model_that_answered(got):
     assert "traceparent" not in server.requests[0].headers
 
 
+def test_bedrock_has_the_name_that_the_conventions_give_it(got):
+    message = {"role": "assistant", "content": [{"text": "Hi."}]}
+    answer = {"output": {"message": message}, "stopReason": "end_turn"}
+    with serve([Response(json=answer)]) as server:
+        llm = LLM("bedrock/a", base_url=server.url, api_key="k")
+        crew_of(llm, on_event=got.exporter).kickoff()
+    assert named(got.take(), "chat a").attributes["gen_ai.provider.name"] == "aws.bedrock"
+
+
 def test_content_goes_along_on_request():
     with collecting(capture_content=True) as got:
         searching_crew(on_event=got.exporter).kickoff()
