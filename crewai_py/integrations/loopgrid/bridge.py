@@ -2,11 +2,6 @@
 
 What the application states is sent at once, and raises if it fails. What a run adds is queued,
 and never raises. The first waits for the second, so Core gets them in the order they happened.
-
-Keeps queued evidence in the run's journal, so that a resume sends what a killed process held.
-
-One entry holds the event, and another says that Core has it. A kill between the delivery and that
-entry sends the event again, which its idempotency key makes harmless.
 """
 
 from __future__ import annotations
