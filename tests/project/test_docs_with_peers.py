@@ -95,8 +95,9 @@ assert ask("ann", "Who?") == "Done."
     with protected() as peer:
         peer.authority._handler = approving
         swaps = {
-            "https://mcp.tracker.example/mcp": peer.url,
+            'URL = "https://mcp.tracker.example/mcp"': f"URL = {peer.url!r}",
             "https://auth.tracker.example": peer.authority.url,
+            '"anthropic/claude-sonnet-5"': "llm",
         }
         run(page(swaps, then, first), TRACKER_SECRET="a-secret", **home)
     grants = [form["grant_type"] for form in peer.forms()]
