@@ -27,9 +27,9 @@ _KEY = {
     "route": "A router's label",
     "back": "Leads back: a loop",
     "and": "Waits for all",
-    "or": "Runs on the first",
+    "or": "Waits for any one",
     "end": "No step waits for this label",
-    "unknown": "Any of these routers may return the label",
+    "unknown": "?: any of these routers may return the label",
     "missing": "No such step or label",
 }
 _STYLE = """
