@@ -62,8 +62,6 @@ class FlowSettings(RunSettings):
     fail_fast: bool = True
     max_passes: int = 100
     max_workers: int = 0
-    one_at_a_time: bool = False
-    """Each step of a wave sees the changes of those declared before it, so nothing is merged."""
     journal: Journal | None = None
     reviewer: Callable[..., Any] | None = None
     decision_timeout: float | None = None
@@ -107,18 +105,22 @@ class FlowRun:
         while wave:
             number += 1
             await self._apply_fork_edits(step, number)
-            signals = []
-            for part in ([each] for each in wave) if self._settings.one_at_a_time else [wave]:
-                signals += await self._run_wave(step, part, number)
-            wave = scheduler.next_wave(signals)
+            wave = scheduler.next_wave(await self._run_wave(step, wave, number))
         failures = [trace.error for trace in self._traces if trace.error]
         if len(failures) == len(self._traces):
             for trace in self._traces:
-                step.retry_on_resume(step.key + _step_key(trace.name, 1))
+                step.retry_on_resume(step.key + step_key(trace.name, 1))
             raise failures[0]  # With no step done, there is no result to give.
         if not failures:
-            for name in scheduler.left_waiting():
-                step.warn(f"The step {name!r} was left waiting: its and_() was only partly met.")
+            self._warn_of_waiting(step, scheduler)
+
+    def _warn_of_waiting(self, step: Step, scheduler: Scheduler) -> None:
+        for name in scheduler.left_waiting():
+            step.warn(f"The step {name!r} was left waiting: its and_() was only partly met.")
+
+    def _outlives(self, error: Exception) -> bool:
+        """Whether the flow goes on after a step has raised it."""
+        return not self._settings.fail_fast
 
     async def _keep_first_state(self, step: Step) -> None:
         """A default such as an id or the time must be the same when the run is resumed."""
@@ -190,7 +192,7 @@ class FlowRun:
             if step.parent and step.parent.stop_reason():
                 raise
             outcome, status = _StepOutcome(error=error), "failed"
-            if self._settings.fail_fast or isinstance(error, Unstorable):
+            if isinstance(error, Unstorable) or not self._outlives(error):
                 error.add_note(f"In the step {self._graph.name}.{step.name}.")
                 raise
             step.warn_of(f"The step {step.name!r} failed with {type(error).__name__}.", error)
@@ -304,7 +306,7 @@ class _StepOutcome:
 # What the journal keeps
 
 
-def _step_key(name: str, occurrence: int) -> str:
+def step_key(name: str, occurrence: int) -> str:
     return f"/{label('step', name)}#{occurrence}"
 
 
@@ -332,7 +334,7 @@ class _Serializers:
 
     def for_step(self, scheduled: ScheduledStep, root: StateRoot) -> Serializer[_StepOutcome]:
         """An outcome is stored and loaded before its wave is merged, so both see the same state."""
-        key = _step_key(scheduled.step.name, scheduled.occurrence)
+        key = step_key(scheduled.step.name, scheduled.occurrence)
         roots = (root, {"argument": scheduled.argument})
         return Serializer(
             functools.partial(self._store, roots), functools.partial(self._load, key, roots)
@@ -396,9 +398,9 @@ def entries_for_fork(
         keys.append(_state_key(number))
         if any((each.step.name, each.occurrence) == (name, occurrence) for each in wave):
             break
-        by_key = {_step_key(each.step.name, each.occurrence): each for each in wave}
+        by_key = {step_key(each.step.name, each.occurrence): each for each in wave}
         if not wave or not by_key.keys() <= entries.keys():
-            key = _step_key(name, occurrence)
+            key = step_key(name, occurrence)
             raise ConfigError(f"That run never came as far as {key}. Fork it at an earlier step.")
         keys += by_key
         signals = []

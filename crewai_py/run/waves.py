@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Generic, TypeVar
 
 from crewai_py.errors import RunCancelled, RunPaused
@@ -23,10 +23,10 @@ async def side_by_side(
     """
     if len(jobs) == 1:
         return [await jobs[0]()]
-    return await wave.run(_Pool(wave, jobs, workers).run)
+    return await wave.run(Pool(wave, jobs, workers).run)
 
 
-class _Pool(Generic[T]):
+class Pool(Generic[T]):
     def __init__(self, wave: Step, jobs: Sequence[Callable[[], Awaitable[T]]], size: int) -> None:
         self._wave = wave
         self._size = min(size or len(jobs), len(jobs))
@@ -37,7 +37,7 @@ class _Pool(Generic[T]):
         self._pause: RunPaused | None = None
 
     async def run(self, wave: Step) -> list[T]:
-        self._tasks = [asyncio.create_task(self._work()) for _ in range(self._size)]
+        self._tasks = [asyncio.create_task(self._work(self._waiting)) for _ in range(self._size)]
         await self._join()
         if self._errors:
             raise self._errors[min(self._errors)]
@@ -60,8 +60,8 @@ class _Pool(Generic[T]):
         if interruption:
             raise interruption
 
-    async def _work(self) -> None:
-        for index, job in self._waiting:
+    async def _work(self, jobs: Iterable[tuple[int, Callable[[], Awaitable[T]]]]) -> None:
+        for index, job in jobs:
             try:
                 self._results[index] = await job()
             except SiblingFailed:

@@ -17,6 +17,7 @@ from crewai.state import SqliteProvider
 from crewai.tools import tool
 
 from crewai_py import CrewError, ModelError, RunDiverged
+from crewai_py import flow as native
 from crewai_py.journal import SQLiteJournal
 from crewai_py.testing import ToolCall
 from tests.compat.helpers import agent, crew, run, script, task
@@ -247,3 +248,34 @@ def test_a_crew_goes_on_without_repeating_a_task_or_a_tool_call(locations):
     assert ([each.raw for each in result.tasks_output], sent) == (["A letter.", "Done."], [1])
     fork = team("Kept back.").kickoff(from_checkpoint=restore)
     assert [each.raw for each in fork.tasks_output] == ["A letter.", "Kept back."]
+
+
+def nested_errand(ran):
+    """A flow of CrewAI's, which pauses half way in a step of a journalled flow."""
+
+    def note(name):
+        return lambda self: ran.append(name)
+
+    class Errand(Flow):
+        shop, post = start()(note("shop")), start()(note("post"))
+        route = router("shop")(lambda self: ran.append("route") or "home")
+        unpack = listen("shop")(note("unpack"))
+
+        @listen("home")
+        def confirm(self):
+            return Day().ask("Anything else?")
+
+    class Day(native.Flow):
+        @native.start()
+        def morning(self):
+            return Errand().kickoff()
+
+    return Day
+
+
+def test_a_flow_that_the_first_release_recorded_inside_a_run_goes_on():
+    with contextlib.closing(sqlite3.connect("runs.db")) as db:
+        db.executescript((SAMPLES / "nested-flow-1.sql").read_text())
+    with SQLiteJournal("runs.db") as journal:
+        assert nested_errand(ran := [])(journal=journal).kickoff(run_id="1") == "No."
+    assert ran == []

@@ -3,6 +3,7 @@
 base          the class `Flow`
 run           one kickoff, with or without a journal: start here
 graph         the steps, as a graph of the core's
+order         which steps run next
 state         making the state, and putting inputs into it
 context       context variables, and events
 persistence   `@persist` and its stores

@@ -1,4 +1,4 @@
-"""CrewAI's `Flow`: one shared state, which outlasts a kickoff, on the core's order of steps."""
+"""CrewAI's `Flow`: one shared state, which outlasts a kickoff, on the core's steps."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The steps of a CrewAI flow, as a graph that the core accepts and runs in CrewAI's order.
+"""The steps of a CrewAI flow, as a graph that the core accepts.
 
 The core's steps only pass their name and their trigger's result to the `runner` of their instance.
 Those that are added here have a space in their names, which no method has.
@@ -6,7 +6,6 @@ Those that are added here have a space in their names, which no method has.
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,7 +18,8 @@ NEVER = "no label"
 """What a router waits for that has no condition of its own."""
 UNREVIEWED = ", unreviewed"
 """Ends the name of the step that does a method's work, if a person then reviews its result."""
-_BEGIN = "the start"
+BEGIN = "the start"
+"""The core's one first step. The flow's own first steps listen to it."""
 
 
 def router(condition: Any = None, *, emit: Any = None) -> Callable[[Any], Any]:
@@ -61,7 +61,7 @@ def reachable(marks: Marks, first: list[str], *, by_labels: bool = True) -> list
     live = first
     while True:
         routes = by_labels and any(marks[name].routes for name in live)
-        due = [n for n, m in marks.items() if n in live or _pruned(m.trigger, live, routes, set())]
+        due = [n for n, m in marks.items() if n in live or _pruned(m.trigger, live, routes)]
         if len(due) == len(live):
             return due
         live = due
@@ -69,25 +69,16 @@ def reachable(marks: Marks, first: list[str], *, by_labels: bool = True) -> list
 
 def core_flow(title: str, marks: Marks, first: list[str]) -> type[core.Flow[Any]]:
     live = reachable(marks, first)
-    routers = [marks[name] for name in live if marks[name].routes]
-    # In CrewAI a step's routers run before its listeners. So here the listeners wait for an added
-    # step, which runs beside the routers and passes the result on.
-    routed = {leaf.name for each in routers if each.trigger for leaf in each.trigger.leaves()}
-    steps: dict[str, Any] = {_BEGIN: core.start()(lambda self: self.runner.begin())}
+    has_router = any(marks[name].routes for name in live)
+    steps: dict[str, Any] = {BEGIN: core.start()(lambda self: self.runner.begin())}
     for name in live:
         mark = marks[name]
-        delayed = set() if mark.routes else routed & {*live} - {name}
-        trigger = _pruned(mark.trigger, live, bool(routers), delayed)
-        step = _step(name, mark.routes)
+        trigger = _pruned(mark.trigger, live, has_router)
         if name in first:
-            trigger = core.or_(_BEGIN, trigger) if trigger else Trigger("text", _BEGIN)
+            trigger = core.or_(BEGIN, trigger) if trigger else Trigger("text", BEGIN)
         assert trigger, "a step that can run is first, or waits for what can happen"
-        steps[core_name(name)] = (core.router if mark.routes else core.listen)(trigger)(step)
-        for leaf in mark.trigger.leaves() if mark.trigger else ():
-            if leaf.name in delayed:
-                steps[_after_routers(leaf.name)] = core.listen(core_name(leaf.name))(
-                    lambda _, result: result
-                )
+        decorator = core.router if mark.routes else core.listen
+        steps[core_name(name)] = decorator(trigger)(_step(name, mark.routes))
     return type(title, (core.Flow,), steps)
 
 
@@ -96,20 +87,13 @@ def core_name(name: str) -> str:
     return f"{name}()" if hasattr(core.Flow, name) or name == "runner" else name
 
 
-def _after_routers(name: str) -> str:
-    return f"{name}, routed"
-
-
-def _pruned(
-    trigger: Trigger | None, live: list[str], routes: bool, delayed: set[str]
-) -> Trigger | None:
+def _pruned(trigger: Trigger | None, live: list[str], routes: bool) -> Trigger | None:
     """The part of it that can happen. With a router about, any label can."""
     if trigger is None:
         return None
     if not trigger.parts:
-        name = _after_routers(trigger.name) if trigger.name in delayed else core_name(trigger.name)
-        return Trigger("text", name) if routes or trigger.name in live else None
-    parts = [part for each in trigger.parts if (part := _pruned(each, live, routes, delayed))]
+        return Trigger("text", core_name(trigger.name)) if routes or trigger.name in live else None
+    parts = [part for each in trigger.parts if (part := _pruned(each, live, routes))]
     is_possible = len(parts) == len(trigger.parts) or (parts and trigger.kind == "or")
     return Trigger(trigger.kind, parts=tuple(parts)) if is_possible else None
 
@@ -117,13 +101,15 @@ def _pruned(
 def _step(name: str, routes: bool) -> Callable[..., Any]:
     async def step(self: Any, argument: Any) -> Any:
         result = await self.runner.step(name, argument)
-        return _label(result) if routes else result
+        if not routes or result is None:
+            return result
+        labels = labels_in(result)
+        return labels if isinstance(result, list | tuple) else labels[0]
 
     return step
 
 
-def _label(result: Any) -> Any:
-    if isinstance(result, list | tuple):
-        return [_label(each) for each in result]
-    result = result.value if isinstance(result, enum.Enum) else result
-    return None if result is None else core_name(str(result))
+def labels_in(result: Any) -> list[str]:
+    """Those that a router has returned, as the core's steps listen for them."""
+    given = result if isinstance(result, list | tuple) else [result]
+    return [core_name(label_text(each) or str(each)) for each in given if each is not None]

@@ -6,8 +6,8 @@ With one, the core's state holds the project's, and each method works on its ste
 So the core stores what a step changed, and drops the changes of one that did not finish. Those
 steps run one at a time, because two `+=` on drafts cannot be merged as if they were on one state.
 
-A flow that paused for feedback with no journal is run again from its start. The steps that had
-finished only give their saved results, which brings every join and loop back to where it was.
+A flow that paused for feedback with no journal saves the results of the steps that had finished.
+Giving them to a new run brings every join and loop back to where it was.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ import contextlib
 import functools
 import inspect
 import re
-from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +36,7 @@ from crewai_py.compat.flow.graph import (
     reachable,
     with_review,
 )
+from crewai_py.compat.flow.order import NotRecorded, OrderedRun, current_call
 from crewai_py.compat.flow.pending import HumanFeedbackPending, PendingFeedbackContext
 from crewai_py.compat.flow.persistence import default_flow_persistence, is_persisted, save_after
 from crewai_py.compat.hooks import after_flow_step, before_flow_step
@@ -45,9 +45,9 @@ from crewai_py.compat.plain_data import state_data
 from crewai_py.compat.translation import TRIGGER_INPUT
 from crewai_py.errors import ConfigError, LimitExceeded, RunPaused
 from crewai_py.flow.containers import is_container
-from crewai_py.flow.graph import Mark
+from crewai_py.flow.graph import Graph, Mark
 from crewai_py.outputs import Output, Usage
-from crewai_py.run.calling import call_function, enclosing_step, running_step
+from crewai_py.run.calling import call_function, enclosing_step, is_async, running_step
 from crewai_py.run.start import run_config
 from crewai_py.run.step import Step
 
@@ -67,10 +67,6 @@ class TooManyCalls(LimitExceeded, RecursionError):
     pass
 
 
-class _NotRecorded(Exception):
-    """Ends a run that only restores."""
-
-
 class FlowRunner:
     def __init__(
         self, flow: Any, marks: Marks, answer: Answer | None = None, *, is_restored: bool = False
@@ -79,7 +75,6 @@ class FlowRunner:
         self._flow, self._answer, self._has_own_state = flow, answer, is_restored
         self._is_recorded = self._only_restores = False
         self._pending: HumanFeedbackPending | None = None
-        self._earlier: defaultdict[str, deque[Any]] = defaultdict(deque)
         self._root: Step | None = None
         self._inputs: Mapping[str, Any] = {}
         self.last_step = ""
@@ -89,24 +84,31 @@ class FlowRunner:
         with familiar_errors():
             kind: Any = core_flow(type(flow).__name__, self._marks, first)
             self._core: Any = kind(name=name_of(flow), max_passes=flow.max_method_calls)
+            self._run = OrderedRun(
+                self._core, Graph(kind), self._core._settings, self._core._holder
+            )
         self._core.runner = self
+        if answer and answer.request.finished:
+            self._run.go_on_after(
+                (core_name(name), result) for name, result in answer.request.finished
+            )
 
     @property
     def usage(self) -> Usage:
-        if self._core.output:
-            total: Usage = self._core.output.token_usage
-            return total
+        if self._run.output:
+            return self._run.output.token_usage
         return Output()._add_findings(self._root.span).token_usage if self._root else Usage()
 
     async def run(self, inputs: Mapping[str, Any], options: Any) -> Any:
         """The last step's result, or the `HumanFeedbackPending` that has paused the flow."""
         self._inputs, outer = inputs, running_step()
         self._is_recorded = bool(options.get("journal") or (outer and outer.is_recorded))
-        self._core._settings = changed(self._core._settings, one_at_a_time=self._is_recorded)
         held = inputs if self._is_recorded and not self._has_own_state else None
         try:
             with familiar_errors():
-                await self._core._run(run_config(held, options), streaming.token_queue())
+                await self._run.run(
+                    changed(run_config(held, options), queue=streaming.token_queue())
+                )
         except (RunPaused, HumanFeedbackPending):
             if self._pending is None:
                 raise
@@ -117,8 +119,7 @@ class FlowRunner:
                 raise _too_many_calls(error) from None
             raise
         finally:
-            if not self._has_own_state and _KEPT in self._core.state:
-                self._load()
+            self._load()
         if self._pending:
             return self._saved(self._pending)
         if self._answer:
@@ -131,7 +132,7 @@ class FlowRunner:
     async def restore(self, inputs: Mapping[str, Any], log: Any) -> None:
         """Give the flow its state after the steps that `log` holds, and run no other."""
         self._only_restores = True
-        with contextlib.suppress(_NotRecorded):
+        with contextlib.suppress(NotRecorded):
             await self.run(inputs, {"journal": log})
 
     # The graph
@@ -156,11 +157,7 @@ class FlowRunner:
             )
         routes = paused.routes or bool(request.emit)
         marks = {**marks, request.method_name: Mark(paused.trigger, paused.starts, routes)}
-        if request.finished is None:
-            return marks, [request.method_name]
-        for name, result in request.finished:
-            self._earlier[name].append(result)
-        return marks, first
+        return marks, [request.method_name] if request.finished is None else first
 
     # The steps
 
@@ -171,12 +168,9 @@ class FlowRunner:
     async def step(self, name: str, argument: Any) -> Any:
         """`name` is that of a method, or of the work of one whose result is then reviewed."""
         if self._only_restores:
-            raise _NotRecorded
-        if self._earlier[name]:
-            return self._earlier[name].popleft()
+            raise NotRecorded
         self._root = next(each for each in _step().lineage() if each.kind == "flow")
-        if self._is_recorded and not self._has_own_state:
-            self._load()
+        self._load()
         self._has_own_state, method = False, name.removesuffix(UNREVIEWED)
         with setting({current_flow_method_name: method}), self._reporting_errors(method):
             if self._answer and self._answer.request.method_name == name:
@@ -185,7 +179,7 @@ class FlowRunner:
                 result = await self._review(name, argument)
             else:
                 result = await self._call(method, argument)
-                if name == method:
+                if name == method and not current_call.get().has_lost:
                     result = await self._finish(name, result)
         if self._is_recorded:
             self._store()
@@ -200,7 +194,11 @@ class FlowRunner:
         by_place = sorted(each for each in params if re.fullmatch(r"_\d", each))
         keywords = {key: value for key, value in params.items() if key not in by_place}
         method = functools.partial(getattr(self._flow, name), **keywords)
-        return await call_function(_step(), method, *(params[each] for each in by_place))
+        # As in CrewAI, a plain function is not interrupted: only its result is dropped.
+        async with (
+            current_call.get().until_lost() if is_async(method) else contextlib.nullcontext()
+        ):
+            return await call_function(_step(), method, *(params[each] for each in by_place))
 
     def _arguments(self, name: str, argument: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         mark = self._methods[name]
@@ -273,11 +271,10 @@ class FlowRunner:
         return result
 
     def _saved(self, pending: HumanFeedbackPending) -> HumanFeedbackPending:
-        flow, request, output = self._flow, pending.context, self._core.output
+        flow, request, output = self._flow, pending.context, self._run.output
         names = {core_name(name): name for name in self._marks}
-        finished = [each for each in output.steps if each.status == "completed"]
-        request.finished = [(names[s.name], s.result) for s in finished if s.name in names]
-        request.execution_uuid = output.run_id if self._is_recorded else None
+        request.finished = [(names[name], result) for name, result in self._run.finished]
+        request.execution_uuid = output.run_id if output and self._is_recorded else None
         if flow.persistence is None:
             flow.persistence = default_flow_persistence()
         flow.persistence.save_pending_feedback(request.flow_id, request, state_data(flow.state))
@@ -294,6 +291,8 @@ class FlowRunner:
         kept["outputs"], kept["feedback"] = flow._flow_outputs, flow.human_feedback_history
 
     def _load(self) -> None:
+        if self._has_own_state or _KEPT not in self._core.state:
+            return
         flow, kept = self._flow, self._core.state[_KEPT]
         if is_container(type(flow.state)):
             flow.state = kept["state"]
