@@ -14,9 +14,9 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from crewai_py._util.checks import suggestion
+from crewai_py._util.checks import expect_flag, suggestion
 from crewai_py._util.frozen import changed
 from crewai_py._util.json import Json
 from crewai_py.engine.policies import DEFAULT_HISTORY, as_guardrails
@@ -58,10 +58,18 @@ class Declaration:
     def _validate(self) -> None:
         """Raise `ConfigError` for a bad keyword, and put the others in their usual form."""
 
+    def _check_flags(self) -> None:
+        for name, default in _flags(cast(type, type(self))).items():
+            if (value := getattr(self, name)) is None:  # As if left out, which `config=` promises.
+                setattr(self, name, default)
+            elif type(value) is not bool:
+                expect_flag(value, f"{type(self).__name__}({name}=)")
+
     def _revalidate(self) -> _Snapshot:
         """Attributes may have been set, or their lists edited. If not, the snapshot is the last."""
         checked = self._checked
         if checked is None or not checked.is_true_of(self):
+            self._check_flags()
             self._validate()
             checked = self._checked = _Snapshot(self)
         return checked
@@ -548,13 +556,20 @@ def _is_role(name: str, role: str) -> bool:
     return loose_name(name) == loose_name(role)
 
 
-@functools.cache
-def _keywords(kind: Any) -> tuple[list[str], Callable[[Any], tuple[Any, ...]]]:
-    """Those of a class of declaration, and a function that reads them all at once.
-
-    They are the library's own: a field that a user's subclass adds must not reach a spec.
-    """
+def _fields(kind: Any) -> list[dataclasses.Field[Any]]:
+    """The library's own keywords: a field that a user's subclass adds must not reach a spec."""
     bases = (each for each in reversed(kind.__mro__) if issubclass(each, Declaration))
     ours = next(each for each in bases if dataclasses.is_dataclass(each))
-    names = [each.name for each in dataclasses.fields(ours) if each.init]
+    return [each for each in dataclasses.fields(ours) if each.init]
+
+
+@functools.cache
+def _keywords(kind: Any) -> tuple[list[str], Callable[[Any], tuple[Any, ...]]]:
+    """Their names, and a function that reads them all at once."""
+    names = [each.name for each in _fields(kind)]
     return names, operator.attrgetter(*names)
+
+
+@functools.cache
+def _flags(kind: Any) -> dict[str, object]:
+    return {each.name: each.default for each in _fields(kind) if each.type == "bool"}

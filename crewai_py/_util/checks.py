@@ -36,6 +36,12 @@ def expect_positive(value: object, where: str) -> None:
         expect(ok, where, "a number above 0, or None", value)
 
 
+def expect_flag(value: object, where: str, *, optional: bool = False) -> None:
+    """Text is the danger, since "no" and "false" are true. A number means what it seems to."""
+    if not (isinstance(value, int) or (optional and value is None)):
+        raise _refusal(where, "True or False", value)
+
+
 def expect_choice(value: object, choices: Sequence[str], where: str) -> None:
     if value not in choices:
         raise _refusal(where, " or ".join(map(repr, choices)), value)

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from typing import Any, Self
 
-from crewai_py._util.checks import expect, expect_positive, strict_keywords
+from crewai_py._util.checks import expect_flag, expect_positive, strict_keywords
 from crewai_py._util.json import Json
 from crewai_py._util.text import excerpt
 from crewai_py._util.trace_context import trace_headers
@@ -86,7 +86,7 @@ class RemoteAgent(Agent):
         texts = isinstance(headers, Mapping) and all(isinstance(v, str) for v in headers.values())
         if not (headers is None or texts):  # Not quoted: it may hold a key.
             raise ConfigError("RemoteAgent(headers=) takes a dict of texts. Is a variable unset?")
-        expect(isinstance(idempotent, bool), "RemoteAgent(idempotent=)", "a bool", idempotent)
+        expect_flag(idempotent, "RemoteAgent(idempotent=)")
         expect_positive(timeout, "RemoteAgent(timeout=)")
         lower = {str(name).lower(): value for name, value in (headers or {}).items()}
         self._client = _A2AClient(url, Key(token, ()), lower)

@@ -20,7 +20,7 @@ from collections.abc import (
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias, overload
 
-from crewai_py._util.checks import expect_callable, expect_count, expect_instance
+from crewai_py._util.checks import expect_callable, expect_count, expect_flag, expect_instance
 from crewai_py._util.threads import in_thread
 from crewai_py.engine.crew import KickoffOptions
 from crewai_py.errors import (
@@ -170,6 +170,8 @@ class Batch:
         expect_count(self._concurrency, f"{verb}(concurrency=)", least=1)
         expect_instance(options.get("limits"), Limits, f"{verb}(limits=)")
         expect_callable(options.get("on_row"), f"{verb}(on_row=)")
+        for name in ("fail_fast", "keep", "progress"):
+            expect_flag(options.get(name, False), f"{verb}({name}=)")
         self._work, self._rows, self._config, self._options = work, rows, config, options
         self._source: Iterator[Inputs] | AsyncIterator[Inputs] | None = None
         self._turn = asyncio.Lock()

@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from crewai_py._util.checks import as_list, expect, expect_callable, expect_count, strict_keywords
+from crewai_py._util.checks import (
+    as_list,
+    expect,
+    expect_callable,
+    expect_count,
+    expect_flag,
+    strict_keywords,
+)
 from crewai_py._util.frozen import frozen
 from crewai_py.outputs import TaskOutput
 from crewai_py.run.calling import RunContext, name_of
@@ -134,6 +141,8 @@ class AgenticLoop:
 
     def __post_init__(self) -> None:
         expect_count(self.max_refinements, "AgenticLoop(max_refinements=)")
+        expect_flag(self.plan, "AgenticLoop(plan=)")
+        expect_flag(self.rewrite_only, "AgenticLoop(rewrite_only=)")
         ok = isinstance(self.pass_score, int | float) and 0 <= self.pass_score <= 100
         expect(ok, "AgenticLoop(pass_score=)", "a number from 0 to 100", self.pass_score)
         ok = self.evaluator is None or hasattr(self.evaluator, "kickoff_async")

@@ -8,7 +8,13 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, cast
 
-from crewai_py._util.checks import expect_count, expect_instance, expect_text, suggestion
+from crewai_py._util.checks import (
+    expect_count,
+    expect_flag,
+    expect_instance,
+    expect_text,
+    suggestion,
+)
 from crewai_py._util.frozen import changed
 from crewai_py.errors import ConfigError
 from crewai_py.flow.flow_run import FlowRun, FlowSettings, entries_for_fork
@@ -221,6 +227,8 @@ def _checked_settings(options: Mapping[str, Any]) -> FlowSettings:
     expect_text(settings.name, "Flow(name=)")
     expect_count(settings.max_passes, "Flow(max_passes=)", least=1)
     expect_count(settings.max_workers, "Flow(max_workers=)")
+    expect_flag(settings.fail_fast, "Flow(fail_fast=)")
+    expect_flag(settings.verbose, "Flow(verbose=)")
     expect_instance(settings.limits, Limits, "Flow(limits=)")
     expect_instance(settings.logger, logging.Logger, "Flow(logger=)")
     given = options.get("on_event")

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from crewai_py._db.redis import TOO_MANY_CLIENTS, Command, Redis, RedisError
-from crewai_py._util.checks import expect, strict_keywords
+from crewai_py._util.checks import expect, expect_flag, strict_keywords
 from crewai_py.journal.chain import Link
 from crewai_py.journal.shared import (
     FILTERS,
@@ -84,7 +84,7 @@ class RedisJournal(SharedJournal):
     ) -> None:
         plain = isinstance(name, str) and bool(name.strip()) and name.isprintable()
         expect(plain, "name=", "printable text, for its keys to start with", name)
-        expect(isinstance(allow_data_loss, bool), "allow_data_loss=", "a bool", allow_data_loss)
+        expect_flag(allow_data_loss, "allow_data_loss=")
         self.allow_data_loss = allow_data_loss
         self.name, self._url, self._ssl_context = name, url, ssl_context
         self._redis = Redis(url, ssl_context=ssl_context, timeout=timeout)

@@ -18,6 +18,7 @@ from crewai_py._util.checks import (
     expect_callable,
     expect_choice,
     expect_count,
+    expect_flag,
     expect_instance,
     expect_positive,
     strict_keywords,
@@ -127,6 +128,7 @@ class Knowledge:
         self, *, lazy: bool = False, on_progress: OnProgress | None = None
     ) -> Report:
         _expect_plain(on_progress, "on_progress=")
+        expect_flag(lazy, "ingest(lazy=)")
         good_until, report = self._recent
         if not (lazy and time.monotonic() < good_until):
             report = await self._worker.run(self._update, on_progress or self._on_progress)

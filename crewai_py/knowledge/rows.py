@@ -14,7 +14,14 @@ import os
 import re
 from pathlib import Path
 
-from crewai_py._util.checks import expect, expect_count, expect_text, strict_keywords, suggestion
+from crewai_py._util.checks import (
+    expect,
+    expect_count,
+    expect_flag,
+    expect_text,
+    strict_keywords,
+    suggestion,
+)
 from crewai_py.errors import ConfigError
 from crewai_py.knowledge.document import (
     MAX_BYTES,
@@ -64,7 +71,7 @@ def read_rows(
     expect(isinstance(path, str | os.PathLike), "read_rows()", "a path", path)
     expect_text(sheet, "read_rows(sheet=)")
     expect_count(1 if header is None else header, "read_rows(header=)", least=1)
-    expect(isinstance(hidden, bool | None), "read_rows(hidden=)", "True or False", hidden)
+    expect_flag(hidden, "read_rows(hidden=)", optional=True)
     expect_encoding(encoding, "read_rows(encoding=)")
     expect_count(max_bytes, "read_rows(max_bytes=)", least=1)
     file = Path(path).expanduser()

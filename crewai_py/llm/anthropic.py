@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from crewai_py._util.checks import expect_count
+from crewai_py._util.checks import expect_count, expect_flag
 from crewai_py._util.frozen import changed
 from crewai_py._util.json import Json
 from crewai_py.errors import ModelFailure
@@ -61,6 +61,7 @@ class Anthropic(LLM):
         if not isinstance(thinking, bool | None):
             expect_count(thinking, "thinking=, if not True or False,", least=1024)
         self._options = changed(self._options, thinking=thinking)
+        expect_flag(cache, "cache=")
         if cache:
             self._preset = changed(self._preset, body={"cache_control": {"type": "ephemeral"}})
 

@@ -6,7 +6,7 @@ import re
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from crewai_py._util.checks import expect_count, expect_text
+from crewai_py._util.checks import expect_count, expect_flag, expect_text
 from crewai_py._util.frozen import changed
 from crewai_py.errors import ConfigError
 from crewai_py.llm.bedrock_models import traits_of
@@ -63,6 +63,7 @@ class Bedrock(LLM):
         if not isinstance(thinking, bool | None):
             expect_count(thinking, "thinking=, if not True or False,", least=1024)
         self._options = changed(self._options, thinking=thinking)
+        expect_flag(cache, "cache=")
         if not cache:
             self._preset = changed(self._preset, refuses=("cachePoint",))
         self.context_window = self.context_window or traits_of(self.model).context_window

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from crewai_py._util.checks import as_list, expect_count, expect_positive
+from crewai_py._util.checks import as_list, expect_count, expect_flag, expect_positive
 from crewai_py._util.frozen import changed
 from crewai_py._util.lazy import regex
 from crewai_py.errors import ConfigError, ModelError
@@ -109,6 +109,8 @@ class LLM(BaseLLM):
             from crewai_py.llm.keywords import unknown_keyword
 
             raise unknown_keyword(type(self), LLM, next(iter(unknown)))
+        expect_flag(stream, "stream=")
+        expect_flag(native_tools, "native_tools=")
         if context_window is not None:
             expect_count(context_window, "context_window=", least=1)
         if price is not None:

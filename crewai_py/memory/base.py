@@ -17,6 +17,7 @@ from crewai_py._util.checks import (
     expect,
     expect_callable,
     expect_count,
+    expect_flag,
     expect_instance,
     expect_positive,
     strict_keywords,
@@ -73,8 +74,8 @@ class Memory:
         expect_count(max_chars, "max_chars=", least=1)
         expect_count(embed_chars, "embed_chars=", least=1)
         expect_positive(ttl, "ttl=")
-        expect(isinstance(save_outputs, bool), "save_outputs=", "True or False", save_outputs)
-        expect(isinstance(tools, bool), "tools=", "True or False", tools)
+        expect_flag(save_outputs, "save_outputs=")
+        expect_flag(tools, "tools=")
         self.store: MemoryStore = InMemoryStore() if store is None else store
         self._vectors = None if embedder is None else Vectorizer(embedder, embed_chars)
         self.embedder = self._vectors.embedder if self._vectors else None

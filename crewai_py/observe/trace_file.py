@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from crewai_py._util.checks import as_list, expect, expect_callable, strict_keywords
+from crewai_py._util.checks import as_list, expect, expect_callable, expect_flag, strict_keywords
 from crewai_py._util.files import write_private
 from crewai_py._util.json import Json
 from crewai_py.errors import ConfigError
@@ -38,7 +38,7 @@ def save_trace(
     `filter` gets each line as a dict, and says whether to keep it.
     """
     where = "save_trace(capture_content=)"
-    expect(isinstance(capture_content, bool), where, "True or False", capture_content)
+    expect_flag(capture_content, where)
     expect_callable(filter, "save_trace(filter=)")
     given = [results] if isinstance(results, CrewOutput | None) else results  # None is refused.
     writer = _TraceLines(capture_content, _mask_for(redact))

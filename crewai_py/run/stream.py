@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any, Generic, Self, TypeVar
 
+from crewai_py._util.checks import expect_flag
 from crewai_py._util.frozen import changed
 from crewai_py._util.threads import nesting
 from crewai_py.errors import (
@@ -40,6 +41,7 @@ class RunStream(Generic[R]):
     """
 
     def __init__(self, run: Callable[[EventQueue], Awaitable[R]], hold: bool | None) -> None:
+        expect_flag(hold, "hold=", optional=True)
         # The readers know the channel but not this object, so that dropping it closes them.
         self._channel = _Channel(run, hold)
         self._reader: Generator[Event, None, None] | None = None

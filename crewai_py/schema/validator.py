@@ -11,6 +11,7 @@ import operator
 from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
+from crewai_py._util.checks import expect_flag
 from crewai_py.schema.document import Node, Pattern, SchemaDocument, prepare
 from crewai_py.schema.values import (
     KINDS,
@@ -42,6 +43,7 @@ def validate(value: Any, schema: dict[str, Any] | bool, *, formats: bool = False
 
     `format` is only checked with `formats=True`. A malformed schema raises `ConfigError`.
     """
+    expect_flag(formats, "validate(formats=)")
     return lines(Validation(prepare(schema), "rfc" if formats else None).problems(value))
 
 

@@ -8,7 +8,13 @@ from collections.abc import Callable, Iterable, Mapping
 from importlib import resources
 from typing import Any
 
-from crewai_py._util.checks import expect, expect_count, expect_positive, strict_keywords
+from crewai_py._util.checks import (
+    expect,
+    expect_count,
+    expect_flag,
+    expect_positive,
+    strict_keywords,
+)
 from crewai_py.errors import ConfigError, JournalError
 from crewai_py.journal.base import Journal
 from crewai_py.net import AddressGuard
@@ -84,7 +90,7 @@ def create_app(
     )
     jwts = Jwts(jwt_secret, jwt_audience, jwt_issuer, jwt_reviewer_scope)
     authenticator = Authenticator(tokens, reviewers, jwts)
-    expect(isinstance(insecure_dev, bool), "insecure_dev=", "True or False", insecure_dev)
+    expect_flag(insecure_dev, "insecure_dev=")
     if authenticator.has_tenants == insecure_dev:
         raise ConfigError(
             "create_app() needs tokens= or jwt_secret=, or anyone could run crews on it. To try it "
@@ -96,7 +102,7 @@ def create_app(
     expect_count(max_running_per_owner, "max_running_per_owner=", least=1)
     expect_positive(keep_seconds, "keep_seconds=")
     expect_positive(shutdown_timeout or None, "shutdown_timeout=")
-    expect(isinstance(defined_crews, bool), "defined_crews=", "True or False", defined_crews)
+    expect_flag(defined_crews, "defined_crews=")
     models = Models(llm, allowed_models)
     if models.allowed and not defined_crews:
         raise ConfigError("allowed_models= is for the crews of defined_crews=True. Pass that too.")

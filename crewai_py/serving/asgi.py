@@ -20,6 +20,7 @@ from urllib.parse import parse_qsl, quote
 from crewai_py._util.checks import (
     expect,
     expect_count,
+    expect_flag,
     expect_positive,
     expect_text,
     strict_keywords,
@@ -52,8 +53,7 @@ _EVERY_STREAM = {"content-type": "text/event-stream", "x-accel-buffering": "no"}
 class App(ABC):
     """An ASGI app. A subclass writes `_handle`, and calls `request.owner()` on private routes."""
 
-    allow_anonymous = False
-    """Whether, with no tokens, it takes callers from other machines. `serve` can set it too."""
+    _allow_anonymous = False
 
     def __init__(
         self,
@@ -68,6 +68,16 @@ class App(ABC):
         """From a bearer token to its owner, if it has one. None for an app that is open."""
         self._sites = Sites(allowed_hosts, allowed_origins)
         self._limits = HostLimits(max_body_bytes=max_body_bytes)
+
+    @property
+    def allow_anonymous(self) -> bool:
+        """Whether, with no tokens, it takes callers from other machines. `serve` can set it too."""
+        return self._allow_anonymous
+
+    @allow_anonymous.setter
+    def allow_anonymous(self, allow: bool) -> None:
+        expect_flag(allow, "allow_anonymous=")
+        self._allow_anonymous = allow
 
     @abstractmethod
     async def _handle(self, request: HttpRequest) -> HttpReply | EventStream:
@@ -132,7 +142,7 @@ class App(ABC):
         for_servers = getattr(ssl_context, "protocol", None) not in (None, ssl.PROTOCOL_TLS_CLIENT)
         wanted = "a server's context, from ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)"
         expect(ssl_context is None or for_servers, "ssl_context=", wanted, ssl_context)
-        self.allow_anonymous = self.allow_anonymous or allow_anonymous
+        self.allow_anonymous = allow_anonymous or self.allow_anonymous
         self._check_exposure(host)
         self._limits = dataclasses.replace(
             self._limits, max_connections=max_connections, client_timeout=client_timeout

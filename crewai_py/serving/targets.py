@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
-from crewai_py._util.checks import as_list, expect, suggestion
+from crewai_py._util.checks import as_list, expect, expect_flag, suggestion
 from crewai_py._util.json import Json
 from crewai_py._util.text import excerpt
 from crewai_py.agent import Agent
@@ -127,7 +127,7 @@ def app_settings(
     inputs: Inputs | None, has_owners: bool, ask_caller: bool, **options: Unpack[RunOptions]
 ) -> AppSettings:
     expect(isinstance(inputs, Mapping | None), "inputs=", "a dict", inputs)
-    expect(isinstance(ask_caller, bool), "ask_caller=", "True or False", ask_caller)
+    expect_flag(ask_caller, "ask_caller=")
     return AppSettings(dict(inputs or {}), options, has_owners, ask_caller)
 
 

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from crewai_py._util.checks import expect, strict_keywords
+from crewai_py._util.checks import expect, expect_flag, strict_keywords
 from crewai_py._util.threads import fork_safe_lock
 from crewai_py.errors import ModelError
 from crewai_py.llm.base import BaseLLM, UnexpectedCall
@@ -48,6 +48,7 @@ class MockLLM(BaseLLM):
     ) -> None:
         ok = isinstance(replies, Sequence | Mapping) or callable(replies)
         expect(ok, "MockLLM()", "a list, a dict of lists or a function", replies)
+        expect_flag(native_tools, "MockLLM(native_tools=)")
         self.model, self.native_tools, self.context_window = model, native_tools, context_window
         self.price = price
         self.requests: list[Request] = []

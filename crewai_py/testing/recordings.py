@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from crewai_py._util.checks import expect
+from crewai_py._util.checks import expect, expect_flag
 from crewai_py._util.files import write_private
 from crewai_py._util.json import Json
 from crewai_py._util.text import encoding_of
@@ -45,6 +45,7 @@ def replay(crew: Any, path: _AnyPath, *, rerecord: bool | None = None, **options
     variable CREWAI_PY_RERECORD is 1, it records the run again instead, with the same inputs.
     """
     _check(crew, "replay()")
+    expect_flag(rerecord, "replay(rerecord=)", optional=True)
     run_id, entries = _read(Path(path))
     header = entries[0]
     inputs = options.pop("inputs", None) or loaded_inputs(header["inputs"])

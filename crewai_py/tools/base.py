@@ -16,6 +16,7 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypedDict, TypeVar, Unpa
 from crewai_py._util.checks import (
     as_list,
     expect,
+    expect_flag,
     expect_positive,
     expect_text,
     strict_keywords,
@@ -36,6 +37,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 _NOT_IN_A_NAME = regex(r"[^\w+#]|_")
 _SCALARS = ("string", "integer", "number", "boolean")
+_FLAGS = ("result_as_answer", "idempotent", "parallel", "cache", "requires_approval", "enabled")
 _HEADING = regex(r"(?:keyword )?(?:args|arguments|parameters|params):?", re.IGNORECASE)
 _SPHINX = regex(r":(?:param|parameter|arg) (?:[^:]* )?(\w+):(.*)")
 _ENTRY = regex(r"(?:[-*] )?`?(\w+)`?\s*(?:\(.*?\))?\s*(?:[:-](.*))?")
@@ -108,6 +110,16 @@ class Tool:
                 hint = suggestion(keyword, ToolOptions.__annotations__)
                 raise ConfigError(f"A tool has no keyword {keyword!r}. {hint}")
             setattr(self, keyword, value)
+        self._check_flags([name for name in _FLAGS if name in options])
+
+    def _check_flags(self, names: Collection[str]) -> None:
+        for name in names:
+            value, where = getattr(self, name), f"The {name}= of the tool {self.name!r}"
+            if name not in ("requires_approval", "enabled"):
+                expect_flag(value, where)
+            else:
+                ok = isinstance(value, int) or callable(value)
+                expect(ok, where, "True, False or a function", value)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -177,9 +189,7 @@ class Tool:
         expect_positive(self.timeout, f"The timeout= of the tool {self.name!r}")
         ok = self.on_error is None or isinstance(self.on_error, str) or callable(self.on_error)
         expect(ok, f"The on_error= of the tool {self.name!r}", "text or a function", self.on_error)
-        ok = isinstance(self.enabled, bool) or callable(self.enabled)
-        wanted = "True, False or a function of the context"
-        expect(ok, f"The enabled= of the tool {self.name!r}", wanted, self.enabled)
+        self._check_flags(_FLAGS)
         try:
             return Signature(function, self.args_schema, names)
         except ConfigError as error:
@@ -371,6 +381,7 @@ class ToolResult:
     """For the model to read, as a task's `input_files`."""
 
     def __post_init__(self) -> None:
+        expect_flag(self.final, "ToolResult(final=)")
         facts = as_list(self.facts, "ToolResult(facts=)")
         for fact in facts:
             expect(isinstance(fact, Fact), "ToolResult(facts=)", "a list of Fact objects", fact)

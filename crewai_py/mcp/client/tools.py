@@ -10,7 +10,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from crewai_py._util.checks import as_list, expect, suggestion
+from crewai_py._util.checks import as_list, expect, expect_flag, suggestion
 from crewai_py._util.json import Json
 from crewai_py.errors import ConfigError, ToolError
 from crewai_py.mcp.client.session import Session
@@ -38,7 +38,7 @@ class ToolPolicy:
     """What the user has said about a server's tools."""
 
     def __init__(self, where: str, keep: ToolFilter, approval: ApprovalRules, trust: bool) -> None:
-        expect(isinstance(trust, bool), f"{where}(trust_hints=)", "True or False", trust)
+        expect_flag(trust, f"{where}(trust_hints=)")
         wanted = "a list of names, or a plain function"
         expect(not is_async(keep), f"{where}(tool_filter=)", wanted, keep)
         self._trust = trust

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO, Unpack
 
-from crewai_py._util.checks import as_list, expect, expect_count
+from crewai_py._util.checks import as_list, expect, expect_count, expect_flag
 from crewai_py._util.files import holds_private_key, is_secret_path, matches, write_private
 from crewai_py._util.text import encoding_of, excerpt
 from crewai_py.errors import ToolError
@@ -197,7 +197,7 @@ class FileWriteTool(FileTool):
         **options: Unpack[ToolOptions],
     ) -> None:
         super().__init__(root, allow=allow, **options)
-        expect(isinstance(overwrite, bool), "FileWriteTool(overwrite=)", "True or False", overwrite)
+        expect_flag(overwrite, "FileWriteTool(overwrite=)")
         self.overwrite = overwrite
 
     def run(self, path: str, content: str) -> str:
