@@ -120,6 +120,11 @@ def strict_keywords(target: F) -> F:
             if mistake := _mistake(function, args, keywords):
                 raise ConfigError(mistake) from None
             raise
+        except ConfigError as error:
+            from crewai_py._util.tracebacks import shorten_traceback
+
+            shorten_traceback(error)
+            raise
 
     # Wrapping would hide from `inspect` that the function is async.
     if inspect.iscoroutinefunction(function):

@@ -54,7 +54,13 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     with contextlib.closing(call):
         for _ in call.serve():
             pass
-    return call.result()
+    try:
+        return call.result()
+    except Exception as error:
+        from crewai_py._util.tracebacks import shorten_traceback
+
+        shorten_traceback(error)
+        raise
 
 
 def blocking_twin(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:

@@ -155,11 +155,11 @@ async def open_run(
     """
     step = _kickoff_step(config, settings, declared)
     _add_limits(step, settings)
-    if check_ready and not step.context.is_read_only:  # A replay calls nothing.
-        check_ready(step)
-    listeners = _add_listeners(step, config, settings)
-    token = config.options.get("cancel")
+    listeners, token = None, config.options.get("cancel")
     try:
+        if check_ready and not step.context.is_read_only:  # A replay calls nothing.
+            check_ready(step)
+        listeners = _add_listeners(step, config, settings)
         async with _claim(step, config, declared):
             if step.budget:
                 step.start_budget()
@@ -167,8 +167,12 @@ async def open_run(
                 async with step.gate():
                     yield step
     except Exception as error:
-        await _flush(listeners, step)
-        _attach_run(error, step, partial(step) if partial else None)
+        from crewai_py._util.tracebacks import shorten_traceback
+
+        shorten_traceback(error)
+        if listeners is not None:  # The run has begun.
+            await _flush(listeners, step)
+            _attach_run(error, step, partial(step) if partial else None)
         raise
     if listeners:
         await _flush(listeners, step)
