@@ -100,15 +100,22 @@ _FOLDED_BREAK = re.compile(r"^([^ \t\n].*)\n(\n*)(?=[^ \t\n])", re.MULTILINE)
 def load_yaml(path: str | os.PathLike[str]) -> Any:
     """What PyYAML's `safe_load` gives for the file, or a `ConfigError` with line, cause and fix."""
     expect(isinstance(path, str | os.PathLike), "load_yaml()", "a path", path)
-    text = read_text(Path(path), "Pass long texts as inputs.")
+    return read_yaml(read_text(Path(path), "Pass long texts as inputs."), os.fspath(path))
+
+
+def read_yaml(text: str, source: str) -> Any:
+    """The same for a text. `source` names it in messages."""
+    if len(text) > _MAX_BYTES:
+        raise ConfigError(f"{source} is over {_MAX_BYTES:,} characters. Pass long texts as inputs.")
+    text = re.sub(r"\r\n?", "\n", text)
     repeats: list[tuple[Any, ...]] = []
     try:
         content = parse_yaml(text, lambda *repeat: repeats.append(repeat))
     except YamlError as error:
-        raise ConfigError(f"{os.fspath(path)}, line {_line(text, error.at)}: {error}") from None
+        raise ConfigError(f"{source}, line {_line(text, error.at)}: {error}") from None
     for key, earlier, at in repeats[:_MAX_WARNINGS]:
         logging.getLogger("crewai_py").warning(
-            f"{os.fspath(path)}, line {_line(text, at)}: The key {key!r} replaces the one on line "
+            f"{source}, line {_line(text, at)}: The key {key!r} replaces the one on line "
             f"{_line(text, earlier)}. Rename or remove one of them, or check their indentation."
         )
     return content

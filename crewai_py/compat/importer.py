@@ -116,8 +116,9 @@ _TOOLS = {
     "ToolExecutionFailedError",
 }
 _FLOW = {
-    ".flow.base": "Flow FlowState router persist",
-    "crewai_py.flow": "start listen or_ and_",
+    ".flow.base": "Flow FlowState start router persist",
+    ".flow.expressions": "Expression ExpressionError",
+    "crewai_py.flow": "listen or_ and_",
     ".flow.feedback": "human_feedback HumanFeedbackResult HumanFeedbackConfig flow_config "
     "HumanFeedbackProvider ConsoleProvider InputProvider InputResponse FlowConfig",
     ".flow.pending": "HumanFeedbackPending PendingFeedbackContext",
@@ -198,11 +199,25 @@ _MODULES: dict[str, dict[str, str]] = {
         ".project_code": "JSONProjectError JSONProjectValidationError",
     },
     r"crewai\.tools(\.(base_tool|structured_tool|tool_failure))?": _TOOLS,
-    r"crewai\.flow(\.(flow|runtime|human_feedback|input_provider|flow_config|conversation(al)?"
+    r"crewai\.flow(\.(flow|runtime|dsl|expressions|human_feedback|input_provider|flow_config|conversation(al)?"
     r"|async_feedback(\.(types|providers))?))?|crewai\.experimental(\.conversational)?": _FLOW,
     r"crewai\.flow\.persistence(\.(base|decorators|sqlite|factory))?": {
         ".flow.persistence": "persist FlowPersistence SQLiteFlowPersistence "
         "default_flow_persistence set_flow_persistence_factory"
+    },
+    r"crewai\.flow\.(flow|conversational)_definition": {
+        ".flow.definition": "FlowDefinition FlowMethodDefinition FlowConfigDefinition "
+        "FlowPersistenceDefinition FlowHumanFeedbackDefinition FlowConversationalDefinition "
+        "FlowConversationalRouterDefinition FlowStateDefinition FlowDictStateDefinition "
+        "FlowPydanticStateDefinition FlowJsonSchemaStateDefinition FlowUnknownStateDefinition "
+        "FlowActionDefinition FlowAtomicActionDefinition FlowCodeActionDefinition "
+        "FlowToolActionDefinition FlowCrewActionDefinition FlowAgentActionDefinition "
+        "FlowExpressionActionDefinition FlowScriptActionDefinition FlowEachActionDefinition "
+        "FlowEachStepDefinition"
+    },
+    # A declaration that CrewAI has written names the built-in steps of a conversation by it.
+    r"crewai\.(flow|experimental)\.conversational_mixin": {
+        ".flow.conversation:Conversational": "_ConversationalMixin"
     },
     r"crewai\.flow\.flow_context": {
         ".flow.context": "current_flow_id current_flow_name current_flow_method_name"

@@ -93,3 +93,15 @@ def test_a_plain_flow_takes_no_turns_but_can_keep_messages():
         [{"role": "user", "content": "Hi"}],
         "b",
     )
+
+
+def test_a_message_that_the_history_answers_goes_to_the_model_for_that():
+    llm, history = script("It is 42."), script("answer_from_history", "I said 42.")
+
+    @ConversationConfig(llm=llm, answer_from_history_llm=history, answer_from_history_prompt="Hi.")
+    class Chat(Flow):
+        pass
+
+    chat = Chat()
+    assert [chat.handle_turn("Which?"), chat.handle_turn("Again?")] == ["It is 42.", "I said 42."]
+    assert history.requests[1].messages[0].content == "Hi."

@@ -403,6 +403,7 @@ def test_the_picture_of_a_conversation_has_its_built_in_steps():
     assert arrows(Chat) == {
         ("route_conversation", "converse", "converse_turn"),
         ("route_conversation", "end", "end_conversation"),
+        ("route_conversation", "answer_from_history", "answer_from_history_turn"),
         ("route_conversation", "order", "take_order"),
     }
 

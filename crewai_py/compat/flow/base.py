@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import datetime
 import functools
 import os
 import re
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from crewai_py._util.checks import expect
 from crewai_py.compat import checkpoints, events, streaming
@@ -26,7 +27,7 @@ from crewai_py.compat.flow.context import (
 )
 from crewai_py.compat.flow.conversation import Conversational
 from crewai_py.compat.flow.diagram import diagram_of
-from crewai_py.compat.flow.graph import router
+from crewai_py.compat.flow.graph import router, start
 from crewai_py.compat.flow.messages import ConversationState
 from crewai_py.compat.flow.pending import HumanFeedbackPending, PendingFeedbackContext
 from crewai_py.compat.flow.persistence import (
@@ -47,7 +48,10 @@ from crewai_py.errors import RunPaused
 from crewai_py.flow.state import declared_type
 from crewai_py.run.blocking import run_blocking
 
-__all__ = ["Flow", "FlowState", "persist", "router"]
+if TYPE_CHECKING:
+    from crewai_py.compat.flow.definition import FlowDefinition
+
+__all__ = ["Flow", "FlowState", "persist", "router", "start"]
 
 State = TypeVar("State")
 Inputs = Mapping[str, Any]
@@ -77,6 +81,12 @@ class Flow(Conversational, Extensible, Generic[State]):
     last_human_feedback: feedback.HumanFeedbackResult | None = None
     pending_feedback: PendingFeedbackContext | None = None
     """What it waits for, if it is paused."""
+    _flow_declared: type | None = None
+    """In a flow that is made `from_declaration`, a class that holds the steps."""
+    _flow_tools: Sequence[Any] = ()
+    """Those that its declared steps call."""
+    _flow_time: datetime.datetime | None = None
+    """That of the kickoff, which is `now()` in its expressions."""
     __journal: Any = None
     __runner: FlowRunner | None = None
     __restored: CheckpointConfig | None = None
@@ -85,7 +95,9 @@ class Flow(Conversational, Extensible, Generic[State]):
     def __init__(self, persistence: FlowPersistence | None = None, **keywords: Any) -> None:
         """Keywords that are neither settings nor the class's own fields go into the state."""
         take_defaults(self)
-        self.persistence = first_store(persistence, self.persistence, marked_store(type(self)))
+        self.persistence = first_store(
+            persistence, self.persistence, marked_store(self._flow_class)
+        )
         own = added_fields(self)
         for name in [*keywords]:
             if name in own or name in _SETTINGS:
@@ -102,6 +114,40 @@ class Flow(Conversational, Extensible, Generic[State]):
         self.model_post_init(None)
         if not self.suppress_flow_events:
             announce(self, events.FlowCreatedEvent)
+
+    @classmethod
+    def from_declaration(
+        cls, *, contents: Any = None, path: str | os.PathLike[str] | None = None, **keywords: Any
+    ) -> Self:
+        """A flow from YAML or JSON, as text or a file, or from a dict or a `FlowDefinition`."""
+        from crewai_py.compat.flow.declared import declare
+        from crewai_py.compat.flow.definition import FlowDefinition
+
+        flow = cls.__new__(cls)
+        settings = declare(flow, FlowDefinition.from_declaration(contents=contents, path=path))
+        Flow.__init__(flow, **settings | keywords)
+        return flow
+
+    @classmethod
+    def flow_definition(cls) -> FlowDefinition:
+        """The class as a declaration, whose steps name its methods."""
+        from crewai_py.compat.flow.declared import definition_of
+
+        return definition_of(cls, Flow)
+
+    @classmethod
+    def __made(cls, definition: Any, **keywords: Any) -> Self:
+        if definition is None:
+            return cls(**keywords)
+        return cls.from_declaration(contents=definition, **keywords)
+
+    @property
+    def _flow_class(self) -> type:
+        """The one that has the steps."""
+        return self._flow_declared or type(self)
+
+    def _flow_method(self, name: str) -> Any:
+        return getattr(self._flow_declared or self, name)
 
     # What it holds. A subclass's `__init__` may not call ours, so these are made on first use.
 
@@ -137,6 +183,11 @@ class Flow(Conversational, Extensible, Generic[State]):
         return []
 
     @functools.cached_property
+    def _flow_results(self) -> dict[str, Any]:
+        """By step, its latest."""
+        return {}
+
+    @functools.cached_property
     def human_feedback_history(self) -> list[feedback.HumanFeedbackResult]:
         return []
 
@@ -168,7 +219,11 @@ class Flow(Conversational, Extensible, Generic[State]):
 
         `options` are those of the core's kickoffs, such as `journal=` and `run_id=`.
         """
-        options |= _given(input_files, from_checkpoint, restore_from_state_id)
+        options |= _given(
+            input_files=input_files,
+            from_checkpoint=from_checkpoint,
+            restore_from_state_id=restore_from_state_id,
+        )
         if self.stream is True:
             return self.stream_events(inputs, **options)
         return run_blocking(self.kickoff_async(inputs, **options))
@@ -181,7 +236,11 @@ class Flow(Conversational, Extensible, Generic[State]):
         restore_from_state_id: str | None = None,
         **options: Any,
     ) -> Any:
-        options |= _given(input_files, from_checkpoint, restore_from_state_id)
+        options |= _given(
+            input_files=input_files,
+            from_checkpoint=from_checkpoint,
+            restore_from_state_id=restore_from_state_id,
+        )
         if self.stream is True:
             return self.astream(inputs, **options)
         return await self._flow_kickoff(inputs, **options)
@@ -220,7 +279,10 @@ class Flow(Conversational, Extensible, Generic[State]):
         runner = FlowRunner(self, self._flow_marks(), answer, is_restored=bool(restored))
         self.__runner = runner
         if not restored:
-            self._flow_outputs = []
+            self._flow_outputs, self._flow_time = [], datetime.datetime.now(datetime.UTC)
+            self._flow_results = dict(answer.request.results) if answer else {}
+        for tool in self._flow_tools:
+            tool.reset_usage_count()
         if restored and inputs:  # The steps after the checkpoint may now do other things.
             restored = dataclasses.replace(restored, branch=restored.branch or "main")
         options["journal"] = options.get("journal") or self.__journal
@@ -275,16 +337,18 @@ class Flow(Conversational, Extensible, Generic[State]):
     # Checkpoints
 
     @classmethod
-    def from_checkpoint(cls, config: CheckpointConfig) -> Self:
+    def from_checkpoint(cls, config: CheckpointConfig, *, definition: Any = None) -> Self:
         """A flow with the state of `config.restore_from`, whose kickoff goes on from there."""
-        flow = cls()
+        flow = cls.__made(definition)
         run_blocking(flow.__restore(config))
         return flow
 
     @classmethod
-    def fork(cls, config: CheckpointConfig, branch: str | None = None) -> Self:
+    def fork(
+        cls, config: CheckpointConfig, branch: str | None = None, *, definition: Any = None
+    ) -> Self:
         """The same with a new id, in a branch that leaves the first run as it is."""
-        flow = cls.from_checkpoint(checkpoints.on_branch(config, branch))
+        flow = cls.from_checkpoint(checkpoints.on_branch(config, branch), definition=definition)
         fields_of(flow.state)["id"] = str(uuid.uuid4())
         return flow
 
@@ -300,17 +364,22 @@ class Flow(Conversational, Extensible, Generic[State]):
 
     @classmethod
     def from_pending(
-        cls, flow_id: str, persistence: FlowPersistence | None = None, **keywords: Any
+        cls,
+        flow_id: str,
+        persistence: FlowPersistence | None = None,
+        *,
+        definition: Any = None,
+        **keywords: Any,
     ) -> Self:
         """The flow that paused with `HumanFeedbackPending`, ready for `resume`."""
-        if (store := first_store(persistence, cls.persistence, marked_store(cls))) is None:
-            store = default_flow_persistence()
+        flow = cls.__made(definition, **keywords, **_given(persistence=persistence))
+        if (store := flow.persistence) is None:
+            store = flow.persistence = default_flow_persistence()
         if (paused := store.load_pending_feedback(flow_id)) is None:
             raise ConfigValueError(
                 f"No pending feedback found for the flow {flow_id!r}. It has been resumed "
                 "already, or was saved in another persistence=."
             )
-        flow = cls(persistence=store, **keywords)
         with familiar_errors():
             merge(flow.state, paused[0])
         flow.pending_feedback = paused[1]
@@ -386,14 +455,9 @@ class Flow(Conversational, Extensible, Generic[State]):
         announce(self, events.FlowPlotEvent)
         if isinstance(filename, str) and Path(filename).name == filename:
             filename = f"{temporary_folder()}/{filename}"
-        return str(plot(diagram_of(type(self), self.conversational is True), filename, show))
+        return str(plot(diagram_of(self._flow_class, self.conversational is True), filename, show))
 
 
-def _given(input_files: Any, from_checkpoint: Any, restore_from_state_id: Any) -> dict[str, Any]:
-    """Without those that are None, which a subclass's `kickoff_async` may not take."""
-    named = {
-        "input_files": input_files,
-        "from_checkpoint": from_checkpoint,
-        "restore_from_state_id": restore_from_state_id,
-    }
-    return {name: value for name, value in named.items() if value is not None}
+def _given(**keywords: Any) -> dict[str, Any]:
+    """Without those that are None, which a subclass's own method may not take."""
+    return {name: value for name, value in keywords.items() if value is not None}

@@ -16,7 +16,7 @@ from crewai_py._util.threads import in_thread
 from crewai_py.compat import events, streaming
 from crewai_py.compat.errors import ConfigValueError, familiar_errors
 from crewai_py.compat.flow.context import announce
-from crewai_py.compat.flow.graph import Marks, first_steps, reachable
+from crewai_py.compat.flow.graph import Marks, first_steps, is_unconditional, reachable, steps_of
 from crewai_py.compat.flow.messages import (
     AgentMessage,
     ConversationEvent,
@@ -34,12 +34,11 @@ from crewai_py.compat.flow.models import ask_model, label_in
 from crewai_py.compat.flow.pending import HumanFeedbackPending
 from crewai_py.compat.flow.persistence import is_persisted, save_after
 from crewai_py.compat.flow.state import fields_of, id_of
-from crewai_py.compat.keywords import no_effect
 from crewai_py.compat.models import declared_model
 from crewai_py.compat.plain_data import plain_data
 from crewai_py.errors import log_error
 from crewai_py.flow.containers import is_model
-from crewai_py.flow.graph import Mark, Trigger, marks_of
+from crewai_py.flow.graph import Mark, Trigger
 from crewai_py.flow.state import StateDraft
 from crewai_py.run.blocking import run_blocking
 from crewai_py.run.step import LOGGER
@@ -52,7 +51,12 @@ _ROUTER_PROMPT = """Routes:
 
 Pick the route for the user's current message. A question or a remark about what has been said \
 already is for "converse". Reply with JSON alone: {{"{field}": "<route>"}}"""
-_BUILT_IN_STEPS = {"converse_turn": "converse", "end_conversation": "end"}
+_HISTORY_PROMPT = "Answer the user's last message only from what this conversation already holds."
+BUILT_IN_STEPS = {
+    "converse_turn": "converse",
+    "end_conversation": "end",
+    "answer_from_history_turn": "answer_from_history",
+}
 
 
 @dataclass
@@ -80,7 +84,7 @@ class ConversationConfig:
     default_intents: Sequence[str] | None = None
     intent_llm: Any = None
     answer_from_history_llm: Any = None
-    """Stands in for `llm`. The route "converse" answers from the history."""
+    """For a message with no route, it judges whether the history answers it, and then does."""
     visible_agent_outputs: Sequence[str] | str | None = None
     defer_trace_finalization: bool = True
     """One `FlowStartedEvent` and one `FlowFinishedEvent` for all the turns."""
@@ -91,8 +95,6 @@ class ConversationConfig:
             with familiar_errors():
                 expect_choice(self.trace_scope, ("turn", "session"), "trace_scope=")
             self.defer_trace_finalization = self.trace_scope == "session"
-        if self.answer_from_history_prompt:
-            no_effect("answer_from_history_prompt=", "Pass system_prompt=.")
 
     def __call__(self, flow: C) -> C:
         marked: Any = flow
@@ -119,6 +121,9 @@ class Conversational:
 
     conversational: ClassVar[bool] = False
     conversational_config: ClassVar[ConversationConfig | None] = None
+    builtin_routes: Sequence[str] = ("converse", "end")
+    internal_routes: Sequence[str] = ("answer_from_history",)
+    """The router's model is not offered these."""
     builtin_route_descriptions: ClassVar[Mapping[str, str]] = {
         "converse": "Ordinary talk, and anything that the conversation so far can answer.",
         "end": "The user says goodbye, or that they are done.",
@@ -131,6 +136,8 @@ class Conversational:
     if TYPE_CHECKING:
         state: Any
         _flow_outputs: Any
+        _flow_class: Any
+        _flow_method: Callable[[str], Any]
         _flow_kickoff: Callable[..., Any]
         _collapse_to_outcome: Callable[..., str]
 
@@ -226,7 +233,7 @@ class Conversational:
     # What each kickoff calls
 
     def _flow_marks(self) -> Marks:
-        marks = marks_of(type(self))
+        marks = steps_of(self._flow_class)
         return with_conversation(marks) if self.conversational is True else marks
 
     async def _flow_begin_turn(self) -> None:
@@ -247,7 +254,7 @@ class Conversational:
         ]
         if turn.message.strip() and roles[-1:] == ["assistant"]:
             return
-        if isinstance(text, str) and text not in (self.state.last_intent, "converse", "end"):
+        if isinstance(text, str) and text not in (self.state.last_intent, *BUILT_IN_STEPS.values()):
             self.append_assistant_message(text)
             if last_step and is_persisted(self, last_step):
                 save_after(self, last_step)
@@ -275,11 +282,13 @@ class Conversational:
         return self.state.current_user_message
 
     def route_conversation(self) -> str:
-        if "conversation_start" not in marks_of(type(self)):
+        if "conversation_start" not in steps_of(self._flow_class):
             self.conversation_start()
         state, context = self.state, self.build_router_context()
         previous = state.last_intent
-        route = self.route_turn(context) or (self.__turn and self.__turn.intent) or "converse"
+        route = self.route_turn(context) or (self.__turn and self.__turn.intent)
+        if not route:
+            route = "answer_from_history" if self.can_answer_from_history(context) else "converse"
         state.last_intent = route
         announce(
             self,
@@ -297,7 +306,7 @@ class Conversational:
         config = self.__config
         router = config.router or RouterConfig()
         routes = self.__routes(router)
-        has_choice = routes.keys() - self.builtin_route_descriptions and not config.default_intents
+        has_choice = routes.keys() - self.builtin_routes and not config.default_intents
         if not (config.router or (self.conversational_config and has_choice)):
             return None
         if (llm := router.llm or config.intent_llm or config.llm) is None:
@@ -320,13 +329,27 @@ class Conversational:
     def converse_turn(self) -> str:
         config = self.__config
         llm = config.llm or config.answer_from_history_llm
-        llm = declared_model(llm or (config.router.llm if config.router else config.intent_llm))
-        if llm is None:
+        llm = llm or (config.router.llm if config.router else config.intent_llm)
+        return self.__reply(llm, self.__system_prompt(), self.conversation_messages)
+
+    def can_answer_from_history(self, context: Mapping[str, Any]) -> bool:
+        llm, messages = self.__config.answer_from_history_llm, self.conversation_messages
+        if llm is None or len(messages) < 2:
+            return False
+        text, labels = context["current_user_message"], ("answer_from_history", "route_to_flow")
+        return self.classify_intent(text, labels, llm=llm, context=messages) == labels[0]
+
+    def answer_from_history_turn(self) -> str:
+        config, messages = self.__config, self.build_agent_context("answer_from_history")
+        prompt = config.answer_from_history_prompt or _HISTORY_PROMPT
+        return self.__reply(config.answer_from_history_llm or config.llm, prompt, messages)
+
+    def __reply(self, llm: Any, prompt: str | None, messages: list[Message]) -> str:
+        if (llm := declared_model(llm)) is None:
             reply = "To answer that I need a model: pass ConversationConfig an llm=."
         else:
-            system = [{"role": "system", "content": p} for p in [self.__system_prompt()] if p]
-            messages = system + self.conversation_messages
-            reply = text_of(ask_model(streaming.streaming_model(llm), messages))
+            system = [{"role": "system", "content": prompt}] if prompt else []
+            reply = text_of(ask_model(streaming.streaming_model(llm), system + messages))
         self.append_assistant_message(reply)
         return reply
 
@@ -350,13 +373,14 @@ class Conversational:
 
     def __routes(self, router: RouterConfig) -> dict[str, str]:
         """The labels that a message can be routed to, with their descriptions."""
-        marks, described = marks_of(type(self)), {}
+        marks, described = steps_of(self._flow_class), {}
         for name, mark in reversed(marks.items()):
-            summary = inspect.cleandoc(getattr(self, name).__doc__ or "").partition("\n")[0]
+            summary = inspect.cleandoc(self._flow_method(name).__doc__ or "").partition("\n")[0]
             for leaf in mark.trigger.leaves() if mark.trigger and not mark.routes else ():
                 if leaf.name not in marks or leaf.name == name:
                     described[leaf.name] = summary
-        labels = [*(router.routes or described), *self.builtin_route_descriptions]
+        heard = [label for label in described if label not in self.internal_routes]
+        labels = [*(router.routes or heard), *self.builtin_routes]
         described |= {**self.builtin_route_descriptions, **(router.route_descriptions or {})}
         return {label: described.get(label, "") for label in labels}
 
@@ -434,8 +458,8 @@ def _copy_of(state: Any) -> Any:
 
 def with_conversation(marks: Marks) -> Marks:
     """The router runs after the flow's own first steps and all that they lead to."""
-    first = [name for name in first_steps(marks) if not marks[name].trigger]
+    first = [name for name in first_steps(marks) if is_unconditional(marks[name])]
     before = tuple(Trigger("text", name) for name in reachable(marks, first, by_labels=False))
     route = Mark(Trigger("and", parts=before) if before else None, not before, routes=True)
-    answers = {name: Mark(Trigger("text", label)) for name, label in _BUILT_IN_STEPS.items()}
+    answers = {name: Mark(Trigger("text", label)) for name, label in BUILT_IN_STEPS.items()}
     return {"route_conversation": route, **answers, **marks}

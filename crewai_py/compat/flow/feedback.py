@@ -171,7 +171,7 @@ def review(
 
 
 def _request_for(flow: Any, name: str, output: Any) -> PendingFeedbackContext:
-    config = feedback_config(getattr(flow, name))
+    config = feedback_config(flow._flow_method(name))
     assert config, "only a step with the decorator is reviewed"
     if config.learn and flow.memory is not None:
         with _learning(config):
@@ -193,7 +193,7 @@ def _request_for(flow: Any, name: str, output: Any) -> PendingFeedbackContext:
 def _feedback_on(
     flow: Any, request: PendingFeedbackContext, loop: asyncio.AbstractEventLoop
 ) -> str:
-    config = feedback_config(getattr(flow, request.method_name))
+    config = feedback_config(flow._flow_method(request.method_name))
     provider = (config and config.provider) or flow_config.hitl_provider
     if provider is None and run_asks.get():
         said = _asked_by_run(_question_of(request))
@@ -221,7 +221,7 @@ def _feedback_on(
 
 def conclude(flow: Any, request: PendingFeedbackContext, feedback: str) -> HumanFeedbackResult:
     """Read the words as an outcome, learn from them, and add them to the flow's history."""
-    config = feedback_config(getattr(flow, request.method_name))
+    config = feedback_config(flow._flow_method(request.method_name))
     llm = (config and config.llm) or request.llm
     outcome = request.emit and (request.default_outcome or request.emit[0])
     if feedback.strip() and request.emit:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from crewai_py import flow as core
-from crewai_py.flow.graph import Mark, Trigger, label_text
+from crewai_py._util.checks import as_list
+from crewai_py.flow.graph import Mark, Trigger, label_text, marks_of
 
 Marks = Mapping[str, Mark]
 
@@ -22,12 +23,32 @@ BEGIN = "the start"
 """The core's one first step. The flow's own first steps listen to it."""
 
 
+def start(condition: Any = None) -> Callable[[Any], Any]:
+    """With no condition it is a first step, even if it is stacked with a `@listen`."""
+    mark = core.start(condition)
+
+    def as_first(method: Any) -> Any:
+        method._flow_is_first = True
+        return mark(method)
+
+    return as_first if condition is None else mark
+
+
+def steps_of(flow: type) -> dict[str, Mark]:
+    marks = marks_of(flow)
+    for name, mark in marks.items():
+        is_first = getattr(getattr(flow, name), "_flow_is_first", False)
+        if is_first and mark.trigger and not is_unconditional(mark):
+            marks[name] = Mark(core.or_(BEGIN, mark.trigger), True, mark.routes)
+    return marks
+
+
 def router(condition: Any = None, *, emit: Any = None) -> Callable[[Any], Any]:
     """With no condition it is stacked on `@start` or `@listen`. `emit` is for the picture."""
     mark = core.router(NEVER if condition is None else condition)
 
     def with_labels(method: Any) -> Any:
-        method._flow_emit = [label_text(each) or str(each) for each in emit or ()]
+        method._flow_emit = [label_text(each) or str(each) for each in as_list(emit, "emit=")]
         return mark(method)
 
     return with_labels
@@ -52,8 +73,12 @@ def with_review(marks: Marks, name: str, routes: bool) -> Marks:
 
 def first_steps(marks: Marks) -> list[str]:
     starts = [name for name, mark in marks.items() if mark.starts]
-    at_once = (None, Trigger("text", NEVER))
-    return [name for name in starts if marks[name].trigger in at_once] or starts
+    return [name for name in starts if is_unconditional(marks[name])] or starts
+
+
+def is_unconditional(mark: Mark) -> bool:
+    names = [leaf.name for leaf in mark.trigger.leaves()] if mark.trigger else [BEGIN]
+    return BEGIN in names or names == [NEVER]
 
 
 def reachable(marks: Marks, first: list[str], *, by_labels: bool = True) -> list[str]:

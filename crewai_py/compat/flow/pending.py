@@ -31,6 +31,8 @@ class PendingFeedbackContext:
     """The `run_id`, if the run is in a journal."""
     finished: list[tuple[str, Any]] | None = field(default=None, repr=False)
     """The steps that had finished, with their results. None in what CrewAI has saved."""
+    results: dict[str, Any] = field(default_factory=dict, repr=False)
+    """What the expressions of a declared flow had as `outputs`."""
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": _VERSION, **plain_data(vars(self))}

@@ -11,10 +11,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from crewai_py._util.checks import suggestion
+from crewai_py.compat.errors import ConfigValueError
 from crewai_py.compat.flow.pending import PendingFeedbackContext
 from crewai_py.compat.flow.state import id_of
 from crewai_py.compat.keywords import Extensible, take_defaults, warn_once
-from crewai_py.compat.plain_data import state_data
+from crewai_py.compat.plain_data import plain_data, state_data
 from crewai_py.compat.storage import storage_path
 from crewai_py.errors import CrewError
 from crewai_py.flow.graph import marks_of
@@ -70,29 +72,59 @@ def first_store(*candidates: Any) -> Any:
     return next((each for each in candidates if each is not None), None)
 
 
+def never_persist(target: Any) -> Any:
+    """For a step, whatever its flow's class says."""
+    setattr(target, _MARK, None)
+    return target
+
+
+def store_from(given: Any) -> Any:
+    """A declaration has a store's fields, with the name of its class as `persistence_type`."""
+    if not isinstance(given, dict):
+        return given
+    kinds = FlowPersistence.__subclasses__()
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    by_name = {kind.__name__: kind for kind in kinds}
+    if (name := str(given.get("persistence_type"))) not in by_name:
+        raise ConfigValueError(
+            f"Cannot resolve the persistence_type {name!r}. Import its class before the flow is "
+            f"declared. {suggestion(name, by_name)}"
+        )
+    return by_name[name](**{k: v for k, v in given.items() if k != "persistence_type"})
+
+
+def mark_of(target: object) -> _Mark | None:
+    return getattr(target, _MARK, None)
+
+
 def marked_store(target: object) -> FlowPersistence | None:
-    mark: _Mark | None = getattr(target, _MARK, None)
-    return mark.store if mark else None
+    return mark.store if (mark := mark_of(target)) else None
 
 
 def stored_state(flow: Any, id: object) -> dict[str, Any] | None:
-    of_steps = (marked_store(getattr(type(flow), name)) for name in marks_of(type(flow)))
-    store = first_store(flow.persistence, marked_store(type(flow)), *of_steps)
+    kind = flow._flow_class
+    of_steps = (marked_store(getattr(kind, name)) for name in marks_of(kind))
+    store = first_store(flow.persistence, marked_store(kind), *of_steps)
     return None if store is None else store.load_state(str(id))
 
 
+def _mark_for(flow: Any, name: str) -> Any:
+    return getattr(flow._flow_method(name), _MARK, mark_of(flow._flow_class))
+
+
 def is_persisted(flow: Any, name: str) -> bool:
-    return hasattr(getattr(flow, name), _MARK) or hasattr(type(flow), _MARK)
+    return _mark_for(flow, name) is not None
 
 
 def save_after(flow: Any, name: str) -> None:
     """For a step that `is_persisted`. The instance's own store comes before the marked ones."""
-    mark = getattr(getattr(flow, name), _MARK, None) or getattr(type(flow), _MARK)
-    is_given = flow.persistence is not None and flow.persistence is not marked_store(type(flow))
+    mark, own = _mark_for(flow, name), flow.persistence
+    is_given = own is not None and own is not marked_store(flow._flow_class)
     if mark.verbose:
         print(told := f"Saving flow state {id_of(flow.state)} after {name}.")
         LOGGER.info("%s", told)
-    (flow.persistence if is_given else mark.store).save_state(id_of(flow.state), name, flow.state)
+    (own if is_given else mark.store).save_state(id_of(flow.state), name, flow.state)
 
 
 class FlowPersistence(Extensible):
@@ -104,6 +136,10 @@ class FlowPersistence(Extensible):
         take_defaults(self)
         vars(self).update(fields)
         self.model_post_init(None)
+
+    def model_dump(self, **_: Any) -> dict[str, Any]:
+        fields = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return {**plain_data(fields), "persistence_type": type(self).__name__}
 
     def init_db(self) -> None:
         pass

@@ -33,6 +33,7 @@ from crewai_py.compat.flow.graph import (
     core_flow,
     core_name,
     first_steps,
+    is_unconditional,
     reachable,
     with_review,
 )
@@ -82,7 +83,7 @@ class FlowRunner:
         self._methods = marks
         self._marks, first = self._planned(marks)
         with familiar_errors():
-            kind: Any = core_flow(type(flow).__name__, self._marks, first)
+            kind: Any = core_flow(flow._flow_class.__name__, self._marks, first)
             self._core: Any = kind(name=name_of(flow), max_passes=flow.max_method_calls)
             self._run = OrderedRun(
                 self._core, Graph(kind), self._core._settings, self._core._holder
@@ -140,12 +141,12 @@ class FlowRunner:
     def _planned(self, marks: Marks) -> tuple[Marks, list[str]]:
         """The core's steps, and the first of them."""
         for name in self._methods:
-            if config := feedback.feedback_config(getattr(self._flow, name)):
+            if config := feedback.feedback_config(self._flow._flow_method(name)):
                 marks = with_review(marks, name, bool(config.emit))
         first = first_steps(marks)
         live = reachable(marks, first)
         if idle := [name for name in self._methods if name not in live]:
-            owner = type(self._flow).__name__
+            owner = self._flow._flow_class.__name__
             warn_once(f"Nothing can set off these steps of {owner}: {', '.join(idle)}.")
         if self._answer is None:
             return marks, first
@@ -193,7 +194,7 @@ class FlowRunner:
             params = edited
         by_place = sorted(each for each in params if re.fullmatch(r"_\d", each))
         keywords = {key: value for key, value in params.items() if key not in by_place}
-        method = functools.partial(getattr(self._flow, name), **keywords)
+        method = functools.partial(self._flow._flow_method(name), **keywords)
         # As in CrewAI, a plain function is not interrupted: only its result is dropped.
         async with (
             current_call.get().until_lost() if is_async(method) else contextlib.nullcontext()
@@ -202,7 +203,7 @@ class FlowRunner:
 
     def _arguments(self, name: str, argument: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         mark = self._methods[name]
-        parameters = inspect.signature(getattr(self._flow, name)).parameters
+        parameters = inspect.signature(self._flow._flow_method(name)).parameters
         if mark.starts and TRIGGER_INPUT in parameters:
             # A resume need not repeat the inputs, which the core's state then has.
             payload = self._inputs.get(TRIGGER_INPUT, self._core.state.get(TRIGGER_INPUT))
@@ -210,7 +211,7 @@ class FlowRunner:
         first = next(iter(parameters.values()), None)
         if not first or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
             return (), {}
-        if not mark.trigger:
+        if not mark.trigger or (argument is None and is_unconditional(mark)):
             return (() if first.default is not first.empty else (None,)), {}
         for leaf in mark.trigger.leaves():
             is_label = leaf.name not in self._methods or leaf.name == name
@@ -224,6 +225,7 @@ class FlowRunner:
         """A review that routes gives its label, but the flow's own result is what was reviewed."""
         result = after_flow_step(self._flow, name, result)
         self._flow._flow_outputs.append(review.output if review and review.outcome else result)
+        self._flow._flow_results[name] = review if review and review.outcome else result
         self.last_step = name
         if is_persisted(self._flow, name):
             await call_function(_step(), save_after, self._flow, name)
@@ -274,6 +276,7 @@ class FlowRunner:
         flow, request, output = self._flow, pending.context, self._run.output
         names = {core_name(name): name for name in self._marks}
         request.finished = [(names[name], result) for name, result in self._run.finished]
+        request.results = flow._flow_results if flow._flow_declared else {}
         request.execution_uuid = output.run_id if output and self._is_recorded else None
         if flow.persistence is None:
             flow.persistence = default_flow_persistence()
@@ -289,6 +292,8 @@ class FlowRunner:
         flow, kept = self._flow, self._core.state.setdefault(_KEPT, {})
         kept["state"] = flow.state if is_container(type(flow.state)) else vars(flow.state)
         kept["outputs"], kept["feedback"] = flow._flow_outputs, flow.human_feedback_history
+        if flow._flow_declared:
+            kept["results"], kept["time"] = flow._flow_results, flow._flow_time
 
     def _load(self) -> None:
         if self._has_own_state or _KEPT not in self._core.state:
@@ -299,6 +304,8 @@ class FlowRunner:
         else:
             flow.state.__dict__ = kept["state"]
         flow._flow_outputs, flow.human_feedback_history = kept["outputs"], kept["feedback"]
+        if flow._flow_declared:
+            flow._flow_results, flow._flow_time = kept["results"], kept["time"]
         flow.last_human_feedback = kept["feedback"][-1] if kept["feedback"] else None
 
 

@@ -5,16 +5,23 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import json
 import typing
 import uuid
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from crewai_py._util.json import Json, digest
 from crewai_py.compat.fields import Fields
 from crewai_py.compat.keywords import no_effect
+from crewai_py.compat.plain_data import plain_data
 from crewai_py.errors import ConfigError
 from crewai_py.flow.containers import is_model
 from crewai_py.flow.state import updated, validated
+from crewai_py.schema import InvalidValue, Shape
+
+_SHAPE = "__crewai_state_shape__"
 
 
 class FlowState(Fields):
@@ -26,8 +33,8 @@ def first_state(template: Any) -> Any:
     template = typing.get_origin(template) or template
     if not isinstance(template, type):
         state = copy.deepcopy(template)
-        if is_model(type(state)):
-            kind: Any = type(state)
+        kind: Any = type(state)
+        if is_model(kind) and _with_id(kind) is not kind:
             state = _with_id(kind).model_validate(dict(state))
     else:
         try:
@@ -40,22 +47,69 @@ def first_state(template: Any) -> Any:
     return state
 
 
+def state_class(base: type, schema: Json) -> Any:
+    """A subclass of `base` with the properties of a JSON Schema, which checks its inputs."""
+    Shape(schema)  # It refuses a malformed one.
+    return _state_class(base, json.dumps(schema))
+
+
+@functools.cache
+def _state_class(base: Any, text: str) -> Any:
+    schema = json.loads(text)
+    own = {n: p for n, p in schema.get("properties", {}).items() if n not in base.model_fields}
+    members = {n: p.get("default") if isinstance(p, dict) else None for n, p in own.items()}
+    members |= {"__annotations__": dict.fromkeys(own, Any), "__module__": __name__}
+    members["__qualname__"] = f"{base.__name__}[{digest(text)}]"  # A journal finds it by this.
+    with warnings.catch_warnings(action="ignore"):  # Of a property named `json` or `copy`.
+        kind = type(base)(base.__name__, (base,), members)
+    setattr(kind, _SHAPE, Shape(schema))
+    return kind
+
+
+def with_defaults(kind: Any, defaults: Mapping[str, Any]) -> Any:
+    """An instance, which may still lack fields that a kickoff's inputs are to give."""
+    kind, defaults = _with_id(kind) if is_model(kind) else kind, copy.deepcopy(defaults)
+    try:
+        return kind(**defaults)
+    except ValueError as error:
+        if {each["type"] for each in getattr(error, "errors", list)()} != {"missing"}:
+            raise ConfigError(f"Invalid defaults for the state {kind.__name__}: {error}") from None
+    return kind.model_construct(**defaults)
+
+
 def merge(state: Any, values: Mapping[str, Any]) -> None:
     """Values for a model are validated, and those that it has no field for are left out."""
     if isinstance(state, dict):
         state.update(values)
         return
     takes_any = getattr(state, "model_config", {}).get("extra") == "allow"
-    known = {name: value for name, value in values.items() if takes_any or name in vars(state)}
+    names = {*vars(state), *getattr(type(state), "model_fields", ())}
+    known = {name: value for name, value in values.items() if takes_any or name in names}
     for name in values.keys() - known:
         no_effect(f"The input {name!r}", f"The state {type(state).__name__} has no such field.")
-    if is_model(type(state)):
+    if known.keys() - {"id"} and (shape := getattr(type(state), _SHAPE, None)):
+        known |= _fitted(shape, vars(state) | known)
+    if known.keys() == {"id"} and isinstance(known["id"], str):  # The rest may be yet to come.
+        vars(state).update(known)
+    elif is_model(type(state)):
         if known:
             _validate_into(state, {**dict(state), **known})
-        return
-    if dataclasses.is_dataclass(state):
-        updated(state, {name: known.pop(name) for name in [*known] if name != "id"})
-    vars(state).update(known)
+    else:
+        if dataclasses.is_dataclass(state):
+            updated(state, {name: known.pop(name) for name in [*known] if name != "id"})
+        vars(state).update(known)
+
+
+def _fitted(shape: Shape, values: Json) -> Json:
+    """None stands for a property that is absent, unless the schema requires it and allows null."""
+    properties, required = shape.schema.get("properties", ()), shape.schema.get("required", ())
+    given = {
+        n: v for n, v in values.items() if n in properties and (v is not None or n in required)
+    }
+    try:
+        return dict(shape.load(plain_data(given)))
+    except InvalidValue as error:
+        raise ConfigError(f"Invalid inputs for the flow's state: {error}") from None
 
 
 def _validate_into(state: Any, values: dict[str, Any]) -> None:
@@ -66,9 +120,11 @@ def _validate_into(state: Any, values: dict[str, Any]) -> None:
     try:
         valid = validated(kind, kind.model_validate, given)
     except ValueError as error:
-        raise ConfigError(f"The state {kind.__name__} cannot take that: {error}") from None
+        raise ConfigError(f"Invalid inputs for the state {kind.__name__}: {error}") from None
     for name in {*empty, *valid.model_fields_set}:  # A validator may have set others.
-        (vars(state) if name in vars(state) else state.model_extra)[name] = getattr(valid, name)
+        (vars(state) if name in kind.model_fields else state.model_extra)[name] = getattr(
+            valid, name
+        )
 
 
 def id_of(state: Any) -> str:
