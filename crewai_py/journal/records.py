@@ -364,7 +364,7 @@ def refuse_if_held(store: Store, head: Head) -> None:
 
 
 def delete(store: Store, head: Head) -> None:
-    if session := _session_of(store, head):
+    if session := session_of(store, head):
         _remove(store, with_dependants(store, session))
     else:
         _remove(store, [head, *_members(store, head)])
@@ -413,7 +413,7 @@ def sessions_of(store: Store, owner: str | None) -> list[Head]:
     return store.heads({"owner": shelf(owner)}, None, _PAGE)
 
 
-def _session_of(store: Store, run: Head) -> Head | None:
+def session_of(store: Store, run: Head) -> Head | None:
     """It is made just before its run, so as a rule it is the first that is looked at."""
     for each in _newest_first(store, {"owner": shelf(run.owner)}, run.position, _PAGE):
         if run.run_id in store.text(each, 1) and entry(store, each, 1)["run_id"] == run.run_id:
