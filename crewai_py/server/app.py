@@ -18,6 +18,7 @@ from crewai_py._util.checks import (
 from crewai_py.errors import ConfigError, JournalError
 from crewai_py.journal.base import Journal
 from crewai_py.net import AddressGuard
+from crewai_py.observe.report.page import style_source
 from crewai_py.run.limits import Limits
 from crewai_py.run.start import OnEvent, as_listeners
 from crewai_py.server.access import Authenticator, Jwts, Principal, RequestLimit
@@ -35,13 +36,13 @@ from crewai_py.serving.http import HttpError
 from crewai_py.serving.targets import app_settings
 
 _READS_PER_REQUEST = 100
-_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/page.css": ("page.css", "text/css"),
-}
+_SCRIPTS = ("page", "api", "dom", "fields", "run", "requests", "steps")
+_FILES = {"/": ("index.html", "text/html"), "/page.css": ("page.css", "text/css")}
+_FILES |= {f"/{name}.js": (f"{name}.js", "text/javascript") for name in _SCRIPTS}
 _PAGE_HEADERS = {
-    "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    # A report that the page opens inherits this policy, and so needs its style named here.
+    "content-security-policy": "default-src 'none'; script-src 'self'; "
+    f"style-src 'self' {style_source()}; "
     "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
     "frame-ancestors 'none'; require-trusted-types-for 'script'",
     "referrer-policy": "no-referrer",

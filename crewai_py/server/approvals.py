@@ -1,4 +1,4 @@
-"""What a session waits for, who may decide it, and the decisions that let it go on.
+"""What a session waits for, who may see and decide it, and what has been decided.
 
 A flow's question is the tenant's to answer, unless it asks for a yes or no. Every other request is
 a reviewer's, and the tenant's too only if the app says `ask_caller=True`.
@@ -11,18 +11,19 @@ from collections.abc import Collection
 from crewai_py._util.json import Json
 from crewai_py.errors import ConfigError
 from crewai_py.journal import records
-from crewai_py.journal.decisions import Decision, Pending, decided_as
+from crewai_py.journal.decisions import EXPIRY, Decision, Pending, decided_as
 from crewai_py.journal.records import entry
 from crewai_py.journal.store import Head, Store
 from crewai_py.server import sessions
+from crewai_py.server.frames import as_json, is_rejection, timestamp
 from crewai_py.server.ledger import Refused, add
-from crewai_py.server.sessions import timestamp
 
 Kinds = Collection[str]
 """The kinds of request that someone may decide."""
 
 REVIEWERS_KINDS = ("approval", "review", "in_doubt")
 
+_OUTLINE = ("id", "kind", "tool", "task", "agent", "expires_at")
 _FOR_A_REVIEWER = (
     "This request is for a reviewer to decide, not for whoever started the run. The server "
     "names its reviewers in reviewers=, or lets tenants decide with ask_caller=True."
@@ -42,18 +43,49 @@ def open_requests(store: Store, head: Head) -> list[Pending]:
     ]
 
 
-def history(store: Store, head: Head, kinds: Kinds) -> list[tuple[Pending, Decision | None]]:
-    """Every such request that the session has made. It reads the whole of its runs."""
-    found = []
+def shown_to(kinds: Kinds, request: Json) -> Json:
+    """A draft or a call that nobody has approved is shown only to those who may decide on it."""
+    if decided_as(request) in kinds:
+        return request | {"can_decide": True}
+    return {name: request[name] for name in _OUTLINE if name in request} | {"can_decide": False}
+
+
+def history(store: Store, head: Head, kinds: Kinds, in_full: bool) -> Json:
+    """What people have decided and guardrails rejected. It reads the whole of the session's runs.
+
+    A guardrail's feedback often quotes the answer that it has stopped, so it needs `in_full`.
+    """
+    decisions, rejections = [], []
     for run in sessions.runs_of(store, head):
         for each in records.entries(store, run):
-            if each.type == "pending" and decided_as(each.data["pending"]) in kinds:
-                request = records.pending_at(store, run, each.number)
-                decided = store.request(run, request.id)[1]
-                found.append(
-                    (request, records.decision_at(store, run, decided) if decided else None)
-                )
-    return found
+            match each.data:
+                case {"type": "decision", "id": id} if asked := store.request(run, id)[0]:
+                    request = as_json(records.pending_at(store, run, asked))
+                    decision = records.decision_at(store, run, each.number)
+                    if in_full or decided_as(request) in kinds:
+                        shown = request | {"decision": as_json(decision)}
+                    else:
+                        shown = _outline(request, decision)
+                    decisions.append(shown | {"time": timestamp(each.data["time"])})
+                case {"type": "finished", "kind": "check", "name": name, "attrs": attrs}:
+                    if is_rejection(name, attrs):
+                        rejections.append(_rejection(each.data, in_full))
+    warnings = {"warnings": sessions.warnings_of(store, head)} if in_full else {}
+    return {"decisions": decisions, "rejections": rejections, **warnings}
+
+
+def _outline(request: Json, decision: Decision) -> Json:
+    """For a tenant who could not decide. Feedback on a draft or a question may give that away."""
+    verdict = {"approve": decision.approve, "by": decision.by}
+    if decision.feedback and ("tool" in request or decision.by == EXPIRY):
+        verdict["feedback"] = decision.feedback
+    return {name: request[name] for name in _OUTLINE if name in request} | {"decision": verdict}
+
+
+def _rejection(check: Json, in_full: bool) -> Json:
+    shown = {"guardrail": check["name"], "task": check.get("task", "")}
+    feedback = {"feedback": check["value"]["feedback"]} if in_full else {}
+    return shown | feedback | {"time": timestamp(check["time"])}
 
 
 def decide(store: Store, head: Head, kinds: Kinds, id: str, decision: Decision) -> tuple[str, Json]:
@@ -108,6 +140,8 @@ def _is_open(store: Store, request: Json) -> bool:
 
 def _current_runs(store: Store, head: Head) -> list[Head]:
     """A step or a tool may start a run with an id of its own, which then holds its requests."""
+    if head.status == sessions.RUNNING and sessions.has_inner_requests(head):
+        return sessions.runs_of(store, head)  # No pause has listed the latest ones yet.
     ids = [each["run_id"] for each in (entry(store, head, 1), *_last_waited_for(store, head))]
     return [run for id in dict.fromkeys(ids) if (run := store.head(id))]
 

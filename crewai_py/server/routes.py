@@ -10,24 +10,33 @@ from typing import Any, TypeVar
 
 from crewai_py._util.json import Json
 from crewai_py._util.text import excerpt
+from crewai_py._util.threads import in_thread
+from crewai_py.errors import RunNotFound
 from crewai_py.journal.decisions import Decision
+from crewai_py.journal.records import entry
+from crewai_py.journal.store import Head, Store
 from crewai_py.net.client import USER_AGENT
-from crewai_py.server import approvals, sessions, views
+from crewai_py.observe import RunReport
+from crewai_py.server import approvals, reviews, sessions, views
 from crewai_py.server.access import Principal, Role
 from crewai_py.server.catalog import Keys, definition_of
+from crewai_py.server.frames import timestamp
 from crewai_py.server.ledger import Ledger, Refused
 from crewai_py.server.schemas import SCHEMAS
-from crewai_py.server.sessions import STATUSES, timestamp
+from crewai_py.server.sessions import STATUSES
 from crewai_py.server.worker import Worker
 from crewai_py.serving.asgi import EventStream, HttpReply, HttpRequest
 
 PREFIX = "/api/v1"
 _VERSION = USER_AGENT.partition("/")[2]
 _MAX_KEY, _MAX_PAGE = 255, 200
+_MAX_SEARCHED = 500  # Sessions in one request for all reviews, most of which may need no reviewer.
 
 _TITLE = 100
 _NOT_FOR_A_PATH = re.compile(r"[/\x00-\x1f\ud800-\udfff]|^\.\.?$")
 _TRACE = ("traceparent", "tracestate")
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -49,9 +58,30 @@ class ApiCall:
     def ledger(self) -> Ledger:
         return self.worker.service.ledger
 
-    async def session(self, session_id: str) -> HttpReply:
-        shown = await self.ledger.read(views.session, self.owner, session_id, self.tenants_kinds)
-        return HttpReply.json(shown)
+    @property
+    def sees_all(self) -> bool:
+        """Causes and reports: a reviewer does, and so does the developer under `insecure_dev`."""
+        return self.caller.role == "reviewer" or self.caller.name is None
+
+    def find(self, store: Store, id: str) -> Head:
+        """The session that the caller knows by this id, if it may see that."""
+        if self.caller.role == "reviewer":
+            return reviews.find(store, self.caller.name or "", id)
+        return sessions.find(store, self.owner, id)
+
+    async def read(self, id: str, view: Callable[..., T], *args: Any) -> T:
+        """`view(store, head, *args)` of that session."""
+        return await self.ledger.read(lambda store: view(store, self.find(store, id), *args))
+
+    async def session(self, id: str) -> HttpReply:
+        return HttpReply.json(await self.read(id, views.session, self.tenants_kinds, self.sees_all))
+
+    async def decide(self, id: str, kinds: approvals.Kinds, pending_id: str) -> None:
+        decision = Decision(**self.body, by=self.caller.name or "")
+        decided = await self.ledger.write(
+            lambda store: approvals.decide(store, self.find(store, id), kinds, pending_id, decision)
+        )
+        await self.worker.resume(*decided)
 
     def page_size(self) -> int:
         return _number(self.request.query.get("limit") or "50", "limit", least=1, most=_MAX_PAGE)
@@ -91,6 +121,7 @@ def _route(method: str, path: str, gives: Mapping[int, str], **more: Any) -> Cal
 
 
 _NO_SESSION = {404: "There is no such session, or it is another owner's."}
+_NO_REVIEW = {404: "There is no such session, or it has never needed a reviewer."}
 _KICKOFF = {
     200: "Replay",
     202: "Accepted",
@@ -139,7 +170,7 @@ async def kickoff(call: ApiCall) -> HttpReply:
 async def kickoff_named(call: ApiCall, name: str) -> HttpReply:
     """Start a registered crew or flow."""
     inputs = dict(call.worker.service.catalog.inputs_for(name, call.body.get("inputs", {})))
-    title = ", ".join(str(value) for value in inputs.values() if isinstance(value, str | int))
+    title = ", ".join(str(value) for value in inputs.values() if type(value) in (str, int))
     return await _start(call, name, title, {"inputs": inputs}, {})
 
 
@@ -205,31 +236,53 @@ async def cancel_session(call: ApiCall, id: str) -> HttpReply:
 )
 async def decide(call: ApiCall, id: str, pending_id: str) -> HttpReply:
     """Answer a `pending` request that has `can_decide`. The run then goes on by itself."""
-    decision = Decision(**call.body, by=call.owner or "")
-    decided = await call.ledger.write(
-        views.decide, call.owner, id, call.tenants_kinds, pending_id, decision
-    )
-    await call.worker.resume(*decided)
+    await call.decide(id, call.tenants_kinds, pending_id)
     return await call.session(id)
 
 
 @_route("GET", "/sessions/{id}/approvals", {200: "Decisions", **_NO_SESSION})
 async def list_decisions(call: ApiCall, id: str) -> HttpReply:
-    """Who decided what, of the requests that were yours to decide."""
-    return HttpReply.json(
-        await call.ledger.read(views.decisions, call.owner, id, call.tenants_kinds)
-    )
+    """Who decided what, and which guardrails sent an answer back."""
+    return HttpReply.json(await call.read(id, approvals.history, call.tenants_kinds, call.sees_all))
 
 
-@_route("GET", "/reviews", {200: "Reviews"}, options=("limit", "before"), roles=_REVIEWERS)
+@_route("GET", "/sessions/{id}/report", {200: "Report", **_NO_SESSION})
+async def get_report(call: ApiCall, id: str) -> HttpReply:
+    """The run's whole report, under `insecure_dev` alone. A tenant gets 403."""
+    if not call.sees_all:
+        raise Refused("A report holds prompts and errors, so it is for reviewers.", status=403)
+    run_id = (await call.read(id, entry, 1))["run_id"]
+    try:
+        report = await in_thread(lambda: RunReport(call.ledger.journal, run_id))
+    except RunNotFound:
+        raise Refused("There is no report, since the run has not begun.", status=404) from None
+    return HttpReply(report.html.encode(), media_type="text/html; charset=utf-8")
+
+
+@_route("GET", "/stream/{id}", {200: "Frame", 204: "", **_NO_SESSION}, options=("Last-Event-ID",))
+async def stream(call: ApiCall, id: str) -> HttpReply | EventStream:
+    """A session's events from its start, until it ends. 204 if the last has been seen."""
+    head, about = await call.read(id, lambda store, head: (head, entry(store, head, 1)))
+    seen = _number(call.request.headers.get("last-event-id") or "0", "Last-Event-ID", least=0)
+    if seen >= head.length and sessions.has_ended(head):
+        return HttpReply(status=204)  # Only this stops a browser from connecting again.
+    place = head.run_id, min(max(seen, sessions.FIRST_FRAME - 1), head.length)
+    return EventStream(call.worker.streams.open(call.caller, about["session_id"], place))
+
+
+@_route("GET", "/reviews", {200: "Reviews"}, options=("show", "limit", "before"), roles=_REVIEWERS)
 async def list_reviews(call: ApiCall) -> HttpReply:
-    """The sessions that wait for a reviewer, newest first. Your own are left out."""
-    cursor, limit = call.request.query.get("before"), call.page_size()
-    before = _number(cursor, "before", least=1) if cursor else None
+    """The sessions that need a reviewer, newest first. Your own are left out."""
+    query, limit = call.request.query, call.page_size()
+    if (which := query.get("show") or "waiting") not in reviews.LISTS:
+        raise Refused(f"show must be one of {', '.join(reviews.LISTS)}.")
+    before = _number(query["before"], "before", least=1) if query.get("before") else None
     found: list[Json] = []
-    while page := await call.ledger.read(views.waiting_reviews, call.caller.name, before):
+    searched = 0
+    while page := await call.ledger.read(reviews.listed, call.caller.name, which, before):
         for position, review in page:
-            if review and len(found) == limit:
+            searched += 1
+            if (review and len(found) == limit) or (which == "all" and searched > _MAX_SEARCHED):
                 return HttpReply.json({"reviews": found, "next": str(position + 1)})
             if review:
                 found.append(review)
@@ -237,10 +290,10 @@ async def list_reviews(call: ApiCall) -> HttpReply:
     return HttpReply.json({"reviews": found, "next": None})
 
 
-@_route("GET", "/reviews/{id}", {200: "Review", 404: "There is no such review."}, roles=_REVIEWERS)
+@_route("GET", "/reviews/{id}", {200: "Review", **_NO_REVIEW}, roles=_REVIEWERS)
 async def get_review(call: ApiCall, id: str) -> HttpReply:
-    """A session's inputs, what it waits for, and who has decided what."""
-    return HttpReply.json(await call.ledger.read(views.review, call.caller.name, id))
+    """A session in full, with its decisions and the cause of a failure. Its `run_id` serves too."""
+    return HttpReply.json(await call.read(id, reviews.review))
 
 
 @_route(
@@ -252,22 +305,26 @@ async def get_review(call: ApiCall, id: str) -> HttpReply:
 )
 async def decide_review(call: ApiCall, id: str, pending_id: str) -> HttpReply:
     """Decide on an approval, a review or a call in doubt. The run then goes on by itself."""
-    reviewer = call.caller.name or ""
-    decision = Decision(**call.body, by=reviewer)
-    decided = await call.ledger.write(views.decide_review, reviewer, id, pending_id, decision)
-    await call.worker.resume(*decided)
+    await call.decide(id, approvals.REVIEWERS_KINDS, pending_id)
     return await get_review(call, id)
 
 
-@_route("GET", "/stream/{id}", {200: "Frame", 204: "", **_NO_SESSION}, options=("Last-Event-ID",))
-async def stream(call: ApiCall, id: str) -> HttpReply | EventStream:
-    """A session's events from its start, until it ends. 204 if the last has been seen."""
-    head = await call.ledger.read(sessions.find, call.owner, id)
-    seen = _number(call.request.headers.get("last-event-id") or "0", "Last-Event-ID", least=0)
-    if seen >= head.length and sessions.has_ended(head):
-        return HttpReply(status=204)  # Only this stops a browser from connecting again.
-    after = min(max(seen, sessions.FIRST_FRAME - 1), head.length)
-    return EventStream(call.worker.streams.open(call.owner, id, (head.run_id, after)))
+@_route("GET", "/reviews/{id}/report", {200: "Report", **_NO_REVIEW}, roles=_REVIEWERS)
+async def get_review_report(call: ApiCall, id: str) -> HttpReply:
+    """The run's whole report, with its prompts, replies, tool calls and errors."""
+    return await get_report(call, id)
+
+
+@_route(
+    "GET",
+    "/reviews/{id}/stream",
+    {200: "Frame", 204: "", **_NO_REVIEW},
+    options=("Last-Event-ID",),
+    roles=_REVIEWERS,
+)
+async def stream_review(call: ApiCall, id: str) -> HttpReply | EventStream:
+    """The session's events, as its tenant gets them."""
+    return await stream(call, id)
 
 
 def _number(text: str, name: str, *, least: int, most: int = 2**53) -> int:
@@ -287,6 +344,7 @@ _OPTIONS: dict[str, tuple[str, Json, str]] = {
     "traceparent": ("header", {"type": "string"}, "The trace that the run's spans continue."),
     "Last-Event-ID": ("header", {"type": "string"}, "The id of the last frame that was received."),
     "status": ("query", {"enum": ["", *STATUSES]}, "Only sessions with this status."),
+    "show": ("query", {"enum": ["", *reviews.LISTS]}, "By default those that are waiting."),
     "limit": ("query", {"type": "integer", "minimum": 1, "maximum": _MAX_PAGE}, "By default 50."),
     "before": ("query", {"type": "string"}, "The `next` of the page before."),
 }
@@ -349,6 +407,11 @@ def _response(what: str) -> Json:
         return {
             "description": "Each event has an `id`, and a `Frame` as `data`.",
             "content": events,
+        }
+    if what == "Report":
+        return {
+            "description": "One page.",
+            "content": {"text/html": {"schema": {"type": "string"}}},
         }
     if not what:
         return {"description": "No content."}

@@ -94,32 +94,58 @@ _VERDICT = {
     "arguments": {"type": "object", "description": "Run the tool with these instead."},
     "result": {"description": "A question's answer, an edited answer, or a call's result."},
 }
-_DECISIONS = _list(
-    _object(
-        "id kind decision",
-        **_PENDING["properties"],
-        decision=_object("approve", **_VERDICT, by=_text()),
-    )
-)
+_HISTORY = {
+    "decisions": _list(
+        _object(
+            "id kind decision time",
+            **_PENDING["properties"],
+            decision=_object("approve", **_VERDICT, by=_text()),
+            time=_TIME,
+        )
+    ),
+    "rejections": _list(
+        _object(
+            "guardrail task time",
+            guardrail=_text(),
+            task=_text(),
+            feedback=_text(about="Not for a tenant."),
+            time=_TIME,
+        )
+    ),
+    "warnings": _list(_object("text cause", text=_text(), cause=_text()))
+    | {"description": "What the run went on from, such as a tool's crash. Not for a tenant."},
+}
 _SUMMARY = _object(
     "session_id status started_at",
     session_id=_text(),
     status={"enum": list(STATUSES)},
-    run_id=_text(about="Of its run in the journal."),
+    run_id=_text(about="Of its run, in the journal and in the server's log."),
     crew=_text(about="Empty for a crew that the request defined."),
     title=_text(),
     started_at=_TIME,
     finished_at=_TIME,
     stalled=_text(about="Why a running session is held up. Not in a list of sessions."),
 )
-_OUTPUT = _object(
-    value={"description": "The typed result, as JSON."},
+_PARTIAL = _object(
     tasks=_list(_object(name=_text(), agent=_text(), status=_text(), raw=_text())),
     usage={"type": "object", "additionalProperties": {"type": ["number", "null"]}},
+)
+_OUTPUT = _object(
+    value={"description": "The typed result, as JSON."},
+    **_PARTIAL["properties"],
     facts=_list(_ANY),
     warnings=_list(_text()),
 )
-_DETAILS = {"result": _text(), "output": _OUTPUT, "error": _text(), "pending": _list(_PENDING)}
+_DETAILS = {
+    "inputs": {"type": "object"},
+    "definition": {"type": "object", "description": "Of a crew that the request defined."},
+    "pending": _list(_PENDING),
+    "result": _text(),
+    "output": _OUTPUT,
+    "error": _text(),
+    "cause": _text(about="The whole error that failed or stalled it. Not for a tenant."),
+    "partial": _PARTIAL | {"description": "What a failed or cancelled run had done."},
+}
 _REVIEW = _object(
     "id owner session_id status pending",
     id=_text(about="For the routes under /reviews."),
@@ -127,7 +153,6 @@ _REVIEW = _object(
     **_SUMMARY["properties"],
     pending=_list(_PENDING),
 )
-_REVIEW_DETAILS = {"inputs": {"type": "object"}, "decisions": _DECISIONS, "error": _text()}
 _NEXT = {"type": ["string", "null"]}
 
 SCHEMAS: dict[str, Json] = {
@@ -152,8 +177,8 @@ SCHEMAS: dict[str, Json] = {
     ),
     "Session": _SUMMARY | {"properties": _SUMMARY["properties"] | _DETAILS},
     "Sessions": _object("sessions next", sessions=_list(_SUMMARY), next=_NEXT),
-    "Decisions": _object("decisions", decisions=_DECISIONS),
-    "Review": _REVIEW | {"properties": _REVIEW["properties"] | _REVIEW_DETAILS},
+    "Decisions": _object("decisions rejections", **_HISTORY),
+    "Review": _REVIEW | {"properties": _REVIEW["properties"] | _DETAILS | _HISTORY},
     "Reviews": _object("reviews next", reviews=_list(_REVIEW), next=_NEXT),
     "Caller": _object(
         "name role", name={"type": ["string", "null"]}, role={"enum": ["tenant", "reviewer"]}

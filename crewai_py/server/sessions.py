@@ -10,7 +10,8 @@ held up by the server's own fault, and is tried again when `is_due` says so.
 
 Entry 1 says what the session is, entry 2 is the request, and the rest are frames. `head.outcome`
 is the frame that last paused or ended it. Every id is derived from the owner, so no tenant can name
-a record of another's.
+a record of another's. A frame's `cause` is stored beside it, where no stream reads it: it is
+for the server's own people, and never for a tenant.
 """
 
 from __future__ import annotations
@@ -19,16 +20,16 @@ import json
 import time
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from typing import Any
 
 from crewai_py._util.json import Json, digest
 from crewai_py.errors import JournalError
 from crewai_py.journal import records
+from crewai_py.journal.decisions import decided_as
 from crewai_py.journal.records import entry, shelf, with_dependants
 from crewai_py.journal.store import Head, Store
-from crewai_py.run.events import Event
+from crewai_py.observe.report.sources import STOPS
 from crewai_py.server import webhooks
+from crewai_py.server.frames import frame
 from crewai_py.server.ledger import Ledger, Refused, add, create, held, hold, older_than
 from crewai_py.serving.runs import cancel_notice
 
@@ -41,6 +42,13 @@ _MAX_CRASHES, _SECONDS_AFTER_CRASHES = 10, 600
 _ORPHAN_SECONDS = 3
 """How long a worker leaves a session whose crew it lacks to its siblings, before it says so."""
 _STALLS = ("ConfigError", "JournalError", "ModelError", "RunDiverged")
+_TROUBLE = (
+    "task.failed",
+    "flow.step.failed",
+    "warning",
+    "guardrail.rejected",
+    "crew.kickoff.stalled",
+)
 _ELSEWHERE = (
     "A run inside this one waits for a decision in a journal of its own, which this server "
     "cannot reach. Give that run the server's journal, or no run_id."
@@ -80,16 +88,50 @@ def runs_of(store: Store, head: Head) -> list[Head]:
     """Its run, and those with ids of their own that it has ever waited for."""
     ids = [entry(store, head, 1)["run_id"]]
     for each in records.entries(store, head)[FIRST_FRAME:]:
-        pending = each.data["frame"].get("payload", {}).get("pending", ())
-        ids += [request["run_id"] for request in pending]
+        ids += [request["run_id"] for request in _requests_in(each.data["frame"])]
     return [run for id in dict.fromkeys(ids) if (run := store.head(id))]
+
+
+def _requests_in(frame: Json) -> list[Json]:
+    return list(frame.get("payload", {}).get("pending", ()))
 
 
 def run_error(store: Store, run_id: str) -> str:
     """The class of the error with which the run has failed, if it has."""
+    return _run_failure(store, run_id).partition(":")[0]
+
+
+def _run_failure(store: Store, run_id: str) -> str:
     run = store.head(run_id)
-    error = entry(store, run, run.outcome)["error"] if run and run.status == "failed" else ""
-    return str(error).partition(":")[0]
+    return str(entry(store, run, run.outcome)["error"]) if run and run.status == "failed" else ""
+
+
+def cause_of(store: Store, head: Head) -> str:
+    """The whole error that has failed or stalled it, if one has."""
+    if status_of(head) == "failed":
+        stored = entry(store, head, head.outcome).get("cause")
+        return stored or _run_failure(store, entry(store, head, 1)["run_id"])
+    return entry(store, head, head.length).get("cause", "") if _stall_of(store, head) else ""
+
+
+def warnings_of(store: Store, head: Head) -> list[Json]:
+    """What its run went on from, such as a tool's crash, each with its cause."""
+    found = {}
+    for each in records.entries(store, head)[FIRST_FRAME:]:
+        if (told := each.data["frame"])["type"] == "warning":
+            warning = {"text": told["payload"]["text"], "cause": each.data["cause"]}
+            found[told["payload"].get("step"), *warning.values()] = warning  # A resume repeats it.
+    return list(found.values())
+
+
+def has_inner_requests(head: Head) -> bool:
+    """Whether a run inside it, with an id of its own, has ever asked for a decision."""
+    return "inner_requests" in json.loads(head.spent)
+
+
+def is_for_reviewers(head: Head) -> bool:
+    """Whether it has ever asked for a reviewer, or met trouble whose cause a tenant is not told."""
+    return status_of(head) == "failed" or "for_reviewers" in json.loads(head.spent)
 
 
 def _uses_of(store: Store, owner: str | None, session_id: str, limit: int | None) -> list[Head]:
@@ -104,6 +146,21 @@ def _alias(owner: str | None, session_id: str) -> str:
 def _is_cancelled(store: Store, head: Head) -> bool:
     """Whether its run is, as by `journal.cancel`."""
     return records.is_cancelled(store, entry(store, head, 1)["run_id"])
+
+
+def _stored(frame: Json, **counts: int) -> Json:
+    """The head adds up `counts`, so that a list of sessions need not read their entries."""
+    if _concerns_reviewers(frame):
+        counts["for_reviewers"] = 1
+    told = {name: held for name, held in frame.items() if name != "cause"}
+    extras = {"cause": frame.get("cause"), "spent": counts}
+    return {"type": "frame", "frame": told, **{k: v for k, v in extras.items() if v}}
+
+
+def _concerns_reviewers(frame: Json) -> bool:
+    if frame["type"] in _TROUBLE:
+        return frame.get("error") not in STOPS
+    return any(decided_as(each) != "question" for each in _requests_in(frame))
 
 
 # Accepting a request: at most one session for a key, and one at a time for an id
@@ -127,7 +184,7 @@ def admit(
         {"type": "session", **about, "key": key and key_id},
         {"type": "request", "request": request},
     ]
-    add(store, head, *bodies, _stored(_frame("crew.kickoff.started", source=about["crew"])))
+    add(store, head, *bodies, _stored(frame("crew.kickoff.started", source=about["crew"])))
     if key:
         use = {"type": "key", "session": id, "run_id": about["run_id"], "request": fingerprint}
         add(store, key_head or create(store, key_id, "key", "key"), use)
@@ -181,11 +238,11 @@ def take(store: Store, id: str, epoch: int) -> HeldSession | None:
     elif head.epoch and crashes >= _MAX_CRASHES:  # It may be what kills them.
         until = time.time() + _SECONDS_AFTER_CRASHES * 2 ** (crashes - _MAX_CRASHES)
         reason = f"The run has lost its worker {crashes} times, and will be tried again later."
-        _stall(store, head, reason, {"cause": "crashes", "tries": 0, "until": until}, spent=crashed)
+        _stall(store, head, reason, {"cause": "crashes", "tries": 0, "until": until}, "", **crashed)
     else:
         request = entry(store, head, 2)["request"]
         hold(store, head, epoch)
-        add(store, head, _stored(_frame("crew.kickoff.resumed")) | {"spent": crashed})
+        add(store, head, _stored(frame("crew.kickoff.resumed"), **crashed))
         return HeldSession(id, about, request, resumed=True, stalls=stall.get("tries", 0))
     return None
 
@@ -212,8 +269,12 @@ def _has_progressed(store: Store, head: Head) -> bool:
 def note(store: Store, id: str, epoch: int, frames: list[Json]) -> None:
     """With no frames, it only checks that the session is still this worker's."""
     head = held(store, id, epoch)
-    if frames:
-        add(store, head, *map(_stored, frames))
+    if not frames:
+        return
+    askers = {each["run_id"] for frame in frames for each in _requests_in(frame)}
+    is_inner = bool(askers) and askers != {entry(store, head, 1)["run_id"]}
+    counts = {"inner_requests": 1} if is_inner else {}
+    add(store, head, *map(_stored, frames[:-1]), _stored(frames[-1], **counts))
 
 
 def leave(store: Store, id: str, epoch: int, frames: list[Json], ending: Json) -> None:
@@ -224,7 +285,7 @@ def leave(store: Store, id: str, epoch: int, frames: list[Json], ending: Json) -
     if not all(store.head(each["run_id"]) for each in ending.get("pending", ())):
         _end(store, head, "failed", error=_ELSEWHERE)
     elif ending["status"] == "stalled":
-        _stall(store, head, ending["reason"], ending["stall"])
+        _stall(store, head, ending["reason"], ending["stall"], ending["cause"])
     elif ending["status"] != "running":
         _end(store, head, **ending)
 
@@ -279,10 +340,12 @@ def note_missing_crew(store: Store, id: str) -> None:
         _stall(store, head, reason, {"cause": "crew", "tries": 0, "until": 0})
 
 
-def _stall(store: Store, head: Head, reason: str, stall: Json, **more: Json) -> None:
+def _stall(
+    store: Store, head: Head, reason: str, stall: Json, cause: str = "", **counts: int
+) -> None:
     head.epoch = 0
-    told = _frame("crew.kickoff.stalled", payload={"stalled": reason})
-    add(store, head, _stored(told) | {"stall": stall, **more})
+    told = frame("crew.kickoff.stalled", payload={"stalled": reason}, cause=cause)
+    add(store, head, _stored(told, **counts) | {"stall": stall})
 
 
 def _stall_of(store: Store, head: Head) -> Json:
@@ -325,15 +388,20 @@ def _create_unstarted_run(store: Store, about: Json) -> Head:
     return run
 
 
-def _end(store: Store, head: Head, status: str, error: str = "", **payload: object) -> None:
+def _end(
+    store: Store, head: Head, status: str, error: str = "", cause: str = "", **payload: object
+) -> None:
     """Or pause. To Gocrewwai's clients, which know two endings, a cancel is a failure."""
     about = entry(store, head, 1)
     event = f"kickoff.{'failed' if status == 'cancelled' else status}"
     payload = {"status": status, **payload}
     error = _cancel_notice(store, head) if status == "cancelled" else error
+    if cause and not store.head(about["run_id"]):  # Its id must lead a reviewer to the cause.
+        failure = {"type": "status", "status": "failed", "error": cause}
+        add(store, _create_unstarted_run(store, about), failure)
     head.status, head.epoch, head.outcome = f"session {status}", 0, head.length + 1
-    last = _frame(f"crew.{event}", source=about["crew"], payload=payload, error=error)
-    add(store, head, _stored(last))
+    last = frame(f"crew.{event}", source=about["crew"], payload=payload, error=error)
+    add(store, head, _stored(last | {"cause": cause}))
     if about["webhook_url"]:
         told = {"event": event, "session_id": about["session_id"], "status": status}
         if error:
@@ -376,55 +444,3 @@ def _erase_stale(store: Store, ids: list[str], moment: float) -> None:
 
 def _is_stale(head: Head, moment: float) -> bool:
     return head.updated_at < moment and head.kind != "webhook" and has_ended(head)
-
-
-# The frames of a session's stream, in Gocrewwai's words where it has them
-
-_TYPES = {
-    "task_started": ("task.started", "agent.execution.started"),
-    "task_completed": ("agent.execution.completed", "task.completed"),
-    "task_failed": ("agent.execution.error", "task.failed"),
-    "task_skipped": ("task.skipped",),
-    "delegation_started": ("agent.execution.started",),
-    "delegation_completed": ("agent.execution.completed",),
-    "delegation_failed": ("agent.execution.error",),
-    "handoff_started": ("agent.execution.started",),
-    "handoff_completed": ("agent.execution.completed",),
-    "handoff_failed": ("agent.execution.error",),
-    "llm_call_started": ("llm.call.started",),
-    "llm_call_completed": ("llm.call.completed",),
-    "llm_call_failed": ("llm.call.failed",),
-    "tool_started": ("tool.usage.started",),
-    "tool_completed": ("tool.usage.finished",),
-    "tool_failed": ("tool.usage.error",),
-    "step_started": ("flow.step.started",),
-    "step_completed": ("flow.step.completed",),
-    "step_failed": ("flow.step.failed",),
-}
-_DETAILS = ("step", "name", "task", "agent", "duration", "usage")
-
-
-def frames_of(event: Event) -> list[Json]:
-    """None for a replayed step, which the stream has already told of."""
-    if event.replayed or event.type not in _TYPES:
-        return []
-    details = event.to_dict()
-    payload = {name: details[name] for name in _DETAILS if name in details}
-    source = event.agent or event.name
-    return [
-        _frame(each, source=source, payload=payload, error=event.error)
-        for each in _TYPES[event.type]
-    ]
-
-
-def _frame(type: str, **fields: Any) -> Json:
-    return {"type": type, "timestamp": timestamp(), **{k: v for k, v in fields.items() if v}}
-
-
-def _stored(frame: Json) -> Json:
-    return {"type": "frame", "frame": frame}
-
-
-def timestamp(seconds: float | None = None) -> str:
-    moment = datetime.fromtimestamp(time.time() if seconds is None else seconds, UTC)
-    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")

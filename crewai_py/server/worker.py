@@ -19,15 +19,20 @@ from typing import Any
 
 from crewai_py._util.json import Json
 from crewai_py._util.masking import masked
-from crewai_py.errors import JournalError, ModelError, RunBusy, RunCancelled
+from crewai_py._util.text import shortened
+from crewai_py.errors import JournalError, ModelError, RunBusy, RunCancelled, described
 from crewai_py.net.credentials import scrub
+from crewai_py.observe.report.sources import origin_of
 from crewai_py.run.events import Event
+from crewai_py.run.resume import RecordedStep
 from crewai_py.run.start import CancelToken, OnEvent
+from crewai_py.run.step import Step, listening
 from crewai_py.server import approvals, sessions, views, webhooks
 from crewai_py.server.catalog import CrewCatalog, Keys
+from crewai_py.server.frames import as_json, decision_frames, frames_of, warning_frame
 from crewai_py.server.ledger import Ledger, Refused, Wanted, with_status
-from crewai_py.server.sessions import HeldSession, frames_of
-from crewai_py.server.views import Streams, wait
+from crewai_py.server.sessions import HeldSession
+from crewai_py.server.streams import Streams, wait
 from crewai_py.serving import log
 from crewai_py.serving.runs import (
     Completed,
@@ -48,6 +53,7 @@ _CHECK_SECONDS = 0.5
 _CANCEL_SECONDS, _STOP_SECONDS = 1, 5
 _PAGES_PER_SWEEP = 4
 _MAX_DELIVERIES = 50
+_MAX_CAUSE = 10_000  # Characters.
 
 
 @dataclass(frozen=True)
@@ -308,27 +314,42 @@ class _SessionRun:
             self._streams.notify(self._session.id)
 
     def _listen(self, event: Event) -> None:
+        self._send(frames_of(event))
+
+    def _listen_closely(self, event: Event, step: Step) -> None:
+        """Gets an event's content, and also hears an inner run that has an id of its own."""
+        if event.type == "warning" and (detail := (event.content or {}).get("detail")):
+            log.warning("%s goes on: %s", self._name_in_log(), event.text)
+            self._send([warning_frame(event, self._safe(detail))])
+        elif isinstance(step, RecordedStep) and (frames := decision_frames(event, step)):
+            # The id of a run in another journal may be that of a stranger's run in ours.
+            self._send(frames if step.journal is self._ledger.journal else [])
+
+    def _send(self, frames: list[Json]) -> None:
         """A crew inside a tool calls this from another thread."""
-        if frames := frames_of(event):
+        if frames:
             self._frames.extend(frames)
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon_threadsafe(self._news.set)
 
     async def _ending(self) -> Json:
         """What `sessions.leave` is to store."""
-        match outcome := await self._outcome():
+        with listening(self._listen_closely):
+            outcome = await self._outcome()
+        match outcome:
             case Completed(result):
                 return {"status": "completed", **views.result(result)}
             case Paused(pause):
-                return {"status": "paused", "pending": list(map(views.pending, pause.pending))}
+                return {"status": "paused", "pending": list(map(as_json, pause.pending))}
             case Failed(RunCancelled()):  # If we stopped it, another worker may go on.
                 return {"status": "running" if self._token.cancelled else "cancelled"}
         # Not `outcome.log`: the traceback may quote one of the caller's keys.
         trace = scrub("".join(traceback.format_exception(outcome.error)), self._keys.values())
-        log.warning("The run %s stopped.\n%s", self._session.about["run_id"], masked(trace))
+        log.warning("%s stopped.\n%s", self._name_in_log(), masked(trace))
+        cause = {"cause": self._cause(outcome.error)}
         if isinstance(outcome, Stalled):
-            return self._stalled(outcome)
-        return {"status": "failed", "error": self._message(outcome)}
+            return self._stalled(outcome) | cause
+        return {"status": "failed", "error": self._message(outcome)} | cause
 
     async def _outcome(self) -> Outcome:
         session, about, catalog = self._session, self._session.about, self._service.catalog
@@ -368,6 +389,20 @@ class _SessionRun:
         reason = outcome.message(in_full=self._session.about["owner"] is None)
         return {"status": "stalled", "reason": reason, "stall": stall}
 
+    def _cause(self, error: BaseException) -> str:
+        origin = origin_of(error)
+        place = origin["raised at"] and f"\nRaised at\n{origin['raised at']}"
+        return self._safe("\n".join(filter(None, (described(error), origin["members"], place))))
+
+    def _safe(self, cause: str) -> str:
+        """For reviewers, who are not to see a caller's keys either."""
+        return shortened(masked(scrub(cause, self._keys.values())), _MAX_CAUSE)
+
+    def _name_in_log(self) -> str:
+        return "The run {run_id} (session {session_id!r} of {owner!r})".format(
+            **self._session.about
+        )
+
     def _message(self, outcome: Failed) -> str:
         """What the session's owner may know. One who brought the model may know all about it."""
         error, keys = outcome.error, self._keys.values()
@@ -375,4 +410,5 @@ class _SessionRun:
             return f"{error} {error.fields.get('message', '')}".strip()
         brought_model = bool(keys) and isinstance(error, ModelError)
         in_full = self._session.about["owner"] is None or brought_model
-        return scrub(outcome.message(in_full=in_full), keys)
+        run_id = self._session.about["run_id"]
+        return scrub(outcome.message(in_full=in_full, logged_as=run_id), keys)

@@ -228,13 +228,15 @@ class Failed:
 
     error: BaseException
 
-    def message(self, *, in_full: bool = False) -> str:
-        """What the caller is told. `in_full` is for one who may know all about the server."""
+    def message(self, *, in_full: bool = False, logged_as: str = "") -> str:
+        """What the caller is told. `in_full` is for one who may know all about the server, and
+        `logged_as` is the id by which the log names the run."""
         message = public_message(self.error, trusted=in_full)
         if isinstance(self.error, ToolError):
             return message
         told = f"The run failed with {public_description(self.error, trusted=in_full)}"
-        return told if message else f"{told}. The server's log has the cause."
+        where = f", under the run id {logged_as}" if logged_as else ""
+        return told if message else f"{told}. The server's log has the cause{where}."
 
     def log(self, subject: str, logger: logging.Logger = log, level: int = logging.ERROR) -> None:
         log_error(logger, f"{subject} failed.", self.error, level)

@@ -140,7 +140,7 @@ def test_a_busy_answer_leaves_no_session_and_frees_the_key(serve):
 
 
 def test_a_tenant_has_only_so_many_streams_open(serve, monkeypatch):
-    monkeypatch.setattr("crewai_py.server.views._MAX_PER_OWNER", 1)
+    monkeypatch.setattr("crewai_py.server.streams._MAX_PER_CALLER", 1)
     ann = serve(llm=Held(), requests_per_minute=None)
     path = f"stream/{ann.kickoff()}"
     with ann.open("GET", path) as response:

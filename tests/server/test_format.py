@@ -26,7 +26,9 @@ def test_the_sample_is_served_resumed_and_delivered(serve, journal, monkeypatch)
     assert client.frames("done")[-1]["type"] == "crew.kickoff.completed"
     replay = client.post("crews/kickoff", FLAT, idempotency_key="k")
     assert (replay.status, replay.json["session_id"]) == (200, "done")
-    client.decide("paused", approve=True)
+    assert client.get("sessions/paused").json["inputs"] == {"order": "A7"}
+    review = client.decide("paused", approve=True).json
+    assert b"Refund" in client.rex.get(f"reviews/{review['id']}/report").body
     assert client.until("paused")["result"].endswith("Paid 250.")
     assert client.until("running")["status"] == "completed"
     assert until(lambda: looked_up)[0] == "hook.test"

@@ -35,6 +35,8 @@ def test_every_route_answers_as_the_document_says(serve):
     id = call("get", "reviews").json["reviews"][0]["id"]
     call("post", "reviews/{id}/approvals/{pending_id}", id, pending, body={"approve": True})
     assert call("get", "reviews/{id}", id).json["decisions"]
+    assert call("get", "reviews/{id}/stream", id).status == 200
+    assert call("get", "reviews/{id}/report", id).status == 200
     for frame in client.frames("s"):
         assert validate(frame, document["components"]["schemas"]["Frame"]) == []
     for _ in range(2):
@@ -48,6 +50,7 @@ def test_every_route_answers_as_the_document_says(serve):
         "sessions",
         "sessions/{id}",
         "sessions/{id}/approvals",
+        "sessions/{id}/report",
         "stream/{id}",
     ):
         call("get", path, "s")

@@ -1,10 +1,12 @@
 import threading
 import time
+from importlib import resources
 
 import pytest
 
 from crewai_py import Agent, Crew, Task, tool
 from crewai_py.testing import MockLLM, ToolCall
+from tests.server.on_the_page import choose, shows, sign_in
 from tests.server.support import FLAT, Booking, Client, Held, refunds, until
 from tests.support.browser import chromium
 
@@ -18,30 +20,10 @@ def browser():
         yield browser
 
 
-def shows(browser, selector, text):
-    script = "const e = document.querySelector(arguments[0]);"
-    script += "return e?.checkVisibility() && e.innerText.includes(arguments[1])"
-    return browser.wait(script, selector, text)
-
-
-def sign_in(browser, client, token="token-of-ann"):
-    browser.open(client.url)
-    shows(browser, "#sign-in", "token")
-    browser.errors()  # The first look, with no token, was refused.
-    browser.type("#token", token)
-    browser.click("#sign-in button")
-
-
-def choose(browser, text):
-    shows(browser, "#runs", text)
-    script = "[...document.querySelectorAll('#runs a')].find(a => a.text.includes(arguments[0]))"
-    browser.run(f"{script}.click()", text)
-    shows(browser, "#title", text)
-
-
 def test_the_page_needs_no_token_and_nothing_from_elsewhere(serve):
     client = Client(serve().url, None)
-    for path in ("/", "/page.js", "/page.css"):
+    for file in (resources.files("crewai_py.server") / "page").iterdir():
+        path = f"/{file.name}".removesuffix("index.html")
         answer = client.get(path)
         assert "default-src 'none'" in answer.headers["content-security-policy"]
         assert "unsafe" not in answer.headers["content-security-policy"]
@@ -68,7 +50,7 @@ def test_a_person_approves_denies_and_answers_and_sees_text_as_text(serve, brows
     assert paid == [("A7", 250)]
     assert browser.run("return document.querySelectorAll('img, b').length") == 0
     choose(browser, "Okafor")
-    browser.type("#pending textarea", "4")
+    browser.type("#pending input", "4")
     browser.click(".approve")
     shows(browser, "#outcome", '"seats": 4')
     assert browser.errors() == []
@@ -282,7 +264,7 @@ def test_start_pressed_again_after_a_lost_reply_starts_one_run(has_ended, serve,
         browser.command("POST", "/refresh", {})
         shows(browser, "#runs", "bees")
     press_start("bees")
-    shows(browser, "#title", "bees")
+    shows(browser, "#request", "bees")
     assert len(client.get("sessions").json["sessions"]) == 1
     browser.run(LOSE_A_REPLY)
     press_start("ants")
@@ -290,7 +272,7 @@ def test_start_pressed_again_after_a_lost_reply_starts_one_run(has_ended, serve,
     press_start("wasps")
     shows(browser, "#start .problem", "did arrive")
     press_start("wasps")
-    shows(browser, "#title", "wasps")
+    shows(browser, "#request", "wasps")
     assert [each["title"] for each in client.get("sessions").json["sessions"]] == [
         "wasps",
         "ants",
@@ -307,5 +289,5 @@ def test_a_run_that_is_held_up_says_why(serving, serve, browser):
     (client := serve(crews={"refund": changed})).decide(id, approve=True)
     sign_in(browser, client)
     choose(browser, "A7")
-    shows(browser, "#stalled", "held up by RunDiverged")
+    shows(browser, "#outcome", "held up by RunDiverged")
     shows(browser, "#cancel", "Cancel")

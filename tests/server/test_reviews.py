@@ -38,8 +38,8 @@ def test_a_tenant_cannot_approve_and_a_reviewer_does_so_by_name(serve, journal):
     assert ann.until(id, "completed")["result"].endswith("Paid 99.")
     decided = [each.data for each in journal.entries(session["run_id"]) if each.type == "decision"]
     assert ([each["decision"]["by"] for each in decided], paid) == (["rex"], [("A7", 99)])
-    assert ann.get(f"sessions/{id}/approvals").json == {"decisions": []}
-    assert "result" not in ann.sue.get(f"reviews/{review['id']}").json
+    (told,) = ann.get(f"sessions/{id}/approvals").json["decisions"]
+    assert (told["decision"], "arguments" in told) == ({"approve": True, "by": "rex"}, False)
 
 
 def test_a_reviewers_token_reaches_nothing_else(serve):
@@ -62,7 +62,7 @@ def test_a_tenant_never_sees_a_draft_that_was_not_approved(fail_fast, serve):
     assert (paused["pending"][0]["kind"], paused["pending"][0]["can_decide"]) == ("review", False)
     (review,) = ann.rex.get("reviews").json["reviews"]
     assert review["pending"][0]["text"] == "We admit everything."
-    ann.decide(id, approve=False, feedback="No.")
+    ann.decide(id, approve=False, feedback="Never admit it.")
     seen = [paused, ann.frames(id), ann.until(id), ann.get(f"sessions/{id}/approvals").json]
     assert "admit" not in str(seen)
 
@@ -79,7 +79,8 @@ def test_a_flows_yes_or_no_is_a_reviewers(serve):
         assert ann.post(own_place(session), body).status == 403
     (review,) = ann.rex.get("reviews").json["reviews"]
     assert review["pending"][0]["text"] == "Refund this known fraud?"
-    assert ann.rex.post(ann.rex.place_of(session), {"approve": False}).status == 200
+    denial = {"approve": False, "feedback": "A fraud indeed."}
+    assert ann.rex.post(ann.rex.place_of(session), denial).status == 200
     assert ann.until(id, "completed")["result"] == "Refused."
     assert "fraud" not in str([session, ann.frames(id), ann.get(f"sessions/{id}/approvals").json])
 
@@ -133,7 +134,7 @@ def test_development_mode_decides_only_if_asked_to(ask_caller, serve):
 def test_what_waits_is_found_across_tenants_and_pages_even_while_other_tasks_run(
     serve, monkeypatch
 ):
-    monkeypatch.setattr("crewai_py.server.views.AT_ONCE", 2)
+    monkeypatch.setattr("crewai_py.server.reviews.AT_ONCE", 2)
     both = refunds([])
     both.tasks[0].agent, both.tasks[0].async_execution = both.agents[0], True
     both.tasks.append(Task("Wait.", agent=Agent("Slow", llm=Held()), async_execution=True))

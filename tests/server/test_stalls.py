@@ -67,7 +67,9 @@ def test_a_session_outlasts_a_bad_deploy_and_can_be_cancelled(cause, serving, jo
         for id in ids:
             client.decide(id, approve=id == ids[0])
             assert cause in (told := stalled(client, id))
-            assert "10.1.2.3" not in told
+            assert "10.1.2.3" not in str(client.get(f"sessions/{id}").body) + told
+        if cause == "ModelError (auth)":
+            assert "10.1.2.3 said no" in client.rex.get(f"reviews/{runs[0]}").json["cause"]
         assert client.post(f"sessions/{ids[1]}/cancel").json["status"] == "cancelled"
         journal.cancel(runs[2])
         client.until(ids[2], "cancelled")

@@ -57,8 +57,8 @@ def page(run: ReportedRun) -> str:
 
 def document(name: str, html: str, style: str = STYLE) -> str:
     """It may load nothing and run no script. Its one style sheet is allowed by its hash."""
-    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
-    policy = f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
+    source = style_source(style)
+    policy = f"default-src 'none'; style-src {source}; base-uri 'none'; form-action 'none'"
     whole = (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
@@ -66,6 +66,11 @@ def document(name: str, html: str, style: str = STYLE) -> str:
         f"<title>{name}</title><style>{style}</style>{html}</html>\n"
     )
     return _UNPRINTABLE.sub("\ufffd", whole)
+
+
+def style_source(style: str = STYLE) -> str:
+    """How a content security policy names the style sheet."""
+    return f"'sha256-{base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()}'"
 
 
 def framed(html: str, name: str) -> str:
