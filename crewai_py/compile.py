@@ -51,6 +51,7 @@ class Declaration:
     """For one that can be kicked off, "agent" or "crew"."""
     _checked: _Snapshot | None = None
     _compiled: _Sources | None = None
+    _around: Any = None
 
     def __post_init__(self) -> None:
         self._revalidate()
@@ -156,7 +157,7 @@ class _Sources(_NeverCopied):
         snapshot = declaration._revalidate()
         if declaration is not self._keeper():
             self._declarations.append((declaration, snapshot))
-        return dict(snapshot.keywords)
+        return {**snapshot.keywords, "around": declaration._around}
 
     def watch(self, owner: object, *names: str) -> None:
         """For the attributes of an object that is no declaration."""

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import base64
+import functools
 import json
+import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import urlencode, urlsplit
 
 from crewai_py import net
 from crewai_py._util.checks import as_list, expect
 from crewai_py.a2a import A2AError, RemoteAgent
 from crewai_py.compat.keywords import no_effect, warn_if_idle, warn_once
+from crewai_py.compat.tools import adapted, snake_case
 from crewai_py.errors import ConfigError
 from crewai_py.run.blocking import run_blocking
 from crewai_py.tools import Tool
@@ -29,7 +32,67 @@ class _Settings:
 
 
 class A2AServerConfig(_Settings):
-    """CrewAI's hosted platform serves such an agent."""
+    """It describes the agent's card. To serve the agent, use `crewai_py.a2a.A2AApp`."""
+
+    name = description = url = provider = documentation_url = icon_url = None
+    version, protocol_version = "1.0.0", "0.3.0"
+    skills: Sequence[Any] = ()
+    default_input_modes = default_output_modes = ("text/plain", "application/json")
+    capabilities: Any = None
+
+
+class _CardPart(_Settings):
+    """A card, or an object in one. Its fields are in snake case, and in camel case when dumped."""
+
+    def model_dump(self, *, exclude_none: bool = False, **_: Any) -> dict[str, Any]:
+        def dumped(value: Any) -> Any:
+            if isinstance(value, list):
+                return [dumped(each) for each in value]
+            is_model = hasattr(value, "model_dump")
+            return value.model_dump(mode="json", exclude_none=exclude_none) if is_model else value
+
+        fields = {n: v for n, v in vars(self).items() if v is not None or not exclude_none}
+        return {re.sub("_(.)", lambda x: x[1].upper(), n): dumped(v) for n, v in fields.items()}
+
+    def model_dump_json(self, *, indent: int | None = None, **options: Any) -> str:
+        return json.dumps(self.model_dump(**options), indent=indent)
+
+
+def card_maker(agent: Any) -> Callable[[str], Any] | None:
+    """The `to_agent_card` of an agent that has an `A2AServerConfig`."""
+    configs = (x for x in as_list(agent.a2a, "Agent(a2a=)") if isinstance(x, A2AServerConfig))
+    config = next(configs, None)
+    return functools.partial(_card, agent, config) if config else None
+
+
+def _card(agent: Any, config: A2AServerConfig, url: str) -> _CardPart:
+    """Each tool is a skill. An agent with none has one, which is its role."""
+    abilities = [(each.name, each.description) for each in map(adapted, agent.tools)]
+    skills = [
+        _CardPart(id=snake_case(name), name=name, description=text, tags=[snake_case(name)])
+        for name, text in abilities or [(agent.role, agent.goal)]
+    ]
+    return _CardPart(
+        name=config.name or agent.role,
+        description=config.description or f"{agent.goal} {agent.backstory}".strip(),
+        url=_with_path(config.url) if config.url else url,
+        version=config.version,
+        protocol_version=config.protocol_version,
+        preferred_transport="JSONRPC",
+        capabilities=config.capabilities or _CardPart(streaming=True, push_notifications=False),
+        default_input_modes=list(config.default_input_modes),
+        default_output_modes=list(config.default_output_modes),
+        skills=list(config.skills) or skills,
+        provider=config.provider,
+        documentation_url=config.documentation_url,
+        icon_url=config.icon_url,
+    )
+
+
+def _with_path(url: Any) -> str:
+    """As pydantic writes a URL."""
+    parts = urlsplit(str(url))
+    return parts._replace(path=parts.path or "/").geturl()
 
 
 class StreamingConfig(_Settings):
@@ -120,7 +183,8 @@ class A2AClientConfig:
         trust_remote_completion_status: bool = False,
         **others: Any,
     ) -> None:
-        self.endpoint, self.auth, self.timeout, self.fail_fast = endpoint, auth, timeout, fail_fast
+        self.endpoint, self.auth = _with_path(endpoint), auth
+        self.timeout, self.fail_fast = timeout, fail_fast
         self.response_model = response_model
         self.trust_remote_completion_status = trust_remote_completion_status
         vars(self).update(others)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
 import copy
 import uuid
 from collections.abc import Mapping
 from typing import Any, Self
 
-from crewai_py._util.checks import as_list, expect_count
+from crewai_py._util.checks import as_list, expect_choice, expect_count
 from crewai_py.agent import Agent as CoreAgent
 from crewai_py.compat.bus import bus_listeners
 from crewai_py.compat.checkpoints import recording
-from crewai_py.compat.errors import familiar_errors
+from crewai_py.compat.defaults import show_rate
+from crewai_py.compat.dumps import Dumpable
+from crewai_py.compat.errors import familiar_errors, refusals
 from crewai_py.compat.files import core_files, with_flows_files
 from crewai_py.compat.hooks import Execution, core_hooks
 from crewai_py.compat.identity import Identified, key_of
@@ -21,11 +24,13 @@ from crewai_py.compat.keywords import (
     added_fields,
     for_core,
     merged,
-    no_effect,
     warn_if_idle,
 )
-from crewai_py.compat.models import declared_model
-from crewai_py.compat.outputs import CrewOutput
+from crewai_py.compat.kickoff import run_alone
+from crewai_py.compat.mcp_servers import expect_references
+from crewai_py.compat.models import agents_model, declared_model
+from crewai_py.compat.outputs import CrewOutput, LiteAgentOutput
+from crewai_py.compat.overrides import AgentCall, call_under_way, overridable
 from crewai_py.compat.templates import show_inputs
 from crewai_py.compat.tools import core_tools, listed
 from crewai_py.compat.translation import Translation
@@ -45,17 +50,30 @@ _IDLE_DEFAULTS = {
 
 
 class PlanningConfig:
-    """The agent drafts one plan before a task, and refines it up to `max_attempts` times."""
+    """The agent drafts one plan before a task, and refines it up to `max_attempts` times.
+
+    The other settings are about running a plan step by step. Any but its default gives a warning.
+    """
 
     max_attempts: int | None = None
+    reasoning_effort = "medium"
+    max_steps, max_replans, max_step_iterations = 20, 3, 15
+    observe_steps = step_timeout = llm = system_prompt = plan_prompt = refine_prompt = None
 
     def __init__(self, **settings: Any) -> None:
         vars(self).update(settings)
-        for name in settings.keys() & {"llm", "system_prompt", "plan_prompt", "refine_prompt"}:
-            warn_if_idle("PlanningConfig", name, settings[name])
+        with refusals():
+            efforts = ("low", "medium", "high")
+            expect_choice(self.reasoning_effort, efforts, "PlanningConfig(reasoning_effort=)")
+            for name in ("max_steps", "max_replans", "max_step_iterations"):
+                least = 0 if name == "max_replans" else 1
+                expect_count(getattr(self, name), f"PlanningConfig({name}=)", least=least)
+        for name in settings.keys() - {"max_attempts"}:
+            if settings[name] != getattr(PlanningConfig, name, None):
+                warn_if_idle("PlanningConfig", name, settings[name])
 
 
-class Agent(CoreAgent, Extensible, Identified):
+class Agent(CoreAgent, Extensible, Identified, Dumpable):
     """It takes the keywords of `crewai_py.Agent`, and these."""
 
     llm: Any = None
@@ -101,21 +119,30 @@ class Agent(CoreAgent, Extensible, Identified):
         own = dict(vars(self))
         for name in NATIVE_ONLY.keys() & own.keys() - {*added_fields(self)}:
             warn_if_idle("Agent", name, own[name])
-        with familiar_errors():
+        with refusals():
             super().__init__(*args, config=passed)
-            vars(self).update(
-                own, llm=declared_model(own.get("llm")), tools=listed(own.get("tools"))
-            )
+            vars(self).update(own, llm=agents_model(own.get("llm")), tools=listed(own.get("tools")))
             expect_count(self.max_retry_limit, "Agent(max_retry_limit=)")
             core_tools(self.tools)  # A mistake shows where it is made.
+            expect_references(self.mcps)
+        show_rate(self, passed.get("max_rpm"))
+        if "function_calling_llm" in own:
+            self.function_calling_llm = declared_model(own["function_calling_llm"])
         if isinstance(self.planning_config, Mapping):
             self.planning_config = PlanningConfig(**self.planning_config)
+        if self.memory is True:
+            from crewai_py.compat.crew_memory import AgentsMemory
+
+            self.memory = AgentsMemory(self.role, llm=own.get("llm"), embedder=self.embedder)
         self.id = uuid.uuid4()
-        if type(self).execute_task is not Agent.execute_task:
-            no_effect(f"In a crew, {type(self).__name__}.execute_task", "Use hooks or a tool.")
         self.model_post_init(None)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "to_agent_card" and self.a2a:
+            from crewai_py.compat.a2a import card_maker
+
+            if maker := card_maker(self):
+                return maker
         if name not in _IDLE_DEFAULTS:
             return object.__getattribute__(self, name)
         return _IDLE_DEFAULTS[name]
@@ -140,11 +167,25 @@ class Agent(CoreAgent, Extensible, Identified):
     def message(self, content: str, **options: Any) -> str:
         return self.kickoff(content, **options).raw
 
+    @overridable
     async def aexecute_task(self, task: Any, context: str | None = None, tools: Any = None) -> str:
-        return str((await task.aexecute_sync(self, context, tools)).raw)
+        """Its answer, without the task's guardrails, review, output file and callback."""
+        if call := call_under_way(self, task, tools, AgentCall):
+            return str(await asyncio.wrap_future(call.resume(context)))
+        return await self._answer_alone(task, context, tools)
 
+    async def _answer_alone(self, task: Any, context: str | None, tools: Any) -> str:
+        bare = copy.copy(task)
+        bare.guardrail = bare.callback = bare.output_file = None
+        bare.guardrails, bare.human_input = [], False
+        return (await run_alone(bare, self, context, tools, called=[self])).raw
+
+    @overridable
     def execute_task(self, task: Any, context: str | None = None, tools: Any = None) -> str:
-        return str(task.execute_sync(self, context, tools).raw)
+        call = call_under_way(self, task, tools, AgentCall)
+        if call and call.may_block:
+            return str(call.resume(context).result())
+        return run_blocking(self._answer_alone(task, context, tools))
 
     def kickoff(self, messages: Prompt, response_format: Any = None, **options: Any) -> CrewOutput:
         return run_blocking(self.kickoff_async(messages, response_format, **options))
@@ -165,7 +206,7 @@ class Agent(CoreAgent, Extensible, Identified):
         config = options.pop("from_checkpoint", None) or self.checkpoint
         with familiar_errors(), recording(config, "crew", options.get("inputs"), options) as given:
             agent, options = self._core_agent(given.options | {"inputs": given.inputs}, translation)
-            result = CrewOutput.of(await agent.kickoff_async(messages, **options))
+            result = LiteAgentOutput.of(await agent.kickoff_async(messages, **options))
         result.tool_failures = translation.originals.failures.records(result.tool_traces)
         self.last_tool_failures, self.last_messages = list(result.tool_failures), result.messages
         return result
@@ -198,3 +239,19 @@ class Agent(CoreAgent, Extensible, Identified):
                 *bus_listeners(translation),
             ],
         }
+
+
+class LiteAgent(Agent):
+    """An agent that is only kicked off, and may have a `response_format` for every kickoff."""
+
+    def __init__(
+        self, response_format: Any = None, max_iterations: int = 15, **others: Any
+    ) -> None:
+        self.response_format, self.max_iterations = response_format, max_iterations
+        super().__init__(**{"max_iter": max_iterations} | others)
+
+    async def kickoff_async(
+        self, messages: Prompt, response_format: Any = None, **options: Any
+    ) -> CrewOutput:
+        wanted = response_format or self.response_format
+        return await super().kickoff_async(messages, wanted, **options)

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from crewai_py.compat import events
+from crewai_py.compat.defaults import context_of
 from crewai_py.compat.hooks import POST_STEP_CHECK, Originals
 from crewai_py.compat.outputs import TaskOutput
 from crewai_py.compat.tool_failure import ToolFailureReason
@@ -34,7 +35,7 @@ def announced(crew: Any, verb: Literal["Train", "Test"], **fields: Any) -> Itera
 
     def send(ending: str, **more: Any) -> None:
         kind = getattr(events, f"Crew{verb}{ending}Event")
-        event = kind(crew=crew, crew_name=crew.name or "crew", **fields, **more)
+        event = kind(crew=crew, crew_name=crew.name, **fields, **more)
         events.crewai_event_bus.emit(crew, event)
 
     send("Started")
@@ -101,7 +102,8 @@ class _BusListener:
     def _context(self, task: Any) -> str:
         """The answers of the tasks that it names, or else of all before it."""
         tasks = list(self._originals.tasks.values())
-        earlier = tasks[: tasks.index(task)] if task.context is None else task.context
+        earlier = context_of(task)
+        earlier = tasks[: tasks.index(task)] if earlier is None else earlier
         outputs = [getattr(each, "output", None) for each in earlier]
         return "\n\n".join(each.raw for each in outputs if isinstance(each, TaskOutput))
 

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import copy
 import functools
+import inspect
 import json
 import os
 import uuid
@@ -13,13 +14,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from crewai_py import project
-from crewai_py._util.checks import expect, suggestion
+from crewai_py._util.checks import as_list, expect, suggestion
 from crewai_py._util.text import placeholders
 from crewai_py.compat import checkpoints, streaming
 from crewai_py.compat.agent import Agent
 from crewai_py.compat.bus import announced
+from crewai_py.compat.defaults import UNNAMED, context_of, show_rate
 from crewai_py.compat.delegation import NATIVE_KEYWORDS
-from crewai_py.compat.errors import familiar_errors
+from crewai_py.compat.dumps import Dumpable
+from crewai_py.compat.errors import familiar_errors, refusals
 from crewai_py.compat.files import core_files, files_among, with_flows_files
 from crewai_py.compat.hooks import Execution, hooks_of
 from crewai_py.compat.identity import Identified, key_of
@@ -29,8 +32,10 @@ from crewai_py.compat.keywords import (
     warn_once,
 )
 from crewai_py.compat.kickoff import CrewSettings, Kickoff, review_on_stdin
-from crewai_py.compat.models import core_model
+from crewai_py.compat.mcp_servers import MCPServerAdapter
+from crewai_py.compat.models import chosen_model, core_model, declared_model
 from crewai_py.compat.outputs import UsageMetrics
+from crewai_py.compat.overrides import overridable, override_of
 from crewai_py.compat.storage import (
     TRAINING_FILE,
     forget_kickoff,
@@ -40,7 +45,6 @@ from crewai_py.compat.storage import (
 )
 from crewai_py.compat.task import Task
 from crewai_py.compat.templates import OWN_INPUTS, names_in, template_of
-from crewai_py.compat.tools import MCPServerAdapter
 from crewai_py.compat.translation import members_of
 from crewai_py.crew import Crew as CoreCrew
 from crewai_py.errors import ConfigError
@@ -53,32 +57,39 @@ Inputs = Mapping[str, Any]
 _OLD_MEMORIES = ("long", "short", "entity", "entities", "external")
 
 
-class Crew(CrewSettings, Identified):
+class Crew(CrewSettings, Identified, Dumpable):
     """It takes the keywords of `crewai_py.Crew`, and those of `CrewSettings`."""
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
-        with familiar_errors():
+        with refusals():
             if isinstance(keywords.get("config"), str):
                 keywords["config"] = json.loads(keywords["config"])
             given = merged(self, keywords)
-            given |= _members_in(keywords.get("config") or {})
+            given |= _members_in(given)
         passed = for_core(self, CoreCrew, given)
         self._is_native = not NATIVE_KEYWORDS.isdisjoint(passed)
         passed.setdefault("on_shared_file", "replace")  # A later task often revises a file.
         passed.setdefault("output_mode", 0o666)
         own = dict(vars(self))
-        with familiar_errors():
+        with refusals():
             super().__init__(*args, **passed)
             vars(self).update(own)
             if self.process == "hierarchical" and not (self.manager_llm or self.manager_agent):
                 raise ConfigError("A hierarchical crew needs manager_llm= or manager_agent=.")
+            if not (self.tasks or self.stages) and (keywords.get("config") or not self.agents):
+                raise ConfigError("A crew needs agents= and tasks=, or a config= that has both.")
             _expect_context_first(self.tasks)
+        self.name = self.name or UNNAMED
+        show_rate(self, passed.get("max_rpm"))
+        self.function_calling_llm = declared_model(own.get("function_calling_llm"))
         self.id = uuid.uuid4()
         self.usage_metrics = self.token_usage = UsageMetrics()
         if self.knowledge_sources:
             from crewai_py.compat.knowledge import attach_knowledge
 
-            attach_knowledge(self, None, [each.llm or self.llm for each in members_of(self)])
+            attach_knowledge(
+                self, None, [chosen_model(each.llm, self.llm) for each in members_of(self)]
+            )
         self.model_post_init(None)
 
     @property
@@ -104,16 +115,31 @@ class Crew(CrewSettings, Identified):
         made.manager_agent, made.id = twins.get(self.manager_agent), uuid.uuid4()
         for task in made.tasks:
             task.agent = twins.get(task.agent)
-            task.context = task.context and [twins.get(link, link) for link in task.context]
+            if isinstance(task.context, list):
+                task.context = [twins.get(link, link) for link in task.context]
         return made
 
-    def kickoff(self, inputs: Inputs | None = None, **options: Any) -> Any:
+    @overridable
+    def kickoff(self, inputs: Inputs | None = None, input_files: Any = None, **options: Any) -> Any:
+        options |= {"input_files": input_files} if input_files else {}
         if self.stream:
             return self._stream(inputs, options)
         with self._started(inputs, options) as (run, options):
             return run.result(run.crew.kickoff(run.execution.inputs, **options))
 
-    async def kickoff_async(self, inputs: Inputs | None = None, **options: Any) -> Any:
+    async def kickoff_async(
+        self, inputs: Inputs | None = None, input_files: Any = None, **options: Any
+    ) -> Any:
+        """As in CrewAI, a project's own `kickoff` is called, on another thread."""
+        if kickoff := override_of(self, "kickoff"):
+            files = [input_files] if input_files or _takes_files(kickoff) else []
+            return await asyncio.to_thread(kickoff, inputs, *files, **options)
+        return await self.akickoff(inputs, input_files, **options)
+
+    async def akickoff(
+        self, inputs: Inputs | None = None, input_files: Any = None, **options: Any
+    ) -> Any:
+        options |= {"input_files": input_files} if input_files else {}
         if self.stream:
             return self._stream(inputs, options)
         with self._started(inputs, options) as (run, options):
@@ -140,23 +166,30 @@ class Crew(CrewSettings, Identified):
         ):
             yield run, given.options
 
-    def kickoff_for_each(self, inputs: Iterable[Inputs], **options: Any) -> Any:
+    def kickoff_for_each(self, inputs: Any, input_files: Any = None, **options: Any) -> Any:
         """A list of results, from one run after another. The first error ends it."""
-        runs = self._runs(inputs, **options)
-        results = [crew.kickoff(row, **own) for crew, row, own in runs]
+        runs = self._runs(inputs, **options | ({"input_files": input_files} if input_files else {}))
+        results = [crew.kickoff(inputs=row, **own) for crew, row, own in runs]
         self._add_usage(crew for crew, _, _ in runs)
         return results
 
-    async def kickoff_for_each_async(self, inputs: Any, **options: Any) -> Any:
+    async def kickoff_for_each_async(
+        self, inputs: Any, input_files: Any = None, **options: Any
+    ) -> Any:
         """The same, with all the runs at once."""
+        return await self._all_at_once("kickoff_async", inputs, input_files=input_files, **options)
+
+    async def akickoff_for_each(self, inputs: Any, input_files: Any = None, **options: Any) -> Any:
+        return await self._all_at_once("akickoff", inputs, input_files=input_files, **options)
+
+    async def _all_at_once(self, method: str, inputs: Any, **options: Any) -> Any:
         runs = self._runs(inputs, **options)
-        results = await asyncio.gather(*(crew.kickoff_async(row, **own) for crew, row, own in runs))
+        kickoffs = (getattr(crew, method)(inputs=row, **own) for crew, row, own in runs)
+        results = await asyncio.gather(*kickoffs)
         if self.stream:
             return streaming.CrewStreamingOutput.of_each(results)
         self._add_usage(crew for crew, _, _ in runs)
         return results
-
-    akickoff, akickoff_for_each = kickoff_async, kickoff_for_each_async
 
     def kickoff_stream(self, inputs: Inputs | None = None, **options: Any) -> Any:
         inputs, options = _with_files(inputs, options)
@@ -288,23 +321,34 @@ def _expect_context_first(tasks: Sequence[CoreTask]) -> None:
     later = set(tasks)
     for task in tasks:
         later.discard(task)
-        for link in later.intersection(task.context or ()):
+        for link in later.intersection(context_of(task) or ()):
             raise ConfigError(
                 f"{task!r} has a context dependency on a future task, {link!r}. Move that ahead."
             )
 
 
-def _members_in(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A crew's `config` describes its agents and tasks, and a task names its agent's role."""
-    agents = [Agent(**x) if isinstance(x, dict) else x for x in config.get("agents", ())]
-    by_role = {each.role: each for each in agents}
-    tasks = []
-    for given in config.get("tasks", ()):
-        if isinstance(given, dict) and (role := given.get("agent")) not in (None, *by_role):
-            raise ConfigError(f"No agent has the role {role!r}. {suggestion(str(role), by_role)}")
-        is_described = isinstance(given, dict)
-        tasks.append(Task(**given | {"agent": by_role.get(role)}) if is_described else given)
+def _members_in(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Agents and tasks may be described by dicts, in which a task names its agent's role."""
+    described = {name: as_list(given.get(name), f"Crew({name}=)") for name in ("agents", "tasks")}
+    agents = [Agent.model_validate(x) if isinstance(x, dict) else x for x in described["agents"]]
+    by_role = {getattr(each, "role", ""): each for each in agents}
+
+    def task_of(data: dict[str, Any]) -> Task:
+        role = who["role"] if isinstance(who := data.get("agent"), dict) else who
+        if isinstance(who, str) and role not in by_role:
+            raise ConfigError(f"No agent has the role {role!r}. {suggestion(who, by_role)}")
+        return Task.model_validate(data | {"agent": by_role.get(role, who)})
+
+    tasks = [task_of(each) if isinstance(each, dict) else each for each in described["tasks"]]
     return {name: made for name, made in (("agents", agents), ("tasks", tasks)) if made}
+
+
+def _takes_files(kickoff: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(kickoff).bind(None, None)
+    except TypeError:  # It was written before a kickoff had files.
+        return False
+    return True
 
 
 def _with_files(inputs: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

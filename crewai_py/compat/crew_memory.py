@@ -18,19 +18,31 @@ from crewai_py.run.step import Step
 
 def core_memory(owner: Any, embedder: Any, llms: Iterable[Any]) -> Any:
     """True is the project's own store, of which each crew name and each role has a part."""
-    given = owner.memory
+    given, role = owner.memory, getattr(owner, "role", "")
+    is_own = isinstance(given, AgentsMemory) and given._role == template_of(role).strip()
+    if role and (given is True or is_own):
+        memory = AgentsMemory(role, llm=getattr(given, "llm", None), embedder=embedder)
+        if is_own and given.embedder != embedder:  # The crew's, which has a file of its own.
+            owner.memory = memory
+        return _RunMemory(memory, memory._core_for(llms), memory._scope_rule)
     if isinstance(given, MemoryView):
-        return _RunMemory(given, given._memory._core)
+        return _RunMemory(given, given._memory._core, given._memory._scope_rule)
     if given is not True:
         return given
-    if role := template_of(getattr(owner, "role", "")).strip():
-        memory = Memory(embedder=embedder)
-        return _RunMemory(
-            memory, memory._core_for(llms), lambda run: f"agent {role!r} for {run.owner!r}"
-        )
     name = sanitize_scope_name(owner.name or "crew")
     crews = _CrewsPart(embedder=embedder, root_scope=f"/crew/{name}")
     return _RunMemory(crews, crews._core_for(llms))
+
+
+class AgentsMemory(Memory):
+    """What an agent's `memory=True` becomes: the part of the project's store for its role."""
+
+    def __init__(self, role: str, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._role = template_of(role).strip()
+
+    def _scope_rule(self, run: Any) -> str:
+        return f"agent {self._role!r} for {run.owner!r}"
 
 
 class _CrewsPart(Memory):

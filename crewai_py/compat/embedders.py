@@ -7,9 +7,10 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from crewai_py._util.checks import expect
+from crewai_py.compat.errors import ConfigValueError
 from crewai_py.compat.keywords import no_effect, warn_once
 from crewai_py.compat.models import core_model, default_model
 from crewai_py.compat.storage import storage_path
@@ -17,6 +18,8 @@ from crewai_py.errors import ModelError
 from crewai_py.llm import LLM, Embedder
 from crewai_py.memory import SQLiteStore
 from crewai_py.net.credentials import from_environment
+
+T = TypeVar("T")
 
 _TRIAL_SECONDS = 20
 # By CrewAI's name for a provider: ours, and its default model.
@@ -35,6 +38,18 @@ class _CallableEmbedder(Embedder):
 
     def __call__(self, input: Iterable[str]) -> list[list[float]]:
         return self.embed(input).vectors
+
+
+class EmbeddingFunction(Generic[T]):
+    """The base of a project's own embedder, whose `__call__` gets texts and returns vectors."""
+
+
+def build_embedder(spec: Any) -> Any:
+    if isinstance(spec, Mapping) and spec["provider"] not in (*_EMBEDDERS, "custom"):
+        raise ConfigValueError(
+            f"Unknown provider: {spec['provider']}. Pass one of {', '.join(_EMBEDDERS)}, or custom."
+        )
+    return core_embedder(spec)
 
 
 def core_embedder(given: Any) -> Any:

@@ -2,37 +2,105 @@
 
 from __future__ import annotations
 
+import asyncio
+import functools
+import mimetypes
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from crewai_py._util.checks import expect
+from crewai_py.compat.errors import refusals
 from crewai_py.compat.flow.context import flow_input_files
+from crewai_py.errors import ConfigError
 from crewai_py.llm.messages import Document
 
 
+class _Source:
+    filename: str | None
+
+    def read(self) -> bytes:
+        raise NotImplementedError
+
+    async def aread(self) -> bytes:
+        return await asyncio.to_thread(self.read)
+
+    def read_chunks(self, chunk_size: int = 65536) -> Iterator[bytes]:
+        data = self.read()
+        return (data[at : at + chunk_size] for at in range(0, len(data), chunk_size))
+
+    @property
+    def content_type(self) -> str:
+        """By its first bytes, then by its name; or else text, if it has no NUL."""
+        read = Document.load(self.read())
+        if read.is_image or read.is_pdf:
+            return read.media_type
+        return self._named_type() or (read.media_type if b"\0" in read.data else "text/plain")
+
+    def _named_type(self) -> str | None:
+        return mimetypes.guess_type(self.filename or "")[0]
+
+
 @dataclass
-class FilePath:
+class FilePath(_Source):
     path: Path
 
+    def __post_init__(self) -> None:
+        self.filename = Path(self.path).name
+        if not Path(self.path).is_file():
+            cause = "Path is not a file" if Path(self.path).exists() else "File not found"
+            with refusals():
+                raise ConfigError(f"{cause}: {self.path}. Check the path.")
+
+    def read(self) -> bytes:
+        return Document.load(Path(self.path)).data
+
 
 @dataclass
-class FileUrl:
+class FileUrl(_Source):
     url: str
+    filename: str | None = None
+
+    def __post_init__(self) -> None:
+        self.filename = self.filename or self.url.partition("?")[0].rpartition("/")[2]
+
+    def read(self) -> bytes:
+        return Document.load(self.url).data  # It says that nothing is fetched.
+
+    @property
+    def content_type(self) -> str:
+        return self._named_type() or "application/octet-stream"
 
 
 @dataclass
-class FileBytes:
+class FileBytes(_Source):
     data: bytes
     filename: str | None = None
 
+    def read(self) -> bytes:
+        return self.data
+
 
 @dataclass
-class FileStream:
+class FileStream(_Source):
     stream: Any
     filename: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(name := getattr(self.stream, "name", None), str):
+            self.filename = self.filename or Path(name).name
+
+    def read(self) -> bytes:
+        return self._data
+
+    def close(self) -> None:
+        self.stream.close()
+
+    @functools.cached_property
+    def _data(self) -> bytes:
+        return bytes(self.stream.read())
 
 
 class File:
@@ -45,35 +113,47 @@ class File:
             source = FilePath(Path(source))
         elif isinstance(source, bytes):
             source = FileBytes(source)
-        elif hasattr(source, "read"):
-            source = FileStream(source, os.path.basename(getattr(source, "name", "")))  # noqa: PTH119
-        if isinstance(source, FileStream):  # It can be read only once.
-            source = FileBytes(source.stream.read(), source.filename)
-        ok = isinstance(source, FilePath | FileUrl | FileBytes)
+        elif hasattr(source, "read") and not isinstance(source, _Source):
+            source = FileStream(source)
+        if isinstance(source, FileStream):
+            source.read()  # Its owner may close it before the kickoff.
+        ok = isinstance(source, _Source)
         expect(ok, f"{type(self).__name__}(source=)", "a path, a URL, bytes or a stream", source)
-        self.source, self.mode = source, mode
+        self.source: FilePath | FileUrl | FileBytes | FileStream = source
+        self.mode = mode
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.filename!r})"
 
+    def keys(self) -> list[str]:
+        """So that `**file` is an `input_files=` with this one file."""
+        return [Path(self.filename).stem if self.filename else "file"]
+
+    def __getitem__(self, name: str) -> File:
+        return dict.fromkeys(self.keys(), self)[name]
+
     @property
     def filename(self) -> str | None:
-        source = self.source
-        if isinstance(source, FileUrl):
-            return source.url.partition("?")[0].rpartition("/")[2]
-        return Path(source.path).name if isinstance(source, FilePath) else source.filename
+        return self.source.filename
+
+    @property
+    def content_type(self) -> str:
+        return self.source.content_type
 
     def read(self) -> bytes:
-        return Document.load(self._for_core("")).data
+        return self.source.read()
+
+    async def aread(self) -> bytes:
+        return await self.source.aread()
 
     def read_text(self, encoding: str = "utf-8") -> str:
         return self.read().decode(encoding)
 
     def _for_core(self, name: str) -> Any:
         source = self.source
-        if isinstance(source, FileBytes):
+        if isinstance(source, FileBytes | FileStream):
             suffix = Path(source.filename or "").suffix
-            return Document.load(source.data, name.removesuffix(suffix) + suffix)
+            return Document.load(source.read(), name.removesuffix(suffix) + suffix)
         return source.url if isinstance(source, FileUrl) else Path(source.path)
 
 

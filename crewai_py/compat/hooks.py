@@ -42,7 +42,7 @@ from crewai_py.tools import Tool
 __all__ = ["Hook", "hooks_of"]
 
 POST_STEP_CHECK = "the hooks after a step"
-_DIVIDER = "\n\n----------\n\n"
+CONTEXT_DIVIDER = "\n\n----------\n\n"
 
 
 class Execution:
@@ -228,7 +228,7 @@ class _Caller:
         template = Prompts().context_item
         parts = {render(template, name=x.name, output=x.raw): x.raw for x in run.outputs}
         parts = {part: answer for part, answer in parts.items() if part in prompt}
-        old = _DIVIDER.join(parts.values())
+        old = CONTEXT_DIVIDER.join(parts.values())
         new = self._dispatch(Point.PRE_STEP, _task_context(self._originals, run, old)).payload
         return None if new == old else (list(parts), str(new))
 

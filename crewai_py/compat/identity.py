@@ -2,48 +2,75 @@
 
 from __future__ import annotations
 
-import dataclasses
 import datetime
 import functools
 import hashlib
 import uuid
-from dataclasses import dataclass
 from typing import Any, Self
 
+from crewai_py._util.checks import expect
+from crewai_py.compat.errors import refusals
 from crewai_py.compat.templates import template_of
 
 _NAMESPACE = uuid.UUID("f47ac10b-58cc-4372-a567-0e02b2c3d479")  # CrewAI's, so seeds agree.
 
 
-@dataclass(kw_only=True, unsafe_hash=True)
 class Fingerprint:
-    uuid_str: str = dataclasses.field(default_factory=lambda: str(uuid.uuid4()))
-    created_at: datetime.datetime = dataclasses.field(
-        default_factory=datetime.datetime.now, compare=False
-    )
-    metadata: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    """Its id and its time are its own. Only a seed or `from_dict` chooses them."""
+
+    def __init__(self, *, metadata: dict[str, Any] | None = None, **_: Any) -> None:
+        with refusals():
+            _expect_metadata(metadata)
+        self.metadata = metadata or {}
+        self._id, self._time = str(uuid.uuid4()), datetime.datetime.now()
 
     def __str__(self) -> str:
-        return self.uuid_str
+        return self._id
+
+    def __repr__(self) -> str:
+        return f"Fingerprint({self._id!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fingerprint) and other._id == self._id
+
+    def __hash__(self) -> int:
+        return hash(self._id)
+
+    @property
+    def uuid_str(self) -> str:
+        return self._id
+
+    @property
+    def created_at(self) -> datetime.datetime:
+        return self._time
 
     @classmethod
     def generate(cls, seed: str | None = None, metadata: dict[str, Any] | None = None) -> Self:
-        made = uuid.uuid5(_NAMESPACE, seed) if seed else uuid.uuid4()
-        return cls(uuid_str=str(made), metadata=metadata or {})
+        made = cls(metadata=metadata)
+        if seed:
+            made._id = str(uuid.uuid5(_NAMESPACE, seed))
+        return made
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        made = cls(**{name: data[name] for name in ("uuid_str", "metadata") if name in data})
-        if "created_at" in data:
-            made.created_at = datetime.datetime.fromisoformat(data["created_at"])
+        made = cls(metadata=data.get("metadata"))
+        made._id = data.get("uuid_str", made._id)
+        if isinstance(time := data.get("created_at"), str):
+            made._time = datetime.datetime.fromisoformat(time)
         return made
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"created_at": self.created_at.isoformat()}
+        time = self._time.isoformat()
+        return {"uuid_str": self._id, "created_at": time, "metadata": self.metadata}
 
     @property
     def uuid(self) -> Any:
         return uuid.UUID(self.uuid_str)
+
+
+def _expect_metadata(given: Any) -> None:
+    ok = given is None or (isinstance(given, dict) and all(isinstance(key, str) for key in given))
+    expect(ok, "Fingerprint(metadata=)", "a dict whose keys are strings", given)
 
 
 class SecurityConfig:
@@ -69,6 +96,9 @@ class Identified:
     @property
     def fingerprint(self) -> Any:
         return self.security_config.fingerprint
+
+    def set_fingerprint(self, fingerprint: Fingerprint) -> None:
+        self.security_config.fingerprint = fingerprint
 
 
 def key_of(*texts: str) -> str:

@@ -147,7 +147,13 @@ _MODULES: dict[str, dict[str, str]] = {
         "crewai_py": "Process",
     },
     r"crewai\.agent(\.core|\.planning_config)?": {".agent": "Agent PlanningConfig"},
-    r"crewai\.lite_agent(_output)?": {".outputs:CrewOutput": "LiteAgentOutput"},
+    r"crewai\.lite_agent(_output)?": {".outputs": "LiteAgentOutput", ".agent": "LiteAgent"},
+    r"crewai\.agents\.agent_adapters(\.base_(agent|tool|converter)_adapter)?": {
+        ".adapters": "BaseAgentAdapter BaseToolAdapter BaseConverterAdapter"
+    },
+    r"crewai\.tools\.agent_tools(\.agent_tools)?": {".adapters": "AgentTools"},
+    r"crewai\.utilities\.converter": {".adapters": "Converter ConverterError"},
+    r"crewai\.utilities\.(prompts|i18n)": {".prompts": "Prompts I18N", ".prompts:I18N": "get_i18n"},
     r"crewai\.security(\.fingerprint|\.security_config)?": {
         ".identity": "Fingerprint SecurityConfig"
     },
@@ -264,8 +270,16 @@ _MODULES: dict[str, dict[str, str]] = {
     r"crewai\.knowledge\.(knowledge_config|storage(\.(base_)?knowledge_storage)?)": {
         ".knowledge": "KnowledgeConfig KnowledgeStorage BaseKnowledgeStorage"
     },
-    r"crewai\.utilities\.constants": {".knowledge_sources": "KNOWLEDGE_DIRECTORY"},
-    r"crewai\.rag(\.embeddings(\.factory)?)?": {".embedders:core_embedder": "build_embedder"},
+    r"crewai\.utilities\.constants": {
+        ".knowledge_sources": "KNOWLEDGE_DIRECTORY",
+        ".defaults": "NOT_SPECIFIED",
+    },
+    r"crewai\.rag(\.embeddings(\.factory)?)?": {".embedders": "build_embedder"},
+    r"crewai\.rag\.core(\.base_embeddings_callable)?": {".embedders": "EmbeddingFunction"},
+    rf"crewai\.rag\.embeddings\.(types|providers({_PART}(\.types)?)?)": {
+        "builtins:dict": "OpenAIProviderSpec AzureProviderSpec OllamaProviderSpec "
+        "GenerativeAiProviderSpec CustomProviderSpec EmbedderConfig"
+    },
     r"crewai\.memory(\.(unified_memory|memory_scope|types|utils))?": {
         ".memory": "Memory MemoryScope MemorySlice LongTermMemory ShortTermMemory EntityMemory",
         ".memory_records": "MemoryRecord MemoryMatch ScopeInfo MemoryConfig join_scope_paths "
@@ -278,17 +292,17 @@ _MODULES: dict[str, dict[str, str]] = {
         ".memory": "LanceDBStorage RAGStorage LTMSQLiteStorage"
     },
     r"crewai\.mcp(\.(config|filters))?": {
-        ".tools": "MCPServerStdio MCPServerHTTP MCPServerSSE create_static_tool_filter "
+        ".mcp_servers": "MCPServerStdio MCPServerHTTP MCPServerSSE create_static_tool_filter "
         "create_dynamic_tool_filter ToolFilterContext"
     },
-    r"crewai\.utilities(\.paths)?": {".storage": "db_storage_path"},
+    r"crewai\.utilities(\.paths)?": {".storage": "db_storage_path", ".prompts": "Prompts I18N"},
     r"crewai\.utilities\.exceptions(\.context_window_exceeding_exception)?": {
         ".models:LLMContextLengthExceededError": "LLMContextLengthExceededError "
         "LLMContextLengthExceededException"
     },
     rf"crewai_tools(\.tools{_PART}*|\.adapters(\.mcp_adapter)?)?": {
         **_TOOLS,
-        ".tools": "MCPServerAdapter",
+        ".mcp_servers": "MCPServerAdapter",
         ".toolkit": "CodeInterpreterTool "
         "FileReadTool FileWriterTool DirectoryReadTool "
         "RagTool WebsiteSearchTool PDFSearchTool CSVSearchTool TXTSearchTool "

@@ -12,6 +12,7 @@ from crewai_py._util.threads import fork_safe_lock
 from crewai_py.agent import Agent as CoreAgent
 from crewai_py.compat import events
 from crewai_py.compat.bus import bus_listeners
+from crewai_py.compat.defaults import rate_of
 from crewai_py.compat.delegation import delegation_tools
 from crewai_py.compat.errors import familiar_errors
 from crewai_py.compat.hooks import Execution, Hook, core_hooks
@@ -75,6 +76,8 @@ class CrewSettings(CoreCrew, Extensible):
     output_log_file: Any = None
     security_config: Any
     _is_native: bool = False
+    _called: Sequence[Any] = ()
+    """Agents and tasks whose own `execute_` method has started this run, and so is not called."""
     _project_hooks: Sequence[Hook] = ()
 
 
@@ -147,7 +150,9 @@ class Kickoff:
         is_marked = delegates or translation.has_trigger
         listeners = [translation.progress, *bus_listeners(translation)]
         changes = {
+            "name": given.name or "",
             "verbose": False,
+            "max_rpm": rate_of(given),
             "llm": core_model(given.llm),
             "planning_llm": core_model(given.planning_llm),
             "hooks": [*given.hooks, *core_hooks(translation.originals)],
@@ -265,7 +270,23 @@ class Kickoff:
 
     def _announce(self, kind: type[events.BaseEvent], **fields: Any) -> None:
         crew = self._given
-        events.crewai_event_bus.emit(crew, kind(crew=crew, crew_name=crew.name or "crew", **fields))
+        events.crewai_event_bus.emit(crew, kind(crew=crew, crew_name=crew.name, **fields))
+
+
+async def run_alone(
+    task: Any, agent: Any, context: str | None, tools: Any, called: Sequence[Any] = ()
+) -> CoreTaskOutput:
+    """Run `task`, which is changed, outside any crew. `called` is as in `CrewSettings`."""
+    task.agent, task.tools = agent or task.agent, tools or task.tools
+    if context:
+        earlier = CoreTask("Context")
+        earlier.output = CoreTaskOutput(raw=context)
+        task.context = [earlier]
+    with familiar_errors():
+        crew = CrewSettings(tasks=[task], output_mode=0o666)
+        crew._called = [task, *called]
+        await Kickoff(crew, options={}).crew.kickoff_async()
+    return task.output  # type: ignore[no-any-return]
 
 
 class _StoredRun(NamedTuple):

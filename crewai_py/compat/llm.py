@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from crewai_py import llm as core
@@ -16,7 +17,7 @@ from crewai_py.compat.model_calls import ProjectModel, call_objects, current_cal
 from crewai_py.engine.structured import read_structured
 from crewai_py.errors import OutputError
 from crewai_py.llm.base import Prompt, as_messages, call_directly
-from crewai_py.llm.presets import split_model
+from crewai_py.llm.presets import Preset, for_model, split_model
 from crewai_py.llm.windows import window_of
 from crewai_py.net.credentials import from_environment
 from crewai_py.run.blocking import run_blocking
@@ -94,15 +95,31 @@ CONTEXT_WINDOW_USAGE_RATIO = 0.85
 """CrewAI reports this much of a window, which leaves room for the reply."""
 
 
+class _FromProvider:
+    """What a setting reads as if it was not given. The client is left to find that itself, since
+    it alone knows where a key from the environment may be sent."""
+
+    def __init__(self, read: Callable[[Preset], str]) -> None:
+        self._read = read
+
+    def __get__(self, llm: LLM | None, owner: type) -> str | None:
+        if llm is None or not llm.model:
+            return None
+        return self._read(split_model(llm._full_name(), llm._stated("base_url"))[0]) or None
+
+
 class LLM(BaseLLM):
     """Its attributes are read when it is used, so they and the environment may be set late."""
 
+    api_key: Any = _FromProvider(lambda preset: from_environment(preset.key_variables))
     response_format: Any = None
     additional_params: Mapping[str, Any] = {}
     """What goes to the provider as it is."""
     _given: tuple[object, str] = (None, "")
     """`provider` and `model` as the constructor left them, and the name that they came from."""
     _made: tuple[object, core.LLM] | None = None
+    _is_default = False
+    """An agent was given no model, and nothing has been set on this one."""
 
     def __init__(self, model: str = "", **settings: Any) -> None:
         extra = settings.pop("additional_params", None) or {}
@@ -139,6 +156,8 @@ class LLM(BaseLLM):
     def __setattr__(self, name: str, value: Any) -> None:
         is_spelling = name in ("api_base", "max_completion_tokens", "max_output_tokens")
         super().__setattr__(_SPELLINGS[name] if is_spelling else name, value)
+        if not name.startswith("_"):
+            self._is_default = False
 
     def call(self, messages: Prompt, *args: Any, **keywords: Any) -> Any:
         """The reply's text; with a `response_format` or a `response_model`, an instance of that.
@@ -157,8 +176,8 @@ class LLM(BaseLLM):
         return self._made[1].native_tools if self._made else True
 
     def supports_stop_words(self) -> bool:
-        """The client cuts the reply itself where a server cannot."""
-        return True
+        """Whether the server does. If not, the client cuts the reply itself."""
+        return "stop" not in for_model(*split_model(self._full_name(), self.base_url)).refuses
 
     def supports_multimodal(self) -> bool:
         return bool(self._core_client().takes_documents)
@@ -169,7 +188,8 @@ class LLM(BaseLLM):
         return int(self.context_window or known * CONTEXT_WINDOW_USAGE_RATIO)
 
     def to_config_dict(self) -> dict[str, Any]:
-        return super().to_config_dict() | {"model": self._full_name()}
+        stated = super().to_config_dict() | {"base_url": self._stated("base_url")}
+        return {n: v for n, v in stated.items() if v is not None} | {"model": self._full_name()}
 
     def _split_name(self) -> None:
         """CrewAI takes the prefix off a model that it has a client for, and gives that a class."""
@@ -190,6 +210,8 @@ class LLM(BaseLLM):
             if type(self) is LLM:
                 self.__class__ = _CLASSES[self.provider]
         self._given = (self.provider, self.model), name
+        if self.provider in _OLLAMA and not self.is_litellm and (url := self._stated("base_url")):
+            self.base_url = re.sub(r"(/v1|/api(/chat)?)?/*$", "/v1", url, count=1)
 
     def _full_name(self) -> str:
         if self._given[0] == (self.provider, self.model):
@@ -197,9 +219,13 @@ class LLM(BaseLLM):
         prefix = f"{self.provider}/" if self.provider else ""
         return prefix + self.model.removeprefix(prefix)
 
+    def _stated(self, name: str) -> Any:
+        is_found = isinstance(inspect.getattr_static(self, name, None), _FromProvider)
+        return None if is_found else getattr(self, name)
+
     def _core_client(self) -> core.LLM:
         """Kept while the settings stay, since a client learns what its server refuses."""
-        options = {n: v for n in _SETTINGS if (v := getattr(self, n)) not in (None, "", (), [])}
+        options = {n: v for n in _SETTINGS if (v := self._stated(n)) not in (None, "", (), [])}
         extra = {n: v for n in _PASSED_ON if (v := getattr(self, n)) is not None}
         extra |= self.additional_params
         if isinstance(self.response_format, dict):
@@ -222,6 +248,7 @@ class AnthropicCompletion(LLM):
 
 class AzureCompletion(LLM):
     provider = "azure"
+    base_url: Any = _FromProvider(lambda preset: from_environment(preset.url_variables))
 
 
 class GeminiCompletion(LLM):
@@ -237,7 +264,7 @@ class SnowflakeCompletion(LLM):
 
 
 class OpenAICompatibleCompletion(OpenAICompletion):
-    pass
+    base_url: Any = _FromProvider(lambda x: from_environment(x.url_variables) or x.url)
 
 
 _COMPATIBLE = "openrouter deepseek ollama ollama_chat hosted_vllm cerebras dashscope deepinfra"
@@ -245,6 +272,7 @@ _CLASSES: dict[str | None, type[LLM]] = {
     **{each.provider: each for each in LLM.__subclasses__()},
     **dict.fromkeys(_COMPATIBLE.split(), OpenAICompatibleCompletion),
 }
+_OLLAMA = ("ollama", "ollama_chat")
 _ALIASES = {"claude": "anthropic", "azure_openai": "azure", "google": "gemini", "aws": "bedrock"}
 _FAMILIES = {
     "openai": ("gpt-", "chatgpt-", "o1", "o3", "o4"),

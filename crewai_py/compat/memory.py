@@ -55,10 +55,6 @@ def _owner() -> str | None:
     return step.context.owner if step else None
 
 
-def _core_scope() -> str:
-    return core.Memory().scope_for(owner=_owner())
-
-
 def _async_twin(name: str) -> Callable[..., Awaitable[Any]]:
     async def twin(self: object, /, *args: Any, **keywords: Any) -> Any:
         return await in_thread(functools.partial(getattr(self, name), *args, **keywords))
@@ -113,7 +109,9 @@ class MemoryView(abc.ABC):
         memory = self._memory
         where = self._where(scope, categories, source, include_private)
         with memory._announced("Query", query=query, limit=limit, score_threshold=None) as outcome:
-            found = run_blocking(memory._matches(memory._core, _core_scope(), query, limit, where))
+            found = run_blocking(
+                memory._matches(memory._core, memory._core_scope(), query, limit, where)
+            )
             outcome["results"] = found
         return found
 
@@ -149,7 +147,7 @@ class MemoryView(abc.ABC):
         return "\n".join(line for root in self._paths(path) for line in lines(root, records, 0))
 
     def _records(self, scope: str | None) -> list[MemoryRecord]:
-        entries = self._memory._store.entries(_core_scope())
+        entries = self._memory._store.entries(self._memory._core_scope())
         return list(map(as_record, filter(self._where(scope, include_private=True), entries)))
 
     def _where(
@@ -217,7 +215,7 @@ class MemoryView(abc.ABC):
 
     def _duplicate(self, content: str, given: Mapping[str, Any]) -> MemoryRecord | None:
         """A record with this text, which agrees with all that the caller has said of it."""
-        alike = self._memory._store.search(_core_scope(), terms(content), _ALIKE)
+        alike = self._memory._store.search(self._memory._core_scope(), terms(content), _ALIKE)
         for record in map(as_record, filter(self._where(include_private=True), alike)):
             agrees = all(getattr(record, name) == value for name, value in given.items())
             if agrees and record.content.split() == content.split():
@@ -265,7 +263,7 @@ class _Branch(MemoryView):
             and (older_than is None or seconds_of(record.created_at) < seconds_of(older_than))
             and (metadata_filter or {}).items() <= record.metadata.items()
         ]
-        return self._memory._store.delete(_core_scope(), ids=doomed)
+        return self._memory._store.delete(self._memory._core_scope(), ids=doomed)
 
     def reset(self, scope: str | None = None) -> None:
         self.forget(scope)
@@ -295,6 +293,8 @@ class Memory(_Branch):
         vars(self).update(settings, **config.model_dump())
 
     default_importance: float
+    _scope_rule: Callable[..., str] | None = None
+    """Names the core's scope that holds its records, if that is not the usual one."""
 
     def __repr__(self) -> str:
         return f"Memory(root_scope={self.root_scope!r})"
@@ -322,7 +322,7 @@ class Memory(_Branch):
         metadata: dict[str, Any] | None = None,
         importance: float | None = None,
     ) -> MemoryRecord:
-        if not (found := self._store.entries(_core_scope(), ids=[record_id])):
+        if not (found := self._store.entries(self._core_scope(), ids=[record_id])):
             raise ValueError(f"Record not found: {record_id}. Take an id from list_records().")
         old = as_record(found[0])
         if self.read_only:
@@ -340,7 +340,7 @@ class Memory(_Branch):
 
     def reset_all(self) -> None:
         """Also what lies outside `root_scope`."""
-        core.Memory(self._store).reset(owner=_owner())
+        core.Memory(self._store, scope=self._scope_rule).reset(owner=_owner())
 
     def drain_writes(self) -> None:
         """No write is ever pending."""
@@ -379,9 +379,13 @@ class Memory(_Branch):
         return self._core_for([self.llm])
 
     def _core_for(self, llms: Iterable[Any]) -> core.Memory:
-        if self.embedder:
-            return core.Memory(self._store, embedder=self._named_embedder)
-        return core.Memory(self._store, embedder=default_embedder(_EMBEDDING_MODEL, llms))
+        embedder = (
+            self._named_embedder if self.embedder else default_embedder(_EMBEDDING_MODEL, llms)
+        )
+        return core.Memory(self._store, embedder=embedder, scope=self._scope_rule)
+
+    def _core_scope(self) -> str:
+        return core.Memory(scope=self._scope_rule).scope_for(owner=_owner())
 
     async def _matches(
         self, memory: core.Memory, scope: str, query: str, limit: int, where: Where

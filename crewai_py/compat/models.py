@@ -17,7 +17,7 @@ from crewai_py.compat.events import crewai_event_bus
 from crewai_py.compat.hooks import Originals
 from crewai_py.compat.llm import LLM
 from crewai_py.compat.model_calls import ProjectModel, current_call, tool_dicts
-from crewai_py.errors import ModelError
+from crewai_py.errors import ConfigError, ModelError
 from crewai_py.llm.adapters import as_llm
 from crewai_py.llm.dicts import as_dict, text_of, to_dicts
 from crewai_py.llm.presets import split_model
@@ -69,6 +69,32 @@ def declared_model(given: Any) -> Any:
 
 def create_llm(llm_value: Any = None) -> Any:
     return declared_model(llm_value) or default_llm() or LLM(DEFAULT_MODEL)
+
+
+def agents_model(given: Any) -> Any:
+    """With none given, the default model as the environment now names it."""
+    if model := declared_model(given):
+        return model
+    try:
+        model = create_llm()
+    except ConfigError:  # Only a kickoff that needs the default says what is wrong with it.
+        model = LLM(DEFAULT_MODEL)
+    model._is_default = True
+    return model
+
+
+def chosen_model(own: Any, crews: Any) -> Any:
+    """An agent's default that it has not changed yields to its crew's model, and to an environment
+    that has changed since. None is the default of now."""
+    if getattr(own, "_is_default", None) is not True:
+        return own or crews
+    now = None if crews else default_llm()
+    is_current = now and (now._given, now.base_url, now.api_key) == (
+        own._given,
+        own.base_url,
+        own.api_key,
+    )
+    return own if is_current else crews
 
 
 def default_model(retries: int, originals: Originals | None = None) -> core.BaseLLM | None:

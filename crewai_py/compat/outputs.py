@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -44,9 +45,17 @@ class _Dumps:
 
 
 class UsageMetrics(Usage, _Dumps):
-    def __init__(self, *, total_tokens: int = 0, **counts: Any) -> None:
+    def __init__(
+        self, *, total_tokens: int = 0, cache_creation_tokens: int = 0, **counts: Any
+    ) -> None:
         """The total is always the sum of the prompt's and the completion's."""
+        if cache_creation_tokens:
+            counts["cache_write_tokens"] = cache_creation_tokens
         super().__init__(**counts)
+
+    @property
+    def cache_creation_tokens(self) -> int:
+        return self.cache_write_tokens
 
     def add_usage_metrics(self, usage_metrics: Usage) -> None:
         for name, value in dataclasses.asdict(self + usage_metrics).items():
@@ -57,7 +66,8 @@ class UsageMetrics(Usage, _Dumps):
         return cls(**dataclasses.asdict(usage))
 
     def _data(self) -> dict[str, Any]:
-        return {"total_tokens": self.total_tokens, **dataclasses.asdict(self)}
+        added = {name: getattr(self, name) for name in ("total_tokens", "cache_creation_tokens")}
+        return added | dataclasses.asdict(self)
 
 
 @dataclass(kw_only=True)
@@ -161,6 +171,23 @@ class CrewOutput(_Result, CoreCrewOutput):
     def _data(self) -> dict[str, Any]:
         tasks = [each.model_dump() for each in self.tasks_output if isinstance(each, TaskOutput)]
         return super()._data() | {"tasks_output": tasks}
+
+
+class LiteAgentOutput(CrewOutput):
+    """The result of an agent's own kickoff."""
+
+    agent_role: str = ""
+    usage_metrics: Any = None
+
+    def __init__(
+        self, *, agent_role: str = "", usage_metrics: Any = None, messages: Any = (), **fields: Any
+    ) -> None:
+        is_counted = "token_usage" in fields
+        fields.setdefault("token_usage", UsageMetrics(**dict(usage_metrics or {})))
+        super().__init__(**fields)
+        self.agent_role = agent_role or super().agent_role
+        self.usage_metrics = super().usage_metrics if is_counted else usage_metrics
+        self._messages = functools.partial(list, messages)
 
 
 class TextOutput(str):

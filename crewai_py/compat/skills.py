@@ -25,8 +25,19 @@ class Skill:
 
 
 def discover_skills(search_path: str | os.PathLike[str], source: Any = None) -> list[Skill]:
-    found = skills_in(Path(search_path))
-    return [Skill(each.name, each.description, each.file.parent) for each in found]
+    """Those in the folders directly below it. One that is not valid is left out, with a warning."""
+    if not Path(search_path).is_dir():
+        raise FileNotFoundError(f"There is no folder of skills at {search_path}. Check the path.")
+    skills = []
+    for file in sorted(Path(search_path).glob("*/SKILL.md")):
+        try:
+            read = read_skill(file)
+            if read.name != file.parent.name:
+                raise ConfigError(f"{file} is named {read.name!r}. Name it after its folder.")
+            skills.append(Skill(read.name, read.description, file.parent))
+        except ConfigError as error:
+            warn_once(f"A skill is left out. {error}")
+    return skills
 
 
 def activate_skill(skill: Skill, source: Any = None) -> Skill:
@@ -49,7 +60,7 @@ def load_skill(skill: Any, source: Any = None, *, activate: bool = True) -> list
             raise ConfigError(
                 f"Nothing is fetched from CrewAI's registry. Put the skill in {skill}."
             )
-    found = discover_skills(skill)
+    found = [Skill(x.name, x.description, x.file.parent) for x in skills_in(Path(skill))]
     return [*map(activate_skill, found)] if activate else found
 
 

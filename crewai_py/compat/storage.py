@@ -84,7 +84,7 @@ def forget_kickoff(crew: Any) -> None:
 
 
 def _kickoff_path(crew: Any) -> Path:
-    return storage_path() / f"kickoff-{zlib.crc32(os.fsencode(crew.name)):08x}.json"
+    return storage_path() / f"kickoff-{zlib.crc32(os.fsencode(crew.name or '')):08x}.json"
 
 
 def _read_kickoff(path: Path) -> tuple[Json, list[Json]]:

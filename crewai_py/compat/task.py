@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextvars
 import copy
 import datetime
@@ -13,24 +14,26 @@ from typing import Any, Self
 
 from crewai_py._util.checks import as_list
 from crewai_py._util.text import render
-from crewai_py.compat.errors import familiar_errors
+from crewai_py.compat.agent import Agent
+from crewai_py.compat.defaults import NOT_SPECIFIED
+from crewai_py.compat.dumps import Dumpable
+from crewai_py.compat.errors import familiar_errors, refusals
 from crewai_py.compat.identity import Identified, key_of
 from crewai_py.compat.keywords import (
     Extensible,
     for_core,
     merged,
-    no_effect,
 )
-from crewai_py.compat.kickoff import CrewSettings, Kickoff
+from crewai_py.compat.kickoff import run_alone
 from crewai_py.compat.models import core_model
 from crewai_py.compat.outputs import TaskOutput
+from crewai_py.compat.overrides import TaskCall, call_under_way, is_overriding, overridable
 from crewai_py.compat.templates import show_inputs
 from crewai_py.compat.tools import core_tools, listed
-from crewai_py.compat.translation import MARKDOWN
+from crewai_py.compat.translation import MARKDOWN, NO_DESCRIPTION
 from crewai_py.engine.policies import Guardrail
 from crewai_py.engine.prompts import DEFAULT_PROMPTS
 from crewai_py.errors import ConfigError
-from crewai_py.outputs import TaskOutput as CoreTaskOutput
 from crewai_py.run.blocking import run_blocking
 from crewai_py.task import Task as CoreTask
 
@@ -38,7 +41,7 @@ _SPELLINGS = {"max_retries": "guardrail_max_retries", "response_model": "output_
 _LEFT_BY_A_RUN = ("output", "start_time", "end_time", "used_tools", "tools_errors", "retry_count")
 
 
-class Task(CoreTask, Extensible, Identified):
+class Task(CoreTask, Extensible, Identified, Dumpable):
     """It takes the keywords of `crewai_py.Task`, and these."""
 
     tools: Any = None
@@ -64,23 +67,29 @@ class Task(CoreTask, Extensible, Identified):
             "output_json"
         ):
             given.pop("output_pydantic", None)  # Both check the answer, and this one is its type.
-        if given.get("context", ()) is None:
-            given["context"] = []
+        context = given.pop("context", NOT_SPECIFIED)
+        if context is not NOT_SPECIFIED:
+            given["context"] = context
+        if isinstance(given.get("agent"), Mapping):
+            given["agent"] = Agent.model_validate(given["agent"])
+        is_blank = isinstance(text := given.get("description"), str) and not text.strip()
+        if is_blank and given.get("expected_output"):
+            given["description"] = NO_DESCRIPTION
         passed = for_core(self, CoreTask, given)
         tools, files = listed(self.tools), self.input_files
-        with familiar_errors():
+        with refusals():
             super().__init__(*args, config=passed)
             core_tools(tools)  # A mistake shows where it is made.
             if isinstance(self.output_file, str):
                 self.output_file = _within_folder(self.output_file.strip())
+        self.description = text if is_blank else self.description  # type: ignore[assignment]
+        self.context = context if self.context is None else self.context
         self.input_files, self.id = files or {}, uuid.uuid4()
         self._agents_tools = [] if tools else listed(self.agent and self.agent.tools)
         """While `tools` is only these, the task has none of its own."""
         self.tools = tools or [*self._agents_tools]
         self.processed_by_agents: set[str] = set()
         self.guardrails = as_list(given.get("guardrails"), "Task(guardrails=)")
-        if type(self).execute_sync is not Task.execute_sync:
-            no_effect(f"In a crew, {type(self).__name__}.execute_sync", "Use hooks or a callback.")
         self.model_post_init(None)
 
     @property
@@ -116,14 +125,19 @@ class Task(CoreTask, Extensible, Identified):
         twins = (each for each in agents if self.agent and each.role == self.agent.role)
         made.agent, made.tools, made.id = next(twins, self.agent), listed(self.tools), uuid.uuid4()
         made.processed_by_agents = set(self.processed_by_agents)
-        if self.context and task_mapping:
+        if isinstance(self.context, list) and task_mapping:
             made.context = [task_mapping.get(getattr(x, "key", ""), x) for x in self.context]
         return made
 
+    @overridable
     def execute_sync(self, agent: Any = None, context: str | None = None, tools: Any = None) -> Any:
         """Run it alone, and return its `TaskOutput`."""
-        return run_blocking(self.aexecute_sync(agent, context, tools))
+        call = call_under_way(agent or self.agent, self, tools, TaskCall)
+        if call and call.may_block:
+            return call.resume(context).result()
+        return run_blocking(self._run_alone(agent, context, tools))
 
+    @overridable
     def execute_async(
         self, agent: Any = None, context: str | None = None, tools: Any = None
     ) -> Future[Any]:
@@ -132,23 +146,22 @@ class Task(CoreTask, Extensible, Identified):
         pool.shutdown(wait=False)
         return future
 
+    @overridable
     async def aexecute_sync(
         self, agent: Any = None, context: str | None = None, tools: Any = None
     ) -> Any:
+        if call := call_under_way(agent or self.agent, self, tools, TaskCall):
+            return await asyncio.wrap_future(call.resume(context))
+        return await self._run_alone(agent, context, tools)
+
+    async def _run_alone(self, agent: Any, context: str | None, tools: Any) -> Any:
         alone = copy.copy(self)
-        alone.agent, alone.tools = agent or self.agent, tools or self.tools
-        if context:
-            earlier = CoreTask("Context")
-            earlier.output = CoreTaskOutput(raw=context)
-            alone.context = [earlier]
+        if is_overriding(self):  # The crew publishes what the override returns.
+            alone.callback = alone.output_file = None
         try:
-            with familiar_errors():
-                await Kickoff(
-                    CrewSettings(tasks=[alone], output_mode=0o666), options={}
-                ).crew.kickoff_async()
+            return await run_alone(alone, agent, context, tools)
         finally:
             vars(self).update({name: getattr(alone, name) for name in _LEFT_BY_A_RUN})
-        return self.output
 
     def execute(self, agent: Any = None, context: str | None = None, tools: Any = None) -> str:
         """The older form, which returns text."""
@@ -177,4 +190,11 @@ def _within_folder(path: str) -> str:
         raise ConfigError(
             f"Path traversal: output_file={path!r} has '..'. Name a path in the working folder."
         )
+    if path.startswith(("~", "$")):
+        raise ConfigError(f"Shell expansion is not done in output_file={path!r}. Write it out.")
+    if re.search(r"[|<>]", path):
+        raise ConfigError(f"Shell special characters: output_file={path!r} has |, < or >.")
+    for name in re.findall(r"\{([^{}]*)\}", path):
+        if not name.isidentifier():
+            raise ConfigError(f"Invalid template variable in output_file=. Rename {name!r}.")
     return path if "{" in path else path.removeprefix("/")

@@ -143,7 +143,7 @@ def _with_persona_only(text: str, templates: Templates) -> str:
     )
 
 
-def prompt_file(crew: Any) -> dict[str, Any]:
+def prompt_file(crew: Any, warns: bool = True) -> dict[str, Any]:
     if not (path := getattr(crew, "prompt_file", None)):
         return {}
     try:
@@ -151,7 +151,11 @@ def prompt_file(crew: Any) -> dict[str, Any]:
         slices = dict(data.get("slices", {}))
     except (OSError, ValueError, TypeError) as error:
         raise ConfigError(f"The prompt_file {path} is not a JSON object: {error}") from None
-    if slices.keys() - {"role_playing"} or data.keys() - {"slices", "hierarchical_manager_agent"}:
+    idle = slices.keys() - {"role_playing"} or data.keys() - {
+        "slices",
+        "hierarchical_manager_agent",
+    }
+    if idle and warns:
         no_effect(
             "In a prompt_file, all but role_playing and hierarchical_manager_agent",
             "To reword the rest, pass prompts=.",

@@ -1,4 +1,4 @@
-"""The core's tools for whatever a project lists in `tools=`, and for its MCP servers."""
+"""The core's tools for whatever a project lists in `tools=`."""
 
 from __future__ import annotations
 
@@ -10,14 +10,11 @@ import json
 import re
 import unicodedata
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from crewai_py import mcp
 from crewai_py._util.checks import expect
 from crewai_py._util.json import Json
-from crewai_py.compat.keywords import warn_if_idle
 from crewai_py.compat.tool_failure import (
     ToolExecutionFailedError,
     ToolFailure,
@@ -39,8 +36,6 @@ from crewai_py.run.calling import running_step
 from crewai_py.run.step import LOGGER, Step
 from crewai_py.tools import Tool, ToolResult, tool
 from crewai_py.tools.base import FunctionTool, loose_name, portable_name
-
-_HARMLESS = ("transport", "streamable")  # The client finds out which kind of HTTP it is.
 
 raw_results: weakref.WeakKeyDictionary[Step, Any] = weakref.WeakKeyDictionary()
 """What a project's tool has returned in a step, before it was made text. Hooks are given it."""
@@ -218,132 +213,3 @@ def snake_case(name: str) -> str:
     plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", plain).lower()
     return portable_name("_".join(re.findall("[a-z0-9]+", re.sub("['\"]", "", spaced))) or name)
-
-
-def core_mcps(servers: Any, agent: Any = None) -> list[Any]:
-    """For `Agent(mcps=)`, where a URL may end in `#tool`."""
-    if not servers:
-        return []
-    given = servers if isinstance(servers, list | tuple) else [servers]
-    given = [each.server_for(agent) if isinstance(each, _PerAgent) else each for each in given]
-    return [_at_url(each) if isinstance(each, str) else each for each in given]
-
-
-def MCPServerStdio(**settings: Any) -> Any:
-    return _server(mcp.MCPServerStdio, settings)
-
-
-def MCPServerHTTP(**settings: Any) -> Any:
-    return _server(mcp.MCPServerHTTP, settings)
-
-
-MCPServerSSE = MCPServerHTTP
-
-
-@dataclass
-class ToolFilterContext:
-    """What a `tool_filter` with two parameters gets first."""
-
-    agent: Any
-    server_name: str
-    run_context: dict[str, Any] | None = None
-
-
-@dataclass
-class _PerAgent:
-    """A server whose filter asks who the agent is, so that each agent has one of its own."""
-
-    kind: Any
-    settings: dict[str, Any]
-
-    def server_for(self, agent: Any) -> Any:
-        def admits(tool: Json) -> Any:
-            return self.settings["tool_filter"](ToolFilterContext(agent, server.name), tool)
-
-        server = self.kind(**self.settings | {"tool_filter": admits})
-        return server
-
-
-def create_dynamic_tool_filter(filter_func: Callable[..., Any]) -> Callable[..., Any]:
-    return filter_func
-
-
-def create_static_tool_filter(
-    allowed_tool_names: Collection[str] | None = None,
-    blocked_tool_names: Collection[str] | None = None,
-) -> Callable[[Json], bool]:
-    def admits(tool: Json) -> bool:
-        is_allowed = not allowed_tool_names or tool["name"] in allowed_tool_names
-        return is_allowed and tool["name"] not in (blocked_tool_names or ())
-
-    return admits
-
-
-class MCPServerAdapter:
-    """Connects at once to a server, or to each of a list. Its tools still work after `stop`."""
-
-    def __init__(self, serverparams: Any, *tool_names: str, connect_timeout: float = 30) -> None:
-        self._open: list[Any] = []
-        try:
-            for given in serverparams if isinstance(serverparams, list) else [serverparams]:
-                self._open.append(_described(given, connect_timeout).open())
-            found = ToolCollection(tool for server in self._open for tool in server.list_tools())
-        except BaseException:
-            self.stop()
-            raise
-        self.tools = found.filter_by_names(tool_names)
-
-    def __enter__(self) -> ToolCollection:
-        return self.tools
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()
-
-    def stop(self, *_: object) -> None:
-        while self._open:
-            self._open.pop().close()
-
-
-class ToolCollection(list[Tool]):
-    """A list that can also be asked by name."""
-
-    def __getitem__(self, key: Any) -> Any:
-        if not isinstance(key, str):
-            return super().__getitem__(key)
-        if not (found := self.filter_by_names([key])):
-            raise KeyError(f"No MCP tool is named {key!r}. There are: {[t.name for t in self]}.")
-        return found[0]
-
-    def filter_by_names(self, names: Collection[str] | None = None) -> ToolCollection:
-        wanted = set(map(snake_case, names or ()))
-        return ToolCollection(t for t in self if not wanted or snake_case(t.name) in wanted)
-
-
-def _described(given: Any, connect_timeout: float) -> Any:
-    """From a dict, or the MCP SDK's `StdioServerParameters`."""
-    read = ("command", "args", "env", "cwd")
-    settings = given if isinstance(given, Mapping) else {n: getattr(given, n, None) for n in read}
-    kind = mcp.MCPServerHTTP if settings.get("url") else mcp.MCPServerStdio
-    return _server(kind, {"connect_timeout": connect_timeout, **settings})
-
-
-def _at_url(reference: str) -> Any:
-    url, _, name = reference.partition("#")
-    if not url.startswith(("https://", "http://")):
-        raise ConfigError(
-            "A name in mcps= refers to CrewAI's hosted platform, for which there is no client. "
-            "Pass the server's URL, MCPServerHTTP(url=) or MCPServerStdio(command=)."
-        )
-    return mcp.MCPServerHTTP(
-        url, tool_filter=lambda tool: not name or snake_case(tool["name"]) == snake_case(name)
-    )
-
-
-def _server(kind: Any, settings: Mapping[str, Any]) -> Any:
-    known = inspect.signature(kind).parameters
-    for name in settings.keys() - known.keys() - set(_HARMLESS):
-        warn_if_idle(kind.__name__, name, settings[name], list(known))
-    passed = {n: value for n, value in settings.items() if n in known and value is not None}
-    if callable(rule := passed.get("tool_filter")) and len(inspect.signature(rule).parameters) > 1:
-        return _PerAgent(kind, passed)
-    return kind(**passed)

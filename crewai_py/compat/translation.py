@@ -18,17 +18,20 @@ from typing import Any
 
 from crewai_py._util.checks import as_list
 from crewai_py.agent import Agent as CoreAgent
+from crewai_py.compat.defaults import context_of, rate_of
 from crewai_py.compat.delegation import MANAGER
 from crewai_py.compat.files import core_files
-from crewai_py.compat.hooks import Originals, after_task
+from crewai_py.compat.hooks import CONTEXT_DIVIDER, Originals, after_task
 from crewai_py.compat.keywords import (
     NATIVE_ONLY,
     Extensible,
     added_fields,
     core_keywords,
 )
-from crewai_py.compat.models import core_model, default_model
+from crewai_py.compat.mcp_servers import core_mcps
+from crewai_py.compat.models import chosen_model, core_model, default_model
 from crewai_py.compat.outputs import TaskOutput, as_step
+from crewai_py.compat.overrides import around_agent, around_task
 from crewai_py.compat.progress import KickoffListener
 from crewai_py.compat.templates import (
     NO_SYSTEM_MESSAGE,
@@ -37,7 +40,7 @@ from crewai_py.compat.templates import (
     prompt_keywords,
     template_of,
 )
-from crewai_py.compat.tools import core_mcps, core_tools
+from crewai_py.compat.tools import core_tools
 from crewai_py.crew import Process
 from crewai_py.engine.policies import Guardrail, as_guardrails
 from crewai_py.errors import ConfigError
@@ -47,7 +50,7 @@ from crewai_py.tools import Tool as CoreTool
 
 TRIGGER_INPUT = "crewai_trigger_payload"
 MARKDOWN = "Write the answer in Markdown."
-_DIVIDER = "\n\n----------\n\n"
+NO_DESCRIPTION = "Give the expected output."
 
 
 class Translation:
@@ -58,14 +61,17 @@ class Translation:
         self.originals, self.templates = Originals(crew), Templates(inputs)
         self.progress = KickoffListener(self.originals)
         self.has_trigger = self.has_reviewer = False
+        self._called = getattr(crew, "_called", ())
         self._agents: dict[CoreAgent, CoreAgent] = {}
         self._tasks: dict[CoreTask, CoreTask] = {}
 
     def agent(self, given: CoreAgent) -> CoreAgent:
         if given not in self._agents:
             self._agents[given] = self._new_agent(given)
+            if given not in self._called:
+                self._agents[given]._around = around_agent(given, self)
             self.originals.agents.append(given)
-            if self.originals.crew and isinstance(given, Extensible):
+            if self.originals.crew and not self._called and isinstance(given, Extensible):
                 vars(given)["crew"] = self.originals.crew
         return self._agents[given]
 
@@ -92,6 +98,8 @@ class Translation:
         for task in given:
             made.append(self._new_task(task, made[-1] if made else None, given, done or {}))
             self._tasks[task] = made[-1]
+            if task not in self._called:
+                made[-1]._around = around_task(task, self)
         return made
 
     def shown(self, output: CoreTaskOutput) -> TaskOutput:
@@ -126,7 +134,7 @@ class Translation:
 
     def model(self, given: Any, retries: int = 2) -> Any:
         crew, known = self.originals.crew, self.originals
-        model = core_model(given or (crew and crew.llm), retries, known)
+        model = core_model(chosen_model(given, crew and crew.llm), retries, known)
         return model or default_model(retries, known)
 
     def _new_agent(self, given: CoreAgent) -> CoreAgent:
@@ -139,6 +147,7 @@ class Translation:
             "llm": self.model(given.llm, getattr(given, "max_retry_limit", 0)),
             "tools": [*self._tools(given.tools, given), *_remote_tools(given)],
             "verbose": False,
+            "max_rpm": rate_of(given),
             "mcps": core_mcps(given.mcps, given),
             "step_callback": given_as(given.step_callback, as_step),
             **sources_of(given, crew),
@@ -149,10 +158,8 @@ class Translation:
         if not getattr(given, "use_system_prompt", True):
             changes["hooks"] = [*as_list(given.hooks, "Agent(hooks=)"), NO_SYSTEM_MESSAGE]
         if planning := getattr(given, "planning_config", None):
-            changes["reasoning"] = True
-            changes["max_reasoning_attempts"] = (
-                planning.max_attempts or given.max_reasoning_attempts
-            )
+            attempts = planning.max_attempts or given.max_reasoning_attempts
+            changes |= {"reasoning": True, "max_reasoning_attempts": attempts}
         return CoreAgent(**core_keywords(given, CoreAgent, **texts, **changes))
 
     def _skills(self, agent: CoreAgent) -> dict[str, Any]:
@@ -181,11 +188,13 @@ class Translation:
         )
         self.originals.tasks[name] = given
         links, earlier = self._context(given, crew, done)
-        description = self.templates.add(given.description)
+        description = self.templates.add(
+            given.description if given.description.strip() else NO_DESCRIPTION
+        )
         if self._gets_trigger(given, crew):
             description += self.templates.add(f"\n\nTrigger Payload: {{{TRIGGER_INPUT}}}")
         if earlier:
-            description += "\n\nContext:\n" + self.templates.verbatim(_DIVIDER.join(earlier))
+            description += "\n\nContext:\n" + self.templates.verbatim(CONTEXT_DIVIDER.join(earlier))
         expected = self.templates.add(given.expected_output)
         if vars(given).get("markdown"):
             expected += f"\n{MARKDOWN}"
@@ -227,11 +236,11 @@ class Translation:
         self, task: CoreTask, crew: Collection[CoreTask], done: Mapping[CoreTask, str]
     ) -> tuple[list[CoreTask | str] | None, list[str]]:
         """Its links within the run, and the answers of tasks that ran before or in another crew."""
-        if task.context is None:
+        if (context := context_of(task)) is None:
             return None, list(done.values())
         links: list[CoreTask | str] = []
         earlier = []
-        for link in task.context:
+        for link in context:
             if isinstance(link, str):
                 links.append(link)
             elif link in self._tasks:
@@ -310,7 +319,7 @@ def sources_of(given: Any, crew: Any) -> dict[str, Any]:
     """The `memory` and `knowledge` of an agent or a crew. Neither package loads unless used."""
     embedder = getattr(given, "embedder", None) or getattr(crew, "embedder", None)
     agents = members_of(crew) if given is crew else [given]
-    llms = [each.llm or (crew and crew.llm) for each in agents]
+    llms = [chosen_model(each.llm, crew and crew.llm) for each in agents]
     memory, knowledge = None, []
     if given.memory:
         from crewai_py.compat.crew_memory import core_memory

@@ -69,7 +69,13 @@ class AgentLoop:
         self._told.append(text)
         self.history.add(Message("user", text))
 
-    async def answer(self, schema: Schema | None = None, may_use_tools: bool = True) -> Answer:
+    async def answer(
+        self, schema: Schema | None = None, may_use_tools: bool = True, is_inner: bool = False
+    ) -> Answer:
+        if self.agent.around and self._purpose in _AT_WORK and not is_inner:
+            work = functools.partial(self.answer, schema, may_use_tools, is_inner=True)
+            answer: Answer = await self.agent.around(self, self._step, work)
+            return answer
         while True:
             outcome = await self._work(schema, may_use_tools)
             if isinstance(outcome, Answer):

@@ -13,6 +13,7 @@ from crewai_py.engine.checks import shape_of
 from crewai_py.engine.history import TaskPrompt
 from crewai_py.engine.loop import AgentLoop, answer_format
 from crewai_py.engine.spec import AgentSpec, CrewSpec, TaskSpec
+from crewai_py.errors import OutputError
 from crewai_py.llm.messages import ToolSpec
 from crewai_py.run.step import Step
 
@@ -64,7 +65,11 @@ async def _reason(agent: AgentSpec, prompt: TaskPrompt, step: Step) -> str:
     prompt = changed(prompt, answer_format=answer_format(agent, shape))
     loop = AgentLoop(step, agent, prompt, "plan")
     for _ in range(agent.max_reasoning_attempts):
-        _, draft = await loop.typed_answer(shape, repairs=1)
+        try:
+            _, draft = await loop.typed_answer(shape, repairs=1)
+        except OutputError as error:  # A plan in prose serves as well, and checks nothing.
+            step.warn(f"The agent {agent.role!r} wrote no plan in JSON; its last reply is used.")
+            draft = Draft(error.raw, ready=True)
         if draft.ready:
             break
         loop.tell(render(agent.prompts.plan_again))

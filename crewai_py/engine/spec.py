@@ -86,6 +86,8 @@ class AgentSpec:
     logger: logging.Logger | None = None
     remote: Any = None
     """For an agent that works elsewhere, an `engine.remote.Remote`."""
+    around: Callable[..., Any] | None = None
+    """Is awaited in place of `AgentLoop.answer`, with the loop, its step and that work."""
     advice: str = ""
     """What people said of its work in training."""
 
@@ -172,6 +174,8 @@ class AgentSpec:
 class TaskSpec:
     declared: Any = None
     """The `Task`, which is given its `output`."""
+    around: Callable[..., Any] | None = None
+    """Is awaited in place of `answer_task`, with its arguments and that function."""
     name: str
     description: str
     expected_output: str = ""
@@ -351,8 +355,8 @@ class CrewSpec:
 
     def check_ready(self, step: Step) -> None:
         """What a run needs besides its declaration: keys, prices, and someone to ask."""
-        # A remote agent needs a model here only to judge its answers.
-        models = [agent.llm for agent in self.agents.values() if not agent.remote]
+        # An agent that answers in another way needs a model here only to judge its answers.
+        models = [each.llm for each in self.agents.values() if not (each.remote or each.around)]
         models += [agent.summary_llm for agent in self.agents.values() if agent.summary_llm]
         models += [judge for task in self.tasks for _, judge in task.guardrails if judge]
         for model in models:

@@ -67,7 +67,9 @@ async def run_task(run: TaskRun) -> None:
             if not step.is_restored:
                 if task.may_stand_in:
                     step.update(is_checked=True)
-                output = await (run.answer or answer_task)(run, await _prompt_for(run))
+                answer, prompt = run.answer or answer_task, await _prompt_for(run)
+                around = task.around
+                output = await (around(run, prompt, answer) if around else answer(run, prompt))
                 step.check()
                 run.output = step.result = output
                 step.content["answer"] = output.raw

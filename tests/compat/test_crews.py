@@ -53,12 +53,12 @@ def test_config_fills_what_is_absent_or_none_and_quoted_values_are_read():
     [
         (agent, "allow_code_execution", True, "DockerTool"),
         (agent, "code_execution_mode", "safe", "DockerTool"),
-        (agent, "function_calling_llm", "openai/x", "own model"),
+        (agent, "function_calling_llm", script(), "own model"),
         (agent, "respect_context_window", False, ""),
         (agent, "max_itr", 3, "Did you mean 'max_iter'"),
         (task, "verbose", True, ""),
         (task, "inputs", {"a": 1}, "kickoff"),
-        (lambda _, **keywords: crew(**keywords), "tracing", True, "Nothing is sent"),
+        (lambda _, **keywords: crew(task(), **keywords), "tracing", True, "Nothing is sent"),
     ],
 )
 def test_an_idle_keyword_gives_one_warning_at_the_users_line(make, keyword, value, advice):

@@ -209,7 +209,7 @@ def test_a_prompt_file_rewords_the_persona_and_it_may_go_in_the_users_message():
 
 def test_a_planning_config_has_the_agent_plan_first():
     llm = script({"plan": "Count first.", "ready": True}, "Done.")
-    who = agent(llm, planning_config=PlanningConfig(reasoning_effort="low", max_attempts=1))
+    who = agent(llm, planning_config=PlanningConfig(max_attempts=1))
     result = who.kickoff("Count.")
     assert (result.agent_role, "Count first." in llm.requests[-1].text) == ("Clerk", True)
 

@@ -129,7 +129,7 @@ AGENT = {"role": "Poet", "goal": "Write.", "backstory": "Terse."}
 
 def test_crews_and_agents_get_rendered_inputs_and_give_their_results(monkeypatch):
     llm = script("An ode.", "A sonnet.", "Both are fine.")
-    monkeypatch.setattr("crewai_py.compat.agent.declared_model", lambda _: llm)
+    monkeypatch.setattr("crewai_py.compat.agent.agents_model", lambda _: llm)
     crew = {"tasks": [{"description": "On {topic}.", "expected_output": "It.", "agent": "poet"}]}
     Path("flows/poems/agents").mkdir(parents=True)
     Path("flows/poems/agents/poet.json").write_text(json.dumps(AGENT))

@@ -165,7 +165,7 @@ def test_a_name_is_split_as_crewai_splits_it(name, provider, model):
         ["END"],
         9,
     )
-    assert (llm.stream, llm.top_p, llm.timeout, llm.api_base, llm.logprobs) == (None,) * 5
+    assert (llm.stream, llm.top_p, llm.timeout, llm.seed, llm.logprobs) == (None,) * 5
     assert isinstance(llm, AnthropicCompletion) == (provider == "anthropic")
     assert LLM(**llm.to_config_dict()).model == model
 

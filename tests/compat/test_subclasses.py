@@ -34,15 +34,6 @@ def test_an_agent_class_gives_defaults():
     assert (Clerk(role="Chief").role, Clerk().notes, Clerk(notes=[1]).notes) == ("Chief", [], [1])
 
 
-def test_a_method_that_a_crew_never_calls_gives_a_warning():
-    class Local(Agent):
-        def execute_task(self, task, context=None, tools=None):
-            return "Mine."
-
-    with pytest.warns(UserWarning, match="Local.execute_task has no effect"):
-        Local(role="Clerk")
-
-
 @pytest.mark.interop
 def test_pydantic_fields_of_and_in_the_classes():
     pydantic = pytest.importorskip("pydantic")
