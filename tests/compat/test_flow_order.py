@@ -74,6 +74,38 @@ def test_routers_run_first_then_all_after_the_step_then_all_after_the_labels(jou
     assert flow.method_outputs == expected
 
 
+def test_a_routers_or_is_met_by_each_part_and_a_listeners_again_by_a_label():
+    class Collect(Flow):
+        left, right = start()(lambda self: "left"), start()(lambda self: "right")
+
+        @router(or_("left", "right"))
+        def count(self, side):
+            self.state[side] = True
+            return "both" if {"left", "right"} <= self.state.keys() else None
+
+        @listen(or_("left", "right", "again"))
+        def note(self):
+            self.state["notes"] += 1
+
+        @router("note")
+        def once_more(self):
+            return "again" if self.state["notes"] < 2 else None
+
+    with SQLiteJournal("runs.db") as journal:
+        (flow := Collect(notes=0)).kickoff(journal=journal)
+    assert "both" in flow.method_outputs and flow.state["notes"] == 2
+
+
+def test_a_label_may_have_the_name_of_a_flows_method():
+    class Labels(Flow):
+        route = router()(start()(lambda self: "ask"))
+        by_step = listen("route")(lambda self, label: label)
+        by_label = listen("ask")(lambda self, label: label)
+
+    (flow := Labels()).kickoff()
+    assert flow.method_outputs == ["ask"] * 3
+
+
 def race(first, second):
     class Race(Flow):
         @start()

@@ -241,7 +241,7 @@ def test_a_trigger_payload_goes_to_the_first_steps_that_name_it(template):
         initial_state = template
 
         @start()
-        def other(self):
+        async def other(self):
             pass
 
         @start()

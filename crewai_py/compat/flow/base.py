@@ -219,11 +219,7 @@ class Flow(Conversational, Extensible, Generic[State]):
 
         `options` are those of the core's kickoffs, such as `journal=` and `run_id=`.
         """
-        options |= _given(
-            input_files=input_files,
-            from_checkpoint=from_checkpoint,
-            restore_from_state_id=restore_from_state_id,
-        )
+        options |= _given(input_files, from_checkpoint, restore_from_state_id)
         if self.stream is True:
             return self.stream_events(inputs, **options)
         return run_blocking(self.kickoff_async(inputs, **options))
@@ -236,11 +232,7 @@ class Flow(Conversational, Extensible, Generic[State]):
         restore_from_state_id: str | None = None,
         **options: Any,
     ) -> Any:
-        options |= _given(
-            input_files=input_files,
-            from_checkpoint=from_checkpoint,
-            restore_from_state_id=restore_from_state_id,
-        )
+        options |= _given(input_files, from_checkpoint, restore_from_state_id)
         if self.stream is True:
             return self.astream(inputs, **options)
         return await self._flow_kickoff(inputs, **options)
@@ -372,7 +364,9 @@ class Flow(Conversational, Extensible, Generic[State]):
         **keywords: Any,
     ) -> Self:
         """The flow that paused with `HumanFeedbackPending`, ready for `resume`."""
-        flow = cls.__made(definition, **keywords, **_given(persistence=persistence))
+        if persistence is not None:
+            keywords["persistence"] = persistence
+        flow = cls.__made(definition, **keywords)
         if (store := flow.persistence) is None:
             store = flow.persistence = default_flow_persistence()
         if (paused := store.load_pending_feedback(flow_id)) is None:
@@ -458,6 +452,7 @@ class Flow(Conversational, Extensible, Generic[State]):
         return str(plot(diagram_of(self._flow_class, self.conversational is True), filename, show))
 
 
-def _given(**keywords: Any) -> dict[str, Any]:
-    """Without those that are None, which a subclass's own method may not take."""
-    return {name: value for name, value in keywords.items() if value is not None}
+def _given(*values: Any) -> dict[str, Any]:
+    """Without those that are None, which a subclass's `kickoff_async` may not take."""
+    named = zip(("input_files", "from_checkpoint", "restore_from_state_id"), values, strict=True)
+    return {name: value for name, value in named if value is not None}

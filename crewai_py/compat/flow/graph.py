@@ -128,13 +128,16 @@ def _step(name: str, routes: bool) -> Callable[..., Any]:
         result = await self.runner.step(name, argument)
         if not routes or result is None:
             return result
-        labels = labels_in(result)
-        return labels if isinstance(result, list | tuple) else labels[0]
+        return _texts(result) if isinstance(result, list | tuple) else _texts(result)[0]
 
     return step
 
 
 def labels_in(result: Any) -> list[str]:
     """Those that a router has returned, as the core's steps listen for them."""
+    return list(map(core_name, _texts(result)))
+
+
+def _texts(result: Any) -> list[str]:
     given = result if isinstance(result, list | tuple) else [result]
-    return [core_name(label_text(each) or str(each)) for each in given if each is not None]
+    return [label_text(each) or str(each) for each in given if each is not None]

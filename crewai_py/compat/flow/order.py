@@ -78,9 +78,27 @@ class _Branch:
     open_branches: int = 0
 
 
+class _Scheduler(Scheduler):
+    """In CrewAI an `or_` is met again within a pass if it is a router's, or by a later label."""
+
+    def due_after(self, signal: Signal, just_due: list[ScheduledStep]) -> list[ScheduledStep]:
+        """`just_due` are those that the same step's end, or a label after it, has set off."""
+        self._just_due = {each.step for each in just_due}
+        return self.next_wave([signal])
+
+    def routes(self, step: DeclaredStep) -> bool:
+        is_reviewed = step.name.endswith(UNREVIEWED)
+        return self._graph.listeners[step.name][0].routes if is_reviewed else step.routes
+
+    def _counts_for(self, signal: Signal, step: DeclaredStep) -> bool:
+        if self.routes(step) or (signal.step is None and step not in self._just_due):
+            return any(signal.meets(leaf, step) for leaf in step.leaves())
+        return super()._counts_for(signal, step)
+
+
 class _Plan:
     def __init__(self, graph: Graph) -> None:
-        self._graph, self.scheduler = graph, Scheduler(graph)
+        self._graph, self.scheduler = graph, _Scheduler(graph)
         self.due: deque[Call] = deque()
         """The calls that may start, oldest first."""
         self._waiting: dict[Call, _Branch] = {}
@@ -132,23 +150,21 @@ class _Plan:
         return signals
 
     def _after(self, signals: Iterable[Signal]) -> _Steps:
-        unheard, groups = deque(signals), []
+        unheard = deque(signals)
+        groups: list[list[Call]] = []
         while unheard:
-            due = self.scheduler.next_wave([unheard.popleft()])
-            for router in filter(self._routes, due):
-                ended, *labels = yield from self._reviewed(Call(router))
-                yield [self._after([ended])]
-                unheard.extend(labels)
-            groups.append([Call(each) for each in due if not self._routes(each)])
+            earlier = [call.scheduled for calls in groups for call in calls]
+            groups.append([])
+            for due in self.scheduler.due_after(unheard.popleft(), earlier):
+                if self.scheduler.routes(due.step):
+                    ended, *labels = yield from self._reviewed(Call(due))
+                    yield [self._after([ended])]
+                    unheard.extend(labels)
+                else:
+                    groups[-1].append(Call(due))
         for calls in filter(None, groups):
             self._find_rivals(calls)
             yield list(map(self._branch, calls))
-
-    def _routes(self, scheduled: ScheduledStep) -> bool:
-        name = scheduled.step.name
-        if name.endswith(UNREVIEWED):
-            return self._graph.listeners[name][0].routes
-        return scheduled.step.routes
 
     def _find_rivals(self, calls: list[Call]) -> None:
         races: dict[DeclaredStep, list[Call]] = {}
@@ -246,6 +262,9 @@ class OrderedRun(FlowRun):
         if step.is_recorded:
             step.attrs["one_at_a_time"] = True
         return step
+
+    def _labels(self, router: DeclaredStep, result: Any, step: Step) -> list[str]:
+        return super()._labels(router, labels_in(result), step)
 
     def _end(self, call: Call, result: Any, labels: list[str]) -> None:
         if (name := call.scheduled.step.name) != BEGIN:

@@ -320,7 +320,8 @@ def _about(request: PendingFeedbackContext) -> dict[str, Any]:
 
 
 def _too_many_calls(error: LimitExceeded) -> TooManyCalls:
-    text = str(error).replace("max_passes=", "max_method_calls=, if it is no infinite loop")
+    text = str(error).replace("has run", "has been called")
+    text = text.replace("max_passes=", "max_method_calls=, if it is no infinite loop")
     familiar = TooManyCalls(text)
     vars(familiar).update(vars(error))
     return familiar
