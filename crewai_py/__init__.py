@@ -36,10 +36,10 @@ if TYPE_CHECKING:
     from crewai_py.llm.provider import LLM
     from crewai_py.outputs import CrewOutput, Fact, TaskOutput, ToolTrace, Usage
     from crewai_py.run.calling import RunContext
+    from crewai_py.run.cancel import CancelToken
     from crewai_py.run.events import Event, Progress
     from crewai_py.run.limits import Limits, RateLimit
     from crewai_py.run.listeners import RedactingFilter
-    from crewai_py.run.start import CancelToken
     from crewai_py.run.stream import RunStream
     from crewai_py.task import Stage, Task
     from crewai_py.tools.base import Tool, ToolContext, ToolResult, tool
@@ -121,10 +121,10 @@ __getattr__, __dir__ = lazy_names(
         ".llm.provider": "LLM",
         ".outputs": "Fact CrewOutput TaskOutput ToolTrace Usage",
         ".run.calling": "RunContext",
+        ".run.cancel": "CancelToken",
         ".run.events": "Event Progress",
         ".run.limits": "Limits RateLimit",
         ".run.listeners": "RedactingFilter",
-        ".run.start": "CancelToken",
         ".run.stream": "RunStream",
         ".task": "Stage Task",
         ".tools.base": "Tool tool ToolContext ToolResult",

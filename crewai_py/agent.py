@@ -6,7 +6,16 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, Unpack, runtime_checkable
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    Protocol,
+    TypeAlias,
+    Unpack,
+    runtime_checkable,
+)
 
 from crewai_py._util.checks import (
     as_list,
@@ -31,14 +40,16 @@ from crewai_py.errors import ConfigError
 from crewai_py.llm.adapters import checked_llm
 from crewai_py.llm.base import Prompt, as_messages
 from crewai_py.llm.messages import Image, ImageSource, Message
-from crewai_py.outputs import CrewOutput
+from crewai_py.outputs import CrewOutput, TaskOutput, ToolTrace, Value
 from crewai_py.run.blocking import run_blocking
+from crewai_py.run.calling import RunContext
 from crewai_py.run.start import RunOptions, run_config
 from crewai_py.tools.base import Tool, ToolOptions, as_tools
 
 if TYPE_CHECKING:
     from crewai_py.knowledge.base import Knowledge
     from crewai_py.memory.base import Memory
+    from crewai_py.run.hints import Callback, Converted, ModelLike, OutputType, Tools
     from crewai_py.run.limits import Limits, RateLimit
     from crewai_py.run.stream import RunStream
     from crewai_py.tools.source import ToolSource
@@ -49,15 +60,16 @@ KnowledgeLike: TypeAlias = "Knowledge | str | os.PathLike[str]"
 KnowledgeSetting: TypeAlias = "KnowledgeLike | Sequence[KnowledgeLike] | None"
 
 
-class MessageOptions(KickoffOptions, total=False):
+class MessageOptions(KickoffOptions, Generic[Value], total=False):
     """The keywords of an agent's kickoff, and of a turn in a conversation."""
 
     inputs: Mapping[str, Any] | None
     """For the `{names}` in the agent's own texts. The message is never a template."""
-    output_type: Any
-    response_format: Any
+    output_type: OutputType[Value]
+    """As on a `Task`. The answer of that type is the result's `value`."""
+    response_format: OutputType[Value]
     """CrewAI's name for `output_type`."""
-    guardrails: Sequence[GuardrailLike]
+    guardrails: Sequence[GuardrailLike[Value]]
     images: Sequence[ImageSource]
     limits: Limits | None
 
@@ -78,16 +90,16 @@ class Agent(Declaration):
     _: KW_ONLY
     config: Mapping[str, Any] | None = None
     """Values for the keywords that are left out or None. It is read once, and not kept."""
-    llm: Any = None
+    llm: Converted[ModelLike | None] = None  # type: ignore[assignment]
     """A name such as "ollama/qwen3", an `LLM`, or any object with `call(messages) -> str`.
     By default the crew's, or else the one that the environment names."""
-    tools: Sequence[Any] = ()
+    tools: Converted[Tools] = ()  # type: ignore[assignment]
     """Tools or plain functions."""
     mcps: Sequence[ToolSource] = ()
     """MCP servers, whose tools join its own. Each run connects and closes by itself."""
     skills: Sequence[str | os.PathLike[str]] = ()
     """Folders in the Agent Skills format, or folders of them. They are read at each kickoff."""
-    tool_mode: str = "auto"
+    tool_mode: Literal["auto", "native", "react", "json"] = "auto"
     """How tools are called: "native", "react" (in text), "json" (constrained), or "auto"."""
     memory: MemoryLike = None
     """A `Memory` of its own, or True for a new one. By default the crew's; with False, none."""
@@ -95,7 +107,7 @@ class Agent(Declaration):
     """Documents that it answers from, besides the crew's: `Knowledge` objects, paths or URLs."""
     max_iter: int = 25
     """Turns for one answer. After them the model is asked for its best answer, with tools off."""
-    on_max_iter: str = "fail"
+    on_max_iter: Literal["fail", "accept"] = "fail"
     """With "accept", that answer completes the task, with a warning."""
     max_execution_time: float | None = None
     """Seconds for each task or delegated request."""
@@ -117,12 +129,12 @@ class Agent(Declaration):
     loop: AgenticLoop | None = None
     system_prompt: str | None = None
     """Replaces the system message. It may use `{role}`, `{goal}`, `{backstory}` and inputs."""
-    instructions: str | Callable[..., Any] | None = None
+    instructions: str | Callable[[RunContext], Any] | None = None
     """Added to the system message: a text like that, or a function of the `RunContext`."""
     prompts: Prompts | None = None
     hooks: Hooks | Sequence[Hooks] = ()
     """They run after the crew's."""
-    step_callback: Callable[..., Any] | None = None
+    step_callback: Callback[ToolTrace | TaskOutput] | None = None
     """Gets each `ToolTrace`, then the accepted `TaskOutput`. It replaces the crew's."""
     verbose: bool = False
     logger: logging.Logger | None = None
@@ -166,24 +178,30 @@ class Agent(Declaration):
         self.memory = checked_memory(self.memory, "Agent(memory=)")
         self.knowledge = as_knowledge(self.knowledge, "Agent(knowledge=)")
 
-    def kickoff(self, messages: Prompt, **options: Unpack[MessageOptions]) -> CrewOutput:
+    def kickoff(
+        self, messages: Prompt, **options: Unpack[MessageOptions[Value]]
+    ) -> CrewOutput[Value]:
         """Answer a text, or the last of a list of messages, with no task or crew to declare."""
         return run_blocking(self.kickoff_async(messages, **options))
 
     async def kickoff_async(
-        self, messages: Prompt, **options: Unpack[MessageOptions]
-    ) -> CrewOutput:
+        self, messages: Prompt, **options: Unpack[MessageOptions[Value]]
+    ) -> CrewOutput[Value]:
         return await prompt_run(self, messages, options).run()
 
     def kickoff_stream(
-        self, messages: Prompt, *, hold: bool | None = None, **options: Unpack[MessageOptions]
-    ) -> RunStream[CrewOutput]:
+        self,
+        messages: Prompt,
+        *,
+        hold: bool | None = None,
+        **options: Unpack[MessageOptions[Value]],
+    ) -> RunStream[CrewOutput[Value]]:
         """As `Crew.kickoff_stream`."""
         from crewai_py.run.stream import RunStream
 
         return RunStream(prompt_run(self, messages, options).run, hold)
 
-    def as_tool(self, *, output_type: Any = None, **options: Unpack[ToolOptions]) -> Tool:
+    def as_tool(self, *, output_type: object = None, **options: Unpack[ToolOptions]) -> Tool:
         """A tool that asks this agent, inside the caller's run, and gives its answer."""
         from crewai_py.engine.subagents import AgentTool
 

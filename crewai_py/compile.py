@@ -19,7 +19,7 @@ from typing import Any, TypeVar, cast
 from crewai_py._util.checks import expect_flag, suggestion
 from crewai_py._util.frozen import changed
 from crewai_py._util.json import Json
-from crewai_py.engine.policies import DEFAULT_HISTORY, as_guardrails
+from crewai_py.engine.policies import DEFAULT_HISTORY, Opaque, as_guardrails
 from crewai_py.engine.prompts import DEFAULT_PROMPTS
 from crewai_py.engine.spec import (
     DELEGATE,
@@ -44,7 +44,7 @@ S = TypeVar("S")
 DEFAULT_WORKERS = 8
 
 
-class Declaration:
+class Declaration(Opaque):
     """A dataclass that checks its own keywords: when it is made, and after any change."""
 
     _kind = ""
@@ -74,11 +74,6 @@ class Declaration:
             self._validate()
             checked = self._checked = _Snapshot(self)
         return checked
-
-    @classmethod
-    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> dict[str, Any]:
-        """As a field of a user's model, it is taken as it is, and not looked into."""
-        return {"type": "is-instance", "cls": cls}
 
 
 def compile_crew(crew: Any) -> CrewSpec:

@@ -44,7 +44,7 @@ from crewai_py.errors import (
 from crewai_py.journal.base import Journal
 from crewai_py.llm.base import Prompt, as_messages
 from crewai_py.llm.messages import Document, Image, Message, named_sources
-from crewai_py.outputs import CrewOutput, Output, Usage
+from crewai_py.outputs import CrewOutput, Output, Usage, Value
 from crewai_py.run.blocking import run_blocking
 from crewai_py.run.events import Event, EventQueue
 from crewai_py.run.start import RunOptions, loaded_inputs, run_config, stored_inputs
@@ -112,7 +112,7 @@ class Conversation:
             return Usage()
         return sum(self._usage.values(), Usage())
 
-    def send(self, message: str, **options: Unpack[MessageOptions]) -> CrewOutput:
+    def send(self, message: str, **options: Unpack[MessageOptions[Value]]) -> CrewOutput[Value]:
         """Answer `message`, after finishing any turn that was paused or cut short by a crash.
 
         If that turn still waits for a person, this raises its `RunPaused`, and `message` is not
@@ -120,24 +120,26 @@ class Conversation:
         """
         return run_blocking(self.send_async(message, **options))
 
-    async def send_async(self, message: str, **options: Unpack[MessageOptions]) -> CrewOutput:
+    async def send_async(
+        self, message: str, **options: Unpack[MessageOptions[Value]]
+    ) -> CrewOutput[Value]:
         return await self._prepare(message, options)(None)
 
     def send_stream(
-        self, message: str, *, hold: bool | None = None, **options: Unpack[MessageOptions]
-    ) -> RunStream[CrewOutput]:
+        self, message: str, *, hold: bool | None = None, **options: Unpack[MessageOptions[Value]]
+    ) -> RunStream[CrewOutput[Value]]:
         return RunStream(self._prepare(message, options), hold)
 
-    def resume(self, **options: Unpack[MessageOptions]) -> CrewOutput:
+    def resume(self, **options: Unpack[MessageOptions[Value]]) -> CrewOutput[Value]:
         """Finish the turn that was paused, was cut short or failed, with no new message."""
         return run_blocking(self.resume_async(**options))
 
-    async def resume_async(self, **options: Unpack[MessageOptions]) -> CrewOutput:
+    async def resume_async(self, **options: Unpack[MessageOptions[Value]]) -> CrewOutput[Value]:
         return await self._take_turn(None, self._options | options, None)
 
     def resume_stream(
-        self, *, hold: bool | None = None, **options: Unpack[MessageOptions]
-    ) -> RunStream[CrewOutput]:
+        self, *, hold: bool | None = None, **options: Unpack[MessageOptions[Value]]
+    ) -> RunStream[CrewOutput[Value]]:
         return RunStream(functools.partial(self._take_turn, None, self._options | options), hold)
 
     def _prepare(

@@ -7,7 +7,7 @@ import logging
 import os
 from collections.abc import AsyncIterable, Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from crewai_py._util.checks import (
     as_list,
@@ -36,7 +36,7 @@ from crewai_py.engine.prompts import Prompts
 from crewai_py.engine.spec import CrewSpec
 from crewai_py.errors import ConfigError
 from crewai_py.llm.adapters import checked_llm
-from crewai_py.outputs import CrewOutput, Usage
+from crewai_py.outputs import CrewOutput, TaskOutput, ToolTrace, Usage
 from crewai_py.run.blocking import run_blocking
 from crewai_py.run.start import Inputs, OnEvent, RunConfig, as_listeners, run_config
 from crewai_py.task import Stage, Task
@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from crewai_py.engine.batch import BatchOptions, BatchOutput
     from crewai_py.journal.base import Journal
     from crewai_py.run.events import Progress
+    from crewai_py.run.hints import Callback, Converted, ModelLike, Reviewer
     from crewai_py.run.limits import Limits, RateLimit
     from crewai_py.run.stream import RunStream
     from crewai_py.trials import OutputChecks, Scorecard
@@ -74,7 +75,7 @@ class Crew(Declaration):
     tasks: Sequence[Task] = ()
     _: KW_ONLY
     name: str = ""
-    llm: Any = None
+    llm: Converted[ModelLike | None] = None  # type: ignore[assignment]
     """For agents that name no model."""
     memory: MemoryLike = None
     """A `Memory`, or True for one that lasts as long as this object."""
@@ -83,23 +84,23 @@ class Crew(Declaration):
     training: str | os.PathLike[str] | None = None
     """A file that `train` wrote. Its advice is read at each kickoff, and given to the agents."""
 
-    process: Process | str | None = None
+    process: Process | Literal["sequential", "hierarchical", "staged", "dag"] | None = None
     """By default sequential, or staged if there are `stages`."""
     stages: Sequence[Stage] = ()
     max_workers: int | None = None
     """Tasks at once; 0 for no limit. By default 8, or all the tasks of a stage."""
     fail_fast: bool = True
     """If false, a failed task skips only the tasks that name it in their `context`."""
-    manager_llm: Any = None
+    manager_llm: Converted[ModelLike | None] = None  # type: ignore[assignment]
     manager_agent: Agent | None = None
     max_reviews: int = 2
     """How often a manager may send a result back. With 0 it checks nothing."""
-    on_max_reviews: str = "fail"
+    on_max_reviews: Literal["fail", "accept"] = "fail"
     """With "accept", a result that the manager still rejects stands, with a warning."""
     max_delegation_depth: int = 2
     planning: bool = False
     """Have one plan written first, and shown to every task."""
-    planning_llm: Any = None
+    planning_llm: Converted[ModelLike | None] = None  # type: ignore[assignment]
     """By default the manager's model, or else the first task's."""
 
     guardrails: Sequence[GuardrailLike] = ()
@@ -114,7 +115,7 @@ class Crew(Declaration):
     """Output files are relative to it, and may not leave it."""
     output_mode: int = 0o600
     """The permissions of a new output file, less the umask."""
-    on_shared_file: str = "fail"
+    on_shared_file: Literal["fail", "replace"] = "fail"
     """With "replace", a later task or row of a batch may write over an earlier one's file."""
     prompts: Prompts | None = None
     """For agents that have none."""
@@ -122,18 +123,18 @@ class Crew(Declaration):
 
     journal: Journal | None = None
     """Where runs are recorded, so that they can be resumed, paused and forked."""
-    reviewer: Callable[..., Any] | None = None
+    reviewer: Reviewer | None = None
     """Gets each `Pending`, and returns a `Decision`, True or False; or None to pause the run."""
     decision_timeout: float | None = None
     """Seconds after which an unanswered request counts as denied."""
 
-    before_kickoff_callbacks: Sequence[Callable[..., Any]] = ()
+    before_kickoff_callbacks: Sequence[Callback[dict[str, Any]]] = ()
     """Each gets the inputs, and edits them or returns others."""
-    after_kickoff_callbacks: Sequence[Callable[..., Any]] = ()
+    after_kickoff_callbacks: Sequence[Callback[CrewOutput]] = ()
     """Each gets the `CrewOutput`, and may edit its `raw`."""
-    step_callback: Callable[..., Any] | None = None
+    step_callback: Callback[ToolTrace | TaskOutput] | None = None
     """For agents that have none."""
-    task_callback: Callable[..., Any] | None = None
+    task_callback: Callback[TaskOutput] | None = None
     """Gets each `TaskOutput`, after the task's own callback."""
     on_event: OnEvent | Sequence[OnEvent] | None = None
     on_progress: Callable[[Progress], Any] | None = None
@@ -245,7 +246,7 @@ class Crew(Declaration):
     def test(
         self,
         n_iterations: int = 3,
-        eval_llm: Any = None,
+        eval_llm: ModelLike | None = None,
         inputs: Inputs | None = None,
         *,
         checks: OutputChecks = (),
@@ -262,7 +263,12 @@ class Crew(Declaration):
         return run_blocking(score_crew(self, config, n_iterations, eval_llm, checks, pass_score))
 
     def chat(
-        self, llm: Any = None, /, *, id: str | None = None, **options: Unpack[MessageOptions]
+        self,
+        llm: ModelLike | None = None,
+        /,
+        *,
+        id: str | None = None,
+        **options: Unpack[MessageOptions],
     ) -> Conversation:
         """A conversation with a host on `llm`, who asks for this crew's inputs and then runs it."""
         from crewai_py.conversation import chat_with
@@ -270,7 +276,11 @@ class Crew(Declaration):
         return chat_with(self._compile, options.pop("llm", llm), id, options)
 
     def reset_memories(
-        self, command_type: str = "all", *, inputs: Inputs | None = None, owner: str | None = None
+        self,
+        command_type: Literal["memory", "knowledge", "agent_knowledge", "all"] = "all",
+        *,
+        inputs: Inputs | None = None,
+        owner: str | None = None,
     ) -> None:
         """Empty the "memory", the "knowledge" indexes, the "agent_knowledge" alone, or "all".
 

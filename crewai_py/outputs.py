@@ -9,22 +9,28 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import InitVar, dataclass, field
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 from crewai_py._util.checks import expect_text, strict_keywords
 from crewai_py._util.frozen import frozen
 from crewai_py.schema import to_json
 
 T = TypeVar("T")
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Value = typing_extensions.TypeVar("Value", covariant=True, bound=Any, default=Any)
+else:
+    Value = TypeVar("Value", covariant=True)
 
 
 @dataclass(kw_only=True)
-class Output:
+class Output(Generic[Value]):
     """What the outputs of a task, a crew and a flow have in common."""
 
     raw: str = ""
     """The answer as text; with an `output_type`, as JSON."""
-    value: Any = None
+    value: Value = None  # type: ignore[assignment]
     """The answer as the task's `output_type`; None without one."""
     token_usage: Usage = field(default_factory=lambda: _NO_USAGE)
     usage_by_agent: dict[str, Usage] = field(default_factory=dict, repr=False)
@@ -102,7 +108,7 @@ class Output:
 
 
 @dataclass(kw_only=True)
-class TaskOutput(Output):
+class TaskOutput(Output[Value]):
     """What one task came to."""
 
     name: str = ""
@@ -119,7 +125,7 @@ class TaskOutput(Output):
 
 
 @dataclass(kw_only=True)
-class RunOutput(Output):
+class RunOutput(Output[Value]):
     """The output of a whole run, which also keeps its steps for a report."""
 
     # A slot and not a field, so that no prompt goes along when a result is stored or sent as JSON.
@@ -138,7 +144,7 @@ class RunOutput(Output):
 
 
 @dataclass(kw_only=True)
-class CrewOutput(RunOutput):
+class CrewOutput(RunOutput[Value]):
     """`raw` and `value` are those of the last task that completed; the rest covers the run."""
 
     __slots__ = ("_messages",)

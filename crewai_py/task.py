@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from crewai_py._util.checks import (
     as_list,
@@ -19,12 +19,15 @@ from crewai_py._util.checks import (
 )
 from crewai_py.agent import Agent
 from crewai_py.compile import Declaration
-from crewai_py.engine.policies import AgenticLoop, GuardrailLike, as_guardrails
+from crewai_py.engine.policies import AgenticLoop, Guardrail, GuardrailLike, as_guardrails
 from crewai_py.errors import ConfigError
 from crewai_py.llm.messages import ImageSource, InputFiles, named_sources
-from crewai_py.outputs import TaskOutput
+from crewai_py.outputs import TaskOutput, Value
 from crewai_py.schema import Shape
 from crewai_py.tools.base import as_tools
+
+if TYPE_CHECKING:
+    from crewai_py.run.hints import Converted, InferredCallback, OutputType, P, Q, R, Tools
 
 
 @takes_config
@@ -49,7 +52,7 @@ class Task(Declaration):
     """Unique in its crew. By default "Task 1", "Task 2" and so on."""
     context: Sequence[Task | str] | None = None
     """The tasks, or their names, whose outputs it sees. By default all that finished before it."""
-    tools: Sequence[Any] | None = None
+    tools: Converted[Tools | None] = None  # type: ignore[assignment]
     """They replace the agent's."""
     images: Sequence[ImageSource] = ()
     input_files: InputFiles | None = None
@@ -79,6 +82,35 @@ class Task(Declaration):
     """Gets the `TaskOutput`, after the file is written."""
     output: TaskOutput | None = field(default=None, init=False)
     """That of the latest run, for scripts. Concurrent runs should read their own results."""
+
+    if TYPE_CHECKING:  # See `InferredCallback`.
+
+        def __init__(
+            self,
+            description: str = "",
+            expected_output: str = "",
+            agent: Agent | None = None,
+            *,
+            config: Mapping[str, Any] | None = None,
+            name: str | None = None,
+            context: Sequence[Task | str] | None = None,
+            tools: Tools | None = None,
+            images: Sequence[ImageSource] = (),
+            input_files: InputFiles | None = None,
+            async_execution: bool = False,
+            condition: InferredCallback[TaskOutput, P] | None = None,
+            output_type: OutputType[Value] = ...,
+            output_pydantic: OutputType[Value] = ...,
+            output_json: OutputType[Value] = ...,
+            max_repairs: int = 2,
+            guardrail: InferredCallback[TaskOutput[Value], Q] | Guardrail | str | None = None,
+            guardrails: Sequence[GuardrailLike[Value]] = (),
+            guardrail_max_retries: int = 3,
+            loop: AgenticLoop | None = None,
+            human_input: bool = False,
+            output_file: str | os.PathLike[str] | None = None,
+            callback: InferredCallback[TaskOutput[Value], R] | None = None,
+        ) -> None: ...
 
     def __post_init__(self) -> None:
         self._typed: tuple[Any, Shape | None] = (None, None)

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from crewai_py._util.checks import expect
-from crewai_py._util.threads import ForkAware
+from crewai_py._util.forking import ForkAware
 from crewai_py.errors import ConfigError, CrewError
 
 Query = Callable[..., list[Any]]

@@ -11,7 +11,8 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 
-from crewai_py._util.threads import ForkAware, fork_safe_lock, on_worker
+from crewai_py._util.forking import ForkAware
+from crewai_py._util.threads import fork_safe_lock, on_worker
 from crewai_py.errors import CrewError
 
 ADVICE = {

@@ -9,7 +9,7 @@ import json
 import shutil
 import tempfile
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,7 @@ from crewai_py.net.jsonrpc import (
     parse_json,
 )
 from crewai_py.run.approvals import from_words
+from crewai_py.run.hints import Reviewer
 from crewai_py.run.start import Inputs, OnEvent
 from crewai_py.schema import validate
 from crewai_py.serving.asgi import App, EventStream, HttpReply, HttpRequest
@@ -96,7 +97,7 @@ class A2AApp(App):
         inputs: Mapping[str, Any] | None = None,
         deps: Any = None,
         journal: Journal | None = None,
-        reviewer: Callable[..., Any] | None = None,
+        reviewer: Reviewer | None = None,
         decision_timeout: float | None = None,
         on_event: OnEvent | Sequence[OnEvent] | None = None,
         ask_caller: bool = False,

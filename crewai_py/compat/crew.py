@@ -245,7 +245,7 @@ class Crew(CrewSettings, Identified, Dumpable):
 
     def reset_memories(self, command_type: str = "all", **options: Any) -> None:
         if command_type != "kickoff_outputs":
-            what = "memory" if command_type in _OLD_MEMORIES else command_type
+            what: Any = "memory" if command_type in _OLD_MEMORIES else command_type
             with familiar_errors():
                 Kickoff(self).crew.reset_memories(what, **options)
         if command_type in ("kickoff_outputs", "all"):

@@ -45,6 +45,8 @@ _CHANNELS: dict[tuple[str, ...], StreamChannel] = {
     ("tool_",): "tools",
 }
 """By how an event's type starts."""
+_ITEM: Any = "item"
+"""The type of an event that only carries one of this module's items to the reader."""
 _NAMESPACE = ("flow_name", "method_name", "session_id", "call_id", "tool_name", "agent_role")
 
 _tokens = contextvars.ContextVar["_Tokens | None"]("crewai_py.tokens", default=None)
@@ -239,7 +241,7 @@ async def _produce(work: Work, convert: Convert, reader: EventQueue) -> RunOutpu
     def hear(event: events.BaseEvent) -> None:
         with in_order:
             if (item := convert(event)) is not None:
-                reader.put(Event(type="item", run_id="", time=time.time(), attrs={"item": item}))
+                reader.put(Event(type=_ITEM, run_id="", time=time.time(), attrs={"item": item}))
 
     # This task has a context of its own. The reader's thread lacks it, so it may run no listener.
     blocking_call.set(None)
@@ -324,7 +326,7 @@ class _Stream(Generic[T]):
         self.is_completed, self.is_exhausted = True, not self.is_cancelled
 
     def _taken(self, read: Any) -> list[T]:
-        if isinstance(read, Event) and read.type != "item":
+        if isinstance(read, Event) and read.type != _ITEM:
             if read.output is not None:
                 self._outcome = read.output.value
                 if error := read.output.value[1]:
@@ -368,7 +370,7 @@ class CrewStreamingOutput(_ChunkStream):
         async def forward(stream: CrewStreamingOutput, reader: EventQueue) -> Any:
             async with stream:
                 async for item in stream:
-                    reader.put(Event(type="item", run_id="", time=0, attrs={"item": item}))
+                    reader.put(Event(type=_ITEM, run_id="", time=0, attrs={"item": item}))
                     await reader.room()
             return stream.result
 

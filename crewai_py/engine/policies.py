@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from crewai_py._util.checks import (
     as_list,
@@ -17,24 +17,52 @@ from crewai_py._util.frozen import frozen
 from crewai_py.outputs import TaskOutput
 from crewai_py.run.calling import RunContext, name_of
 
-GuardrailLike: TypeAlias = "Guardrail | Callable[..., Any] | str"
+if TYPE_CHECKING:
+    from crewai_py.llm.messages import Message, Reply, Request, ToolCall
+    from crewai_py.outputs import ToolTrace, Value
+    from crewai_py.run.hints import Callback, HasKickoff, InferredCallback, ModelLike, P, Q, R, S
+
+    class ToolMessage(Message):
+        answers: ToolCall
+
+
+GuardrailLike: TypeAlias = "Guardrail | Callback[TaskOutput[Value]] | str"
+
+
+class Opaque:
+    """As a field of a user's pydantic model, it is taken as it is, and not looked into."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> dict[str, Any]:
+        return {"type": "is-instance", "cls": cls}
 
 
 @strict_keywords
 @frozen(kw_only=True)
-class Hooks:
+class Hooks(Opaque):
     """Plain or async functions. Each may take a `RunContext` second; None changes nothing."""
 
-    before_model: Callable[..., Any] | None = None
+    before_model: Callback[Request] | None = None
     """Gets the `Request`. Return another to send instead, a `Reply` or text to answer in the
     model's place, or False to block the call, which fails the task."""
-    after_model: Callable[..., Any] | None = None
+    after_model: Callback[Reply] | None = None
     """Gets the `Reply`. Return another, or text, to replace it; False fails the task."""
-    before_tool: Callable[..., Any] | None = None
+    before_tool: Callback[ToolCall] | None = None
     """Gets the `ToolCall`, with valid arguments. Return a dict of other arguments. Return False
     or raise `ToolError` to block the call; the model is told."""
-    after_tool: Callable[..., Any] | None = None
+    after_tool: Callback[ToolTrace] | None = None
     """Gets the call's `ToolTrace`. Return text to replace the result; False withholds it."""
+
+    if TYPE_CHECKING:  # See `InferredCallback`.
+
+        def __init__(
+            self,
+            *,
+            before_model: InferredCallback[Request, P] | None = None,
+            after_model: InferredCallback[Reply, Q] | None = None,
+            before_tool: InferredCallback[ToolCall, R] | None = None,
+            after_tool: InferredCallback[ToolTrace, S] | None = None,
+        ) -> None: ...
 
     def __post_init__(self) -> None:
         for name, function in vars(self).items():
@@ -62,10 +90,10 @@ class Guardrail:
 
     def __init__(
         self,
-        rule: Callable[..., Any] | str | None = None,
+        rule: InferredCallback[TaskOutput, P] | str | None = None,
         *,
         name: str = "",
-        llm: Any = None,
+        llm: ModelLike | None = None,
         max_retries: int | None = None,
     ) -> None:
         if type(self).check is Guardrail.check:
@@ -78,7 +106,7 @@ class Guardrail:
             self.max_retries = max_retries
         self.rule, self.name, self.llm = rule, name or self.name, llm or self.llm
 
-    def check(self, output: TaskOutput, context: RunContext[Any]) -> Any:
+    def check(self, output: TaskOutput, context: RunContext) -> Any:
         raise NotImplementedError
 
     @property
@@ -95,7 +123,7 @@ def as_guardrails(given: Any, where: str) -> list[Guardrail]:
 
 @strict_keywords
 @frozen(kw_only=True)
-class HistoryPolicy:
+class HistoryPolicy(Opaque):
     """How an agent makes room in a long history. Its functions may be plain or async, and may take
     a `RunContext` second."""
 
@@ -103,11 +131,11 @@ class HistoryPolicy:
     """Make room when a prompt is larger, and not only at 70% of the model's window."""
     keep_tokens: int | None = None
     """So much of the latest work stays whole, as the newest results always do."""
-    keep: Callable[..., Any] | None = None
+    keep: Callback[ToolMessage] | None = None
     """Gets a tool's `Message`, and says whether it stays when other results are moved out."""
-    summarize: bool | Callable[..., Any] = True
+    summarize: bool | Callback[list[Message]] = True
     """False leaves old turns out with no summary. A function gets their messages, and writes it."""
-    llm: Any = None
+    llm: ModelLike | None = None
     """For summaries. By default the agent's own."""
 
     def __post_init__(self) -> None:
@@ -124,10 +152,10 @@ DEFAULT_HISTORY = HistoryPolicy()
 
 @strict_keywords
 @frozen(kw_only=True)
-class AgenticLoop:
+class AgenticLoop(Opaque):
     """Plan, execute, evaluate, refine. An agent or a task takes it as `loop=`; the task's wins."""
 
-    evaluator: Any = None
+    evaluator: HasKickoff | None = None
     """Who scores the answer: an `Agent`, a `Crew`, or by default the working agent itself.
     A crew gets the inputs `task`, `expected_output` and `answer`."""
     pass_score: int = 70

@@ -27,6 +27,7 @@ from crewai_py.evals.results import CaseResult
 from crewai_py.llm.adapters import as_llm
 from crewai_py.outputs import Output, RunOutput
 from crewai_py.run.calling import name_of, takes_second
+from crewai_py.run.hints import ModelLike
 from crewai_py.run.step import Step
 from crewai_py.schema import InvalidValue, to_json
 
@@ -90,7 +91,12 @@ class Judge(Check):
     """A model grades the answer from 1 to 10 by `criteria`, and by the case's `expected`."""
 
     def __init__(
-        self, llm: Any, criteria: str = "", *, name: str = "judge", prompts: Prompts | None = None
+        self,
+        llm: ModelLike,
+        criteria: str = "",
+        *,
+        name: str = "judge",
+        prompts: Prompts | None = None,
     ) -> None:
         expect_text(criteria, "Judge(criteria=)")
         expect_text(name, "Judge(name=)", required=True)

@@ -23,11 +23,13 @@ from crewai_py.flow.outputs import FlowOutput
 from crewai_py.flow.state import StateHolder, declared_type, made_from
 from crewai_py.journal.base import Journal
 from crewai_py.journal.decisions import Decision
+from crewai_py.outputs import Value
 from crewai_py.run.approvals import ask_until_usable
 from crewai_py.run.blocking import run_blocking
 from crewai_py.run.calling import enclosing_step
 from crewai_py.run.events import EventQueue
 from crewai_py.run.forks import forked
+from crewai_py.run.hints import OutputType, Reviewer
 from crewai_py.run.limits import Limits
 from crewai_py.run.start import Inputs, OnEvent, RunConfig, RunOptions, as_listeners, run_config
 from crewai_py.run.stream import RunStream
@@ -39,7 +41,14 @@ if TYPE_CHECKING:
 
     from crewai_py.flow.diagram import Diagram
 
-State = TypeVar("State")
+if TYPE_CHECKING:
+    import typing_extensions
+
+    State = typing_extensions.TypeVar("State", default=Any)
+else:
+    State = TypeVar("State")
+
+_TEXT: Any = str
 
 
 class FlowOptions(TypedDict, total=False):
@@ -54,7 +63,7 @@ class FlowOptions(TypedDict, total=False):
     limits: Limits | None
     """For all the crews and agents that the steps kick off. The rest are as on a `Crew`."""
     journal: Journal | None
-    reviewer: Callable[..., Any] | None
+    reviewer: Reviewer | None
     decision_timeout: float | None
     on_event: OnEvent | Sequence[OnEvent] | None
     verbose: bool
@@ -145,14 +154,14 @@ class Flow(Generic[State]):
         config = await forked(run_config(None, options, self._settings), "flow", source, choose)
         return (await self._run(config)).value
 
-    def ask(self, question: str, answer_type: Any = str) -> Any:
+    def ask(self, question: str, answer_type: OutputType[Value] = _TEXT) -> Value | Any:
         """In a step, ask a person. If they decline or time runs out: None, or False for a `bool`.
 
         A run that has to pause for the answer runs this step again from its top.
         """
         return run_blocking(Flow.ask_async(self, question, answer_type))
 
-    async def ask_async(self, question: str, answer_type: Any = str) -> Any:
+    async def ask_async(self, question: str, answer_type: OutputType[Value] = _TEXT) -> Value | Any:
         expect_text(question, "ask()", required=True)
         if (step := enclosing_step.get()) is None:
             raise ConfigError("ask() works only in a step of a running flow.")

@@ -15,7 +15,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
-from crewai_py._util.threads import ForkAware, on_worker
+from crewai_py._util.forking import ForkAware
+from crewai_py._util.threads import on_worker
 from crewai_py.errors import CrewError
 from crewai_py.journal.chain import Link
 

@@ -23,9 +23,10 @@ from crewai_py._util.checks import (
     expect_positive,
     strict_keywords,
 )
+from crewai_py._util.forking import ForkAware
 from crewai_py._util.json import digest
 from crewai_py._util.text import excerpt
-from crewai_py._util.threads import ForkAware, on_worker, portable_error
+from crewai_py._util.threads import on_worker, portable_error
 from crewai_py.errors import ConfigError, CrewError, ToolError
 from crewai_py.knowledge.document import MAX_BYTES, expect_encoding
 from crewai_py.knowledge.index import DocumentIndex, OnProgress, Passage, Report

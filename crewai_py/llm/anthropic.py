@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from crewai_py._util.checks import expect_count, expect_flag
 from crewai_py._util.frozen import changed
@@ -36,6 +36,7 @@ from crewai_py.llm.provider import LLM
 from crewai_py.outputs import Usage
 
 if TYPE_CHECKING:
+    from crewai_py.llm.keywords import ModelOptions
     from crewai_py.llm.streaming import StopFilter
 
 _SEARCH = {"tools": [{"type": "web_search_20250305", "name": "web_search", "max_uses": 3}]}
@@ -55,7 +56,7 @@ class Anthropic(LLM):
         *,
         thinking: bool | int | None = None,
         cache: bool = True,
-        **options: Any,
+        **options: Unpack[ModelOptions],
     ) -> None:
         super().__init__(model, **options)
         if not isinstance(thinking, bool | None):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 from urllib.parse import urlsplit
 
 from crewai_py._util.checks import expect_count, expect_flag, expect_text
@@ -19,6 +19,7 @@ from crewai_py.net.credentials import Headers, Key, KeySource, from_environment
 from crewai_py.net.sigv4 import TOKEN_HEADER, AWSKeys, SigV4
 
 if TYPE_CHECKING:
+    from crewai_py.llm.keywords import ModelOptions
     from crewai_py.llm.streaming import StopFilter
 
 _REGION_VARIABLES = ("AWS_REGION_NAME", "AWS_REGION", "AWS_DEFAULT_REGION")
@@ -46,10 +47,9 @@ class Bedrock(LLM):
         aws_session_token: str | None = None,
         thinking: bool | int | None = None,
         cache: bool = True,
-        base_url: str | None = None,
-        api_key: KeySource | None = None,
-        **options: Any,
+        **options: Unpack[ModelOptions],
     ) -> None:
+        base_url, api_key = options.pop("base_url", None), options.pop("api_key", None)
         preset, name = self._route or self._own_route(model, None)
         self._route = preset, name.removeprefix("converse/")  # LiteLLM's name for this format.
         expect_text(base_url, "base_url=")
@@ -59,7 +59,8 @@ class Bedrock(LLM):
         region = _region(region_name, aws_host and aws_host[1], name)
         if region and not url:
             url = f"https://bedrock-runtime.{region}.amazonaws.com"
-        super().__init__(model, base_url=url, **options)
+        options["base_url"] = url
+        super().__init__(model, **options)
         if not isinstance(thinking, bool | None):
             expect_count(thinking, "thinking=, if not True or False,", least=1024)
         self._options = changed(self._options, thinking=thinking)

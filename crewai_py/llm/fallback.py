@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
-from typing import Any
 
 from crewai_py._util.checks import strict_keywords
 from crewai_py.errors import ConfigError, ModelError
@@ -12,6 +11,7 @@ from crewai_py.llm.adapters import as_llm
 from crewai_py.llm.base import BaseLLM
 from crewai_py.llm.messages import Delta, Reply, Request
 from crewai_py.llm.retries import has_spare_model
+from crewai_py.run.hints import ModelLike
 from crewai_py.run.prices import check_price
 
 log = logging.getLogger("crewai_py.llm")
@@ -25,7 +25,7 @@ class Fallback(BaseLLM):
     over; if nothing else answers, the reason "no_tools" makes an agent try all again in text.
     """
 
-    def __init__(self, *models: Any) -> None:
+    def __init__(self, *models: ModelLike | None) -> None:
         made = (as_llm(each, "Fallback()") for each in models)
         self.models = tuple(each for each in made if each is not None)
         if not self.models:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from crewai_py._util.frozen import changed, frozen
 from crewai_py._util.json import Json
@@ -39,6 +39,7 @@ from crewai_py.outputs import Usage
 from crewai_py.run.blocking import run_blocking
 
 if TYPE_CHECKING:
+    from crewai_py.llm.keywords import ModelOptions
     from crewai_py.llm.streaming import StopFilter
 
 _SMALLEST_WINDOW = 8192
@@ -56,7 +57,9 @@ class Ollama(LLM):
 
     _home = "ollama"
 
-    def __init__(self, model: str = "", *, thinking: bool | None = None, **options: Any) -> None:
+    def __init__(
+        self, model: str = "", *, thinking: bool | None = None, **options: Unpack[ModelOptions]
+    ) -> None:
         super().__init__(model, **options)
         if not isinstance(thinking, bool | None):
             raise ConfigError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from crewai_py._util.checks import expect_choice
 from crewai_py._util.frozen import changed
@@ -34,6 +34,7 @@ from crewai_py.llm.provider import KNOWN_SERVERS, LLM
 from crewai_py.outputs import Usage
 
 if TYPE_CHECKING:
+    from crewai_py.llm.keywords import ModelOptions
     from crewai_py.llm.reasoning import Reasoning
     from crewai_py.llm.streaming import CallFragments
 
@@ -55,7 +56,7 @@ class OpenAI(LLM):
         model: str = "",
         *,
         api: Literal["completions", "responses"] | None = None,
-        **options: Any,
+        **options: Unpack[ModelOptions],
     ) -> None:
         super().__init__(model, **options)
         if api is not None:

@@ -16,7 +16,7 @@ import functools
 import importlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, Unpack, cast
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from crewai_py._util.checks import as_list, expect_count, expect_flag, expect_positive
@@ -47,6 +47,7 @@ from crewai_py.run.calling import running_step
 if TYPE_CHECKING:
     import ssl
 
+    from crewai_py.llm.keywords import ProviderOptions
     from crewai_py.llm.retries import ModelRetries
     from crewai_py.llm.streaming import StopFilter
 
@@ -103,9 +104,9 @@ class LLM(BaseLLM):
         max_retries: int = 2,
         headers: Mapping[str, str] | None = None,
         ssl_context: ssl.SSLContext | None = None,
-        **unknown: Any,
+        **unknown: Unpack[ProviderOptions],
     ) -> None:
-        if unknown:
+        if unknown:  # A subclass has taken those that are its own.
             from crewai_py.llm.keywords import unknown_keyword
 
             raise unknown_keyword(type(self), LLM, next(iter(unknown)))

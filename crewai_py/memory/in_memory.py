@@ -10,7 +10,7 @@ import itertools
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from crewai_py._util.threads import ForkAware
+from crewai_py._util.forking import ForkAware
 from crewai_py.memory.ranking import WordIndex
 from crewai_py.memory.store import MemoryEntry, nearest_of
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from crewai_py._util.threads import nesting
 from crewai_py.errors import ConfigError
-from crewai_py.net.dial import ConnectionRoute, dial, proxy_for, proxy_headers, proxy_refusal
+from crewai_py.net.dial import ConnectionRoute, dial, proxy_for
 from crewai_py.net.pool import HTTPConnection, RequestGroup, running_pool
 from crewai_py.net.url import ParsedURL, join_url, parse_url
 from crewai_py.net.wire import NetError, ReplyParser, encode_head, timed_out
@@ -123,6 +123,8 @@ class PreparedRequest:
         for name in ("content-length", "transfer-encoding"):
             headers.pop(name, None)  # Framing is ours, whatever the caller says.
         if proxy and target.scheme == "http":  # No tunnel: the proxy itself reads this request.
+            from crewai_py.net.proxy import proxy_headers
+
             return encode_head(self.method, target.url, headers | proxy_headers(proxy))
         return encode_head(self.method, target.path, headers)
 
@@ -166,6 +168,8 @@ class Exchange:
                 if not parser.status:
                     continue
                 if self._route.proxy and parser.status == 407:
+                    from crewai_py.net.proxy import proxy_refusal
+
                     raise proxy_refusal(self._target, self._route.proxy, parser.status)
                 moved = parser.status in _REDIRECTS and "location" in parser.headers
                 if not (moved and request.max_redirects):

@@ -9,11 +9,8 @@ from __future__ import annotations
 
 import asyncio
 import errno
-import functools
-import ipaddress
 import itertools
 import os
-import re
 import socket
 import ssl
 from collections.abc import Hashable, Sequence
@@ -23,7 +20,7 @@ from crewai_py._util.threads import in_shared_thread
 from crewai_py.errors import ConfigError
 from crewai_py.net.pool import HTTPConnection
 from crewai_py.net.url import ParsedURL, parse_url
-from crewai_py.net.wire import NetError, ReplyParser, encode_head
+from crewai_py.net.wire import NetError
 
 T = TypeVar("T")
 
@@ -53,7 +50,9 @@ async def dial(
             if proxy:
                 await _secure(connection, proxy, route.ssl_context)
                 if target.scheme == "https":
-                    await _tunnel(connection, target, proxy)
+                    from crewai_py.net.proxy import tunnel
+
+                    await tunnel(connection, target, proxy)
             await _secure(connection, target, route.ssl_context)
             return connection
     except BaseException as error:
@@ -104,37 +103,6 @@ async def _secure(
         ) from error
 
 
-async def _tunnel(connection: HTTPConnection, target: ParsedURL, proxy: ParsedURL) -> None:
-    place = target.origin.removeprefix("https://")
-    connection.send(encode_head("CONNECT", place, {"Host": place, **proxy_headers(proxy)}))
-    reply = ReplyParser("CONNECT", f"the proxy {proxy.origin}")
-    try:
-        while not reply.done:
-            await connection.readable()
-            connection.read(reply)
-    except NetError as error:
-        raise _refused(target, proxy, "no valid reply") from error
-    if reply.status >= 300:
-        raise proxy_refusal(target, proxy, reply.status)
-
-
-def proxy_headers(proxy: ParsedURL) -> dict[str, str]:
-    return {"Proxy-Authorization": proxy.basic_auth} if proxy.basic_auth else {}
-
-
-def proxy_refusal(target: ParsedURL, proxy: ParsedURL, status: int) -> NetError:
-    advice = ": it wants a valid user:password@ in its URL" if status == 407 else ""
-    return _refused(target, proxy, f"HTTP {status}{advice}")
-
-
-def _refused(target: ParsedURL, proxy: ParsedURL, why: str) -> NetError:
-    return NetError(
-        f"Cannot reach {target.origin} through the proxy {proxy.origin} ({why}). Check "
-        f"{target.scheme.upper()}_PROXY and ALL_PROXY, or add {target.host} to NO_PROXY.",
-        reason="proxy",
-    )
-
-
 def _unreachable(target: ParsedURL, proxy: ParsedURL | None, error: OSError) -> NetError:
     if error.errno == errno.EMFILE:
         return NetError(
@@ -151,7 +119,9 @@ def _unreachable(target: ParsedURL, proxy: ParsedURL | None, error: OSError) -> 
     else:
         why = os.strerror(error.errno) if error.errno else "it closed the connection"
     if proxy:
-        return _refused(target, proxy, why)
+        from crewai_py.net.proxy import refused
+
+        return refused(target, proxy, why)
     return NetError(
         f"Cannot connect to {target.origin} ({why}). Check the address and that the server is up.",
         reason="connect",
@@ -163,7 +133,11 @@ def proxy_for(target: ParsedURL) -> ParsedURL | None:
     name, url = _setting(f"{target.scheme}_proxy")
     if not url:
         name, url = _setting("all_proxy")
-    if not url or _is_exempt(target, _setting("no_proxy")[1]):
+    if not url:
+        return None
+    from crewai_py.net.proxy import is_exempt
+
+    if is_exempt(target, _setting("no_proxy")[1]):
         return None
     try:
         return parse_url(url if "://" in url else f"http://{url}")
@@ -180,24 +154,6 @@ def _setting(name: str) -> tuple[str, str]:
         name = name.upper()
         value = os.environ.get(name, "")
     return name, value.strip()
-
-
-@functools.lru_cache(maxsize=128)
-def _is_exempt(target: ParsedURL, no_proxy: str) -> bool:
-    return any(_covers(entry, target) for entry in no_proxy.lower().replace(",", " ").split())
-
-
-def _covers(entry: str, target: ParsedURL) -> bool:
-    if entry == "*":
-        return True
-    if with_port := re.fullmatch(r"(\[.*\]|[^:]*):([0-9]+)", entry):
-        return int(with_port[2]) == target.port and _covers(with_port[1], target)
-    if isinstance(target.identity, str):
-        return f".{target.identity}".endswith(f".{entry.strip('*.')}")
-    try:
-        return target.identity in ipaddress.ip_network(entry.strip("[]"), strict=False)
-    except ValueError:
-        return False
 
 
 async def resolve(name: str) -> list[str]:

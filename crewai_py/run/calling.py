@@ -21,7 +21,7 @@ import inspect
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from types import FunctionType, MethodType
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from crewai_py._util.json import digest
 from crewai_py._util.threads import Interrupted, in_thread, on_fork, on_worker, portable_error
@@ -32,7 +32,12 @@ from crewai_py.run.nested import NestedRuns, PoolJob, SiblingFailed, pool_job
 from crewai_py.run.step import Step
 
 T = TypeVar("T")
-Deps = TypeVar("Deps")
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Deps = typing_extensions.TypeVar("Deps", default=Any)
+else:
+    Deps = TypeVar("Deps")
 
 _CLEANUP_SECONDS = 0.25  # For an abandoned async tool to run its `finally` blocks.
 _STARTED_IN = "_crewai_py_started_in"

@@ -45,16 +45,44 @@ StepKind = Literal[
     "publish",
 ]
 
+EventType = Literal[
+    "kickoff_started", "kickoff_completed", "kickoff_failed", "kickoff_paused",
+    "flow_started", "flow_completed", "flow_failed", "flow_paused",
+    "step_started", "step_completed", "step_failed", "step_paused",
+    "batch_started", "batch_completed", "batch_failed", "batch_paused",
+    "stage_started", "stage_completed", "stage_failed", "stage_paused",
+    "wave_started", "wave_completed", "wave_failed", "wave_paused",
+    "task_started", "task_completed", "task_failed", "task_paused",
+    "condition_started", "condition_completed", "condition_failed", "condition_paused",
+    "connect_started", "connect_completed", "connect_failed", "connect_paused",
+    "files_started", "files_completed", "files_failed", "files_paused",
+    "ingest_started", "ingest_completed", "ingest_failed", "ingest_paused",
+    "recall_started", "recall_completed", "recall_failed", "recall_paused",
+    "save_started", "save_completed", "save_failed", "save_paused",
+    "plan_started", "plan_completed", "plan_failed", "plan_paused",
+    "assignment_started", "assignment_completed", "assignment_failed", "assignment_paused",
+    "delegation_started", "delegation_completed", "delegation_failed", "delegation_paused",
+    "handoff_started", "handoff_completed", "handoff_failed", "handoff_paused",
+    "instructions_started", "instructions_completed", "instructions_failed", "instructions_paused",
+    "compaction_started", "compaction_completed", "compaction_failed", "compaction_paused",
+    "llm_call_started", "llm_call_completed", "llm_call_failed", "llm_call_paused",
+    "hook_started", "hook_completed", "hook_failed", "hook_paused",
+    "tool_started", "tool_completed", "tool_failed", "tool_paused",
+    "check_started", "check_completed", "check_failed", "check_paused",
+    "decision_started", "decision_completed", "decision_failed", "decision_paused",
+    "publish_started", "publish_completed", "publish_failed", "publish_paused",
+    "task_skipped", "tool_refused", "tool_cached", "tool_progress",
+    "structured_repair", "guardrail_blocked", "warning",
+    # Only in a stream:
+    "token", "reasoning", "discard", "earlier_answer", "result", "paused", "error",
+]  # fmt: skip
+
 
 @frozen(kw_only=True)
 class Event:
     """Something that happened in a run. It holds no prompt, reply, argument or result."""
 
-    type: str
-    """A kind of step and "_started", "_completed", "_failed" or "_paused"; or one of
-    "task_skipped", "tool_refused", "tool_cached", "tool_progress", "structured_repair",
-    "guardrail_blocked" and "warning". A stream adds "token", "reasoning", "discard",
-    "earlier_answer", "result", "paused" and "error"."""
+    type: EventType
     run_id: str
     time: float
     """Seconds since the epoch."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import field
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypedDict
@@ -25,7 +25,7 @@ from crewai_py._util.checks import (
 )
 from crewai_py._util.frozen import changed, frozen
 from crewai_py._util.json import Json, digest
-from crewai_py.errors import ConfigError, CrewError, RunCancelled, RunNotFound
+from crewai_py.errors import ConfigError, CrewError, RunNotFound
 from crewai_py.run.blocking import blocking_call, waiting_caller
 from crewai_py.run.calling import enclosing_step, refuse_stray_kickoff, running_step
 from crewai_py.run.nested import Identity
@@ -35,7 +35,9 @@ from crewai_py.schema import InvalidValue, to_json
 if TYPE_CHECKING:
     from crewai_py.journal.base import Journal
     from crewai_py.journal.records import RunInfo
+    from crewai_py.run.cancel import CancelToken
     from crewai_py.run.events import Event, EventQueue, Progress, StepKind
+    from crewai_py.run.hints import ModelLike, Reviewer
     from crewai_py.run.limits import Limits, RateLimit
     from crewai_py.run.listeners import UserListener
     from crewai_py.run.replay import MemoryLog
@@ -56,14 +58,14 @@ class RunOptions(TypedDict, total=False):
     """Your own object, for tools, guardrails and hooks to read. It never enters a prompt."""
     owner: str | None
     """Whom the run is for. Only the same owner can resume it."""
-    llm: Any
+    llm: ModelLike | None
     """For this run, in place of every agent's own model."""
     cancel: CancelToken | None
     on_event: OnEvent | Sequence[OnEvent] | None
     """Listeners for this run, besides the crew's."""
     journal: Journal | MemoryLog | None
     """In place of the crew's or the flow's, as are the next two."""
-    reviewer: Callable[..., Any] | None
+    reviewer: Reviewer | None
     decision_timeout: float | None
 
 
@@ -343,7 +345,10 @@ def _check_options(given: RunOptions, options: RunOptions, also: Collection[str]
     if "run_id" in options:
         expect_text(options["run_id"], "kickoff(run_id=)", required=True)
     expect_text(options.get("owner"), "kickoff(owner=)")
-    expect_instance(options.get("cancel"), CancelToken, "kickoff(cancel=)")
+    if "cancel" in options:
+        from crewai_py.run.cancel import CancelToken
+
+        expect_instance(options["cancel"], CancelToken, "kickoff(cancel=)")
     if "journal" in options:
         from crewai_py.journal.base import Journal
         from crewai_py.run.replay import MemoryLog
@@ -360,34 +365,6 @@ def as_listeners(given: Any, owner: str) -> list[OnEvent]:
     for function in functions:
         expect(callable(function), f"{owner}(on_event=)", "a function of an event", function)
     return functions
-
-
-class CancelToken:
-    """Give it to any number of kickoffs as `cancel=`, then call `cancel()` from any thread."""
-
-    def __init__(self) -> None:
-        self._reason: str | None = None
-        self._steps: set[Step] = set()
-
-    @property
-    def cancelled(self) -> bool:
-        return self._reason is not None
-
-    def cancel(self, reason: str = "The run was cancelled.") -> None:
-        """Make those runs raise `RunCancelled`, and any that start later with this token."""
-        self._reason = reason
-        for step in list(self._steps):
-            step.stop(RunCancelled(reason))
-
-    @contextlib.contextmanager
-    def _watching(self, step: Step) -> Iterator[None]:
-        self._steps.add(step)
-        if self._reason is not None:
-            step.stop(RunCancelled(self._reason))
-        try:
-            yield
-        finally:
-            self._steps.discard(step)
 
 
 async def with_recorded_inputs(config: RunConfig) -> RunConfig:

@@ -415,7 +415,7 @@ class Step:
         if new := [each for each in listeners if each not in self.context.listeners]:
             self.update(listeners=(*self.context.listeners, *dict.fromkeys(new)))
 
-    def event(self, type: str, **details: Any) -> Event:
+    def event(self, type: Any, **details: Any) -> Event:
         from crewai_py.run.events import Event
 
         context = self.context

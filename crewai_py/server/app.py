@@ -19,6 +19,7 @@ from crewai_py.errors import ConfigError, JournalError
 from crewai_py.journal.base import Journal
 from crewai_py.net import AddressGuard
 from crewai_py.observe.report.page import style_source
+from crewai_py.run.hints import ModelLike
 from crewai_py.run.limits import Limits
 from crewai_py.run.start import OnEvent, as_listeners
 from crewai_py.server.access import Authenticator, Jwts, Principal, RequestLimit
@@ -54,7 +55,7 @@ def create_app(
     journal: Journal,
     tokens: Mapping[str, str] | Iterable[str] | None = None,
     crews: Mapping[str, Any] | None = None,
-    llm: Any = None,
+    llm: ModelLike | None = None,
     *,
     reviewers: Mapping[str, str] | None = None,
     ask_caller: bool = False,
@@ -64,7 +65,7 @@ def create_app(
     jwt_reviewer_scope: str | None = None,
     insecure_dev: bool = False,
     defined_crews: bool = False,
-    allowed_models: Iterable[Any] = (),
+    allowed_models: Iterable[ModelLike] = (),
     limits: Limits | None = None,
     on_event: OnEvent | Iterable[OnEvent] | None = None,
     webhook_secret: Secrets | None = None,

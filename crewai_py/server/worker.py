@@ -23,9 +23,10 @@ from crewai_py._util.text import shortened
 from crewai_py.errors import JournalError, ModelError, RunBusy, RunCancelled, described
 from crewai_py.net.credentials import scrub
 from crewai_py.observe.report.sources import origin_of
+from crewai_py.run.cancel import CancelToken
 from crewai_py.run.events import Event
 from crewai_py.run.resume import RecordedStep
-from crewai_py.run.start import CancelToken, OnEvent
+from crewai_py.run.start import OnEvent
 from crewai_py.run.step import Step, listening
 from crewai_py.server import approvals, sessions, views, webhooks
 from crewai_py.server.catalog import CrewCatalog, Keys

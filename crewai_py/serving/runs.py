@@ -41,9 +41,10 @@ from crewai_py.journal.base import Journal
 from crewai_py.journal.claims import arrival
 from crewai_py.journal.decisions import Pending
 from crewai_py.journal.records import Entry
+from crewai_py.run.cancel import CancelToken
 from crewai_py.run.events import Event
 from crewai_py.run.resume import RecordedStep
-from crewai_py.run.start import CancelToken, Inputs, OnEvent, RunOptions, as_listeners
+from crewai_py.run.start import Inputs, OnEvent, RunOptions, as_listeners
 from crewai_py.run.step import Step, listening
 from crewai_py.serving import log
 from crewai_py.serving.targets import Target, TargetResult

@@ -11,7 +11,17 @@ import re
 import sys
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    NamedTuple,
+    ParamSpec,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 from crewai_py._util.checks import (
     as_list,
@@ -32,6 +42,9 @@ from crewai_py.run.step import Step, StepContext
 from crewai_py.schema import Shape
 from crewai_py.schema.shape import shape_of_fields
 from crewai_py.schema.values import Field
+
+if TYPE_CHECKING:
+    from crewai_py.run.hints import Callback
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -55,8 +68,8 @@ class ToolOptions(TypedDict, total=False):
     parallel: bool
     cache: bool
     requires_approval: bool | Callable[..., Any]
-    on_error: str | Callable[[Exception], Any] | None
-    enabled: bool | Callable[..., Any]
+    on_error: str | Callback[Exception] | None
+    enabled: bool | Callable[[RunContext], Any]
 
 
 class Tool:
@@ -118,7 +131,7 @@ class Tool:
             if name not in ("requires_approval", "enabled"):
                 expect_flag(value, where)
             else:
-                ok = isinstance(value, int) or callable(value)
+                ok = isinstance(value, bool) or callable(value)
                 expect(ok, where, "True, False or a function", value)
 
     def __init_subclass__(cls, **options: Any) -> None:

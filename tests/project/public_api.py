@@ -6,6 +6,7 @@ import functools
 import importlib
 import inspect
 import pkgutil
+import re
 import typing
 from pathlib import Path
 
@@ -91,7 +92,7 @@ def _unpacked(parameter, function):
     hint = parameter.annotation
     if not (isinstance(hint, str) and hint.startswith("Unpack[")):
         return []
-    name = hint.removeprefix("Unpack[").removesuffix("]")
+    name = re.findall(r"\w+", hint)[1]
     options = inspect.unwrap(function).__globals__.get(name) or _find_options(name)
     return [f"{key}=" for key in sorted(options.__required_keys__ | options.__optional_keys__)]
 

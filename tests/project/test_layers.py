@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import importlib
+import re
 import sys
 
 import pytest
@@ -60,8 +61,19 @@ def imports():
 
 
 def test_only_the_standard_library_is_imported_and_by_absolute_names(imports):
-    allowed = {"crewai_py", *sys.stdlib_module_names}
+    # Type checkers know `typing_extensions` by themselves. The next test keeps it to them.
+    allowed = {"crewai_py", "typing_extensions", *sys.stdlib_module_names}
     assert [pair for pair in imports if pair[1].partition(".")[0] not in allowed] == []
+
+
+def test_only_type_checkers_import_typing_extensions():
+    for path in PATHS.values():
+        if "typing_extensions" in (source := path.read_text(encoding="utf-8")):
+            tree = ast.parse(source)
+            for node in tree.body:
+                if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+                    node.body = []
+            assert not re.search("(import|from) typing_extensions", ast.unparse(tree)), path
 
 
 def test_no_module_imports_from_a_row_above_it(imports):

@@ -46,8 +46,9 @@ from crewai_py.integrations.agentfield.plane import (
 from crewai_py.llm.adapters import checked_llm
 from crewai_py.llm.base import Prompt
 from crewai_py.net.credentials import KeySource
-from crewai_py.outputs import CrewOutput
+from crewai_py.outputs import CrewOutput, Value
 from crewai_py.run.blocking import blocking_twin
+from crewai_py.run.hints import ModelLike, OutputType
 from crewai_py.run.limits import Limits
 from crewai_py.run.start import RunOptions
 from crewai_py.schema import InvalidValue, to_json
@@ -101,7 +102,7 @@ class AgentFieldClient:
         *,
         api_key: KeySource | None = None,
         timeout: float = 600,
-        llm: Any = None,
+        llm: ModelLike | None = None,
         session_id: str | None = None,
         actor_id: str | None = None,
     ) -> None:
@@ -141,12 +142,12 @@ class AgentFieldClient:
         prompt: Prompt,
         *,
         system: str | None = None,
-        schema: Any = None,
+        schema: OutputType[Value] = None,
         tools: str | ToolSource | Sequence[Any] = (),
         max_turns: int = 10,
         max_tool_calls: int = 25,
         **options: Unpack[RunOptions],
-    ) -> CrewOutput:
+    ) -> CrewOutput[Value]:
         """Ask a model. The answer is `raw`, or with a `schema`, `value`; see also `tool_traces`.
 
         `tools` is "discover", what `tools()` gives, or a list of those and of your own tools.

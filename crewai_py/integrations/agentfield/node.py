@@ -53,6 +53,7 @@ from crewai_py.net.credentials import KeySource, from_environment
 from crewai_py.net.jsonrpc import RPCError, parse_json
 from crewai_py.net.url import parse_url
 from crewai_py.run.calling import RunContext
+from crewai_py.run.hints import ModelLike, Reviewer
 from crewai_py.run.start import Inputs, OnEvent, RunOptions, run_config
 from crewai_py.serving.access import is_loopback
 from crewai_py.serving.asgi import App, HttpReply, HttpRequest
@@ -81,7 +82,7 @@ class EntryOptions(TypedDict, total=False):
     tags: Sequence[str]
     inputs: Mapping[str, Any]
     """Of a crew or a flow: those that are not the caller's to choose."""
-    reviewer: Callable[..., Any]
+    reviewer: Reviewer
 
 
 @strict_keywords
@@ -101,7 +102,7 @@ class AgentFieldNode(Approvals, App):
         callback_url: str | None = None,
         version: str = "1.0.0",
         timeout: float = 600,
-        llm: Any = None,
+        llm: ModelLike | None = None,
         deps: Any = None,
         journal: Journal | None = None,
         decision_timeout: float | None = None,

@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import os
 import sys
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, BinaryIO
 
@@ -33,6 +33,7 @@ from crewai_py.net.jsonrpc import (
     decode,
     encode,
 )
+from crewai_py.run.hints import Reviewer
 from crewai_py.run.start import OnEvent
 from crewai_py.serving.asgi import App, EventStream, HttpReply, HttpRequest, beside
 from crewai_py.serving.host import in_background, until_interrupted, wait_for
@@ -68,7 +69,7 @@ class MCPApp(App):
         inputs: Mapping[str, Any] | None = None,
         deps: Any = None,
         journal: Journal | None = None,
-        reviewer: Callable[..., Any] | None = None,
+        reviewer: Reviewer | None = None,
         decision_timeout: float | None = None,
         on_event: OnEvent | Sequence[OnEvent] | None = None,
         ask_caller: bool = False,
