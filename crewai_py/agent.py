@@ -30,6 +30,7 @@ from crewai_py._util.checks import (
     takes_config,
 )
 from crewai_py._util.frozen import changed
+from crewai_py._util.lazy import lists_keywords
 from crewai_py.compile import Declaration, compile_agent
 from crewai_py.engine.crew import CrewRun, KickoffOptions
 from crewai_py.engine.history import NO_PAST, Past
@@ -77,6 +78,7 @@ class MessageOptions(KickoffOptions, Generic[Value], total=False):
 _MESSAGE_KEYWORDS = MessageOptions.__optional_keys__ - RunOptions.__optional_keys__
 
 
+@lists_keywords
 @takes_config
 @strict_keywords
 @dataclass(eq=False, repr=False)
@@ -236,11 +238,7 @@ def prompt_run(agent: Agent, prompt: Prompt, options: MessageOptions, **place: A
 
 
 def message_run(
-    who: Answerer,
-    past: Past,
-    message: Message,
-    options: MessageOptions,
-    **place: Any,
+    who: Answerer, past: Past, message: Message, options: MessageOptions, **place: Any
 ) -> CrewRun:
     """A run that answers a message: an agent's own kickoff, or one turn of a conversation.
 

@@ -12,6 +12,7 @@ from typing import Any, NoReturn, Unpack
 
 from crewai_py._util.checks import as_list, expect, expect_text
 from crewai_py._util.json import Json
+from crewai_py._util.lazy import lists_keywords
 from crewai_py._util.text import excerpt, render
 from crewai_py.agent import Agent, Answerer, MessageOptions, message_run
 from crewai_py.engine.crew import CrewRun
@@ -54,6 +55,7 @@ from crewai_py.run.turns import StoredTurnLog, TurnLog, Turns, inherited_owner, 
 from crewai_py.tools.base import Tool, ToolContext, tool
 
 
+@lists_keywords
 class Conversation:
     """It holds the messages, so the agent or crew stays free to serve other people.
 

@@ -19,6 +19,7 @@ from crewai_py._util.checks import (
     expect_text,
     strict_keywords,
 )
+from crewai_py._util.lazy import lists_keywords
 from crewai_py.agent import (
     Agent,
     KnowledgeSetting,
@@ -62,13 +63,11 @@ class Process(enum.StrEnum):
     dag = "sequential"
 
 
+@lists_keywords
 @strict_keywords
 @dataclass(eq=False, repr=False)
 class Crew(Declaration):
-    """A declaration, with no state: it serves any number of runs at once.
-
-    The keywords of a kickoff are described in `RunOptions` and `KickoffOptions`.
-    """
+    """A declaration, with no state: it serves any number of runs at once."""
 
     agents: Sequence[Agent] = ()
     """Those that tasks name are part of the crew even when they are not listed."""
@@ -151,7 +150,7 @@ class Crew(Declaration):
     def kickoff(
         self, inputs: Inputs | None = None, **options: Unpack[KickoffOptions]
     ) -> CrewOutput:
-        """Run the tasks and wait. It works from any thread, even one with a running event loop."""
+        """Run the tasks and wait, even in a running event loop. `help(Crew)` lists the options."""
         return run_blocking(self.kickoff_async(inputs, **options))
 
     async def kickoff_async(

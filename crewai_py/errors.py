@@ -147,15 +147,7 @@ class StopRun(CrewError):
 E = TypeVar("E", bound=CrewError)
 
 # Their messages are written for a model or a caller, and are about that reader's own run.
-_PUBLIC = (
-    ToolError,
-    StopRun,
-    LimitExceeded,
-    GuardrailError,
-    RunBusy,
-    RunCancelled,
-    RunNotFound,
-)
+_PUBLIC = (ToolError, StopRun, LimitExceeded, GuardrailError, RunBusy, RunCancelled, RunNotFound)
 
 
 def message_of(error: BaseException) -> str:

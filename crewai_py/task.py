@@ -17,6 +17,7 @@ from crewai_py._util.checks import (
     strict_keywords,
     takes_config,
 )
+from crewai_py._util.lazy import lists_keywords
 from crewai_py.agent import Agent
 from crewai_py.compile import Declaration
 from crewai_py.engine.policies import AgenticLoop, Guardrail, GuardrailLike, as_guardrails
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from crewai_py.run.hints import Converted, InferredCallback, OutputType, P, Q, R, Tools
 
 
+@lists_keywords
 @takes_config
 @strict_keywords
 @dataclass(eq=False, repr=False)

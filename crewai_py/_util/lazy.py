@@ -6,7 +6,9 @@ import importlib
 import re
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any, TypeVar, cast
+
+C = TypeVar("C", bound=type)
 
 
 def lazy_names(
@@ -23,6 +25,19 @@ def lazy_names(
         return value
 
     return get, lambda: sorted({*vars(sys.modules[package]), *home_of})
+
+
+def lists_keywords(cls: C) -> C:
+    """Add its keywords and their descriptions to a class's docstring, once somebody reads that."""
+    cls.__doc__ = _Help(cls.__doc__ or "")
+    return cls
+
+
+class _Help(str):
+    def __get__(self, instance: object, owner: type) -> str:
+        from crewai_py._util.help import class_help
+
+        return class_help(owner, self)
 
 
 def regex(source: str, flags: int = 0) -> re.Pattern[str]:

@@ -341,10 +341,7 @@ def as_item(message: Message) -> HistoryItem:
 
 def reference_to(message: Message) -> str:
     urls = [each.as_url for each in message.images] + [each.as_url for each in message.documents]
-    return digest(
-        [message.content, *urls],
-        length=10,
-    )
+    return digest([message.content, *urls], length=10)
 
 
 def shortened_item(item: HistoryItem, characters: int, prompts: Prompts) -> HistoryItem:

@@ -14,6 +14,7 @@ from crewai_py._util.checks import (
     strict_keywords,
 )
 from crewai_py._util.frozen import frozen
+from crewai_py._util.lazy import lists_keywords
 from crewai_py.outputs import TaskOutput
 from crewai_py.run.calling import RunContext, name_of
 
@@ -37,6 +38,7 @@ class Opaque:
         return {"type": "is-instance", "cls": cls}
 
 
+@lists_keywords
 @strict_keywords
 @frozen(kw_only=True)
 class Hooks(Opaque):
@@ -121,6 +123,7 @@ def as_guardrails(given: Any, where: str) -> list[Guardrail]:
     return [rule if isinstance(rule, Guardrail) else Guardrail(rule) for rule in rules]
 
 
+@lists_keywords
 @strict_keywords
 @frozen(kw_only=True)
 class HistoryPolicy(Opaque):
@@ -150,6 +153,7 @@ class HistoryPolicy(Opaque):
 DEFAULT_HISTORY = HistoryPolicy()
 
 
+@lists_keywords
 @strict_keywords
 @frozen(kw_only=True)
 class AgenticLoop(Opaque):

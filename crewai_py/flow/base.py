@@ -16,6 +16,7 @@ from crewai_py._util.checks import (
     suggestion,
 )
 from crewai_py._util.frozen import changed
+from crewai_py._util.lazy import lists_keywords
 from crewai_py.errors import ConfigError
 from crewai_py.flow.flow_run import FlowRun, FlowSettings, entries_for_fork
 from crewai_py.flow.graph import graph_of, marks_of
@@ -70,6 +71,7 @@ class FlowOptions(TypedDict, total=False):
     logger: logging.Logger | None
 
 
+@lists_keywords
 class Flow(Generic[State]):
     """Subclass `Flow[State]`, and mark methods with `@start()`, `@listen` and `@router`.
 

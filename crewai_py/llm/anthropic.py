@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from crewai_py._util.checks import expect_count, expect_flag
 from crewai_py._util.frozen import changed
 from crewai_py._util.json import Json
+from crewai_py._util.lazy import lists_keywords
 from crewai_py.errors import ModelFailure
 from crewai_py.llm import schemas
 from crewai_py.llm.formats import (
@@ -45,6 +46,7 @@ _MAX_PAUSES = 8
 _THINKING = ("thinking", "redacted_thinking")
 
 
+@lists_keywords
 class Anthropic(LLM):
     """`thinking` is True, False or a budget of tokens. `cache=False` turns prompt caching off."""
 

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from crewai_py._util.checks import expect_count, expect_flag, expect_text
 from crewai_py._util.frozen import changed
+from crewai_py._util.lazy import lists_keywords
 from crewai_py.errors import ConfigError
 from crewai_py.llm.bedrock_models import traits_of
 from crewai_py.llm.converse import wire_format
@@ -32,6 +33,7 @@ _REFUSALS = {
 }
 
 
+@lists_keywords
 class Bedrock(LLM):
     """Named by a model's id, an inference profile's, or an ARN."""
 

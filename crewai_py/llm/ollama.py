@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from crewai_py._util.frozen import changed, frozen
 from crewai_py._util.json import Json
+from crewai_py._util.lazy import lists_keywords
 from crewai_py.errors import ConfigError
 from crewai_py.llm.formats import (
     SCHEMA_WORDS,
@@ -52,6 +53,7 @@ _TOKENS_FOR_A_REPLY = 2048
 _windows: dict[tuple[str, str], int] = {}
 
 
+@lists_keywords
 class Ollama(LLM):
     """`thinking` turns a model's thinking on or off. `context_window` caps the memory it takes."""
 

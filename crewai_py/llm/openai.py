@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from crewai_py._util.checks import expect_choice
 from crewai_py._util.frozen import changed
 from crewai_py._util.json import Json
-from crewai_py._util.lazy import regex
+from crewai_py._util.lazy import lists_keywords, regex
 from crewai_py.llm.formats import (
     SCHEMA_WORDS,
     CallFailure,
@@ -45,6 +45,7 @@ _FINGERPRINT = regex(r"(fp_ollama)|b\d+-\w+")
 _MAY_GIVE_A_SIZE = regex(r"\d[bBmM]")
 
 
+@lists_keywords
 class OpenAI(LLM):
     """Speaks Responses to OpenAI itself and Chat Completions to others, unless `api` says which."""
 

@@ -21,7 +21,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from crewai_py._util.checks import as_list, expect_count, expect_flag, expect_positive
 from crewai_py._util.frozen import changed
-from crewai_py._util.lazy import regex
+from crewai_py._util.lazy import lists_keywords, regex
 from crewai_py.errors import ConfigError, ModelError
 from crewai_py.llm.base import BaseLLM, count_unusable, refuse_if_forbidden
 from crewai_py.llm.formats import (
@@ -59,6 +59,7 @@ _SECRET_NAME = regex(r"auth|key|token|secret|cookie|sig|code", re.IGNORECASE)
 KNOWN_SERVERS: dict[str, str] = {}  # By address, for every model of the process.
 
 
+@lists_keywords
 class LLM(BaseLLM):
     """A model named "provider/name". Like `pathlib.Path`, it makes an instance of a subclass.
 
@@ -136,6 +137,8 @@ class LLM(BaseLLM):
         self._endpoint = ModelEndpoint(
             self._preset, url, api_key, headers, timeout, max_retries, ssl_context
         )
+
+    functools.update_wrapper(__new__, __init__, assigned=())  # For `help` to show those keywords.
 
     @property
     def provider(self) -> str:

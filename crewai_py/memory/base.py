@@ -30,8 +30,8 @@ from crewai_py.memory.in_memory import InMemoryStore
 from crewai_py.memory.ranking import terms
 from crewai_py.memory.store import MemoryEntry, MemoryStore, call, expect_name, storable
 from crewai_py.memory.vectors import EmbedderLike, ScopeVectors, Vectorizer
-from crewai_py.run.blocking import blocking_twin
 from crewai_py.run.calling import RunContext, is_async
+from crewai_py.run.twins import blocking_twin
 
 PRIVATE = "owner::"
 """Starts the scope of a conversation, a batch's row or a served call that has no owner."""

@@ -15,19 +15,15 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
-import functools
-import inspect
 import queue
 import sys
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Coroutine, Iterator
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from collections.abc import Coroutine, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from crewai_py._util.checks import strict_keywords
 from crewai_py._util.threads import Work, file_limit, fork_safe_lock, on_fork
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 _MAX_IDLE_LOOPS = 8
@@ -61,20 +57,6 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
 
         shorten_traceback(error)
         raise
-
-
-def blocking_twin(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
-    """The form of `name_async` that blocks, with the same signature."""
-    # Unwrapped, so that a wrong keyword is reported under this form's name.
-    plain: Callable[P, Coroutine[Any, Any, T]] = inspect.unwrap(method)
-
-    @functools.wraps(plain)
-    def twin(*args: P.args, **keywords: P.kwargs) -> T:
-        return run_blocking(plain(*args, **keywords))
-
-    twin.__name__ = method.__name__.removesuffix("_async")
-    twin.__qualname__ = method.__qualname__.removesuffix("_async")
-    return strict_keywords(twin)
 
 
 def waiting_caller() -> BlockingCall[Any] | None:

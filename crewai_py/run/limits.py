@@ -25,6 +25,7 @@ from typing import Any
 
 from crewai_py._util.checks import expect, expect_count, expect_positive, strict_keywords
 from crewai_py._util.frozen import frozen
+from crewai_py._util.lazy import lists_keywords
 from crewai_py._util.threads import fork_safe_lock, on_fork, on_worker
 from crewai_py.errors import ConfigError, LimitExceeded
 from crewai_py.outputs import Usage
@@ -33,6 +34,7 @@ from crewai_py.run.prices import Price, check_price, cost_at
 _BILLED = ("prompt_tokens", "completion_tokens", "cached_prompt_tokens", "cache_write_tokens")
 
 
+@lists_keywords
 @strict_keywords
 @frozen(kw_only=True)
 class Limits:

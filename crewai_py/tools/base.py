@@ -33,7 +33,7 @@ from crewai_py._util.checks import (
     suggestion,
 )
 from crewai_py._util.frozen import frozen
-from crewai_py._util.lazy import regex
+from crewai_py._util.lazy import lists_keywords, regex
 from crewai_py.errors import ConfigError, public_description
 from crewai_py.llm.messages import Document, Image, ImageSource, InputFiles, ToolSpec, named_sources
 from crewai_py.outputs import Fact
@@ -72,6 +72,7 @@ class ToolOptions(TypedDict, total=False):
     enabled: bool | Callable[[RunContext], Any]
 
 
+@lists_keywords
 class Tool:
     """Subclass it and write `run` (or CrewAI's `_run`), plain or async, with type hints.
 
@@ -253,7 +254,10 @@ def tool(
     target: str = ..., /, **options: Unpack[ToolOptions]
 ) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 def tool(target: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
-    """Make a tool of a function: `@tool`, `@tool("name", timeout=5)` or `tool(function)`."""
+    """Make a tool of a function: `@tool`, `@tool("name", timeout=5)` or `tool(function)`.
+
+    `help(Tool)` lists the options.
+    """
     if isinstance(target, str):
         options["name"] = target
     if target is None or isinstance(target, str):

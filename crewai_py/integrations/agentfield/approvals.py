@@ -20,10 +20,10 @@ from crewai_py.integrations.agentfield.context import ExecutionContext, current_
 from crewai_py.integrations.agentfield.plane import AgentFieldError, text_in
 from crewai_py.journal.decisions import EXPIRY, Decision, Pending
 from crewai_py.net.jsonrpc import RPCError, parse_json
-from crewai_py.run.blocking import blocking_twin
 from crewai_py.run.calling import RunContext, call_function
 from crewai_py.run.resume import RecordedStep
 from crewai_py.run.step import Step
+from crewai_py.run.twins import blocking_twin
 
 Status = Literal["pending", "approved", "rejected", "request_changes", "expired"]
 

@@ -47,10 +47,10 @@ from crewai_py.llm.adapters import checked_llm
 from crewai_py.llm.base import Prompt
 from crewai_py.net.credentials import KeySource
 from crewai_py.outputs import CrewOutput, Value
-from crewai_py.run.blocking import blocking_twin
 from crewai_py.run.hints import ModelLike, OutputType
 from crewai_py.run.limits import Limits
 from crewai_py.run.start import RunOptions
+from crewai_py.run.twins import blocking_twin
 from crewai_py.schema import InvalidValue, to_json
 from crewai_py.tools.base import Tool
 from crewai_py.tools.source import SourceTool, Toolset, ToolSource

@@ -31,8 +31,9 @@ from crewai_py.mcp.client.tools import ApprovalRules, ToolFilter, ToolPolicy
 from crewai_py.mcp.client.transport import Fault, LoginRequired, MCPError, Secrets, Transport
 from crewai_py.net.url import parse_url
 from crewai_py.net.wire import encode_head
-from crewai_py.run.blocking import blocking_twin, origin
+from crewai_py.run.blocking import origin
 from crewai_py.run.calling import enclosing_step, starting_context
+from crewai_py.run.twins import blocking_twin
 
 T = TypeVar("T")
 Token: TypeAlias = str | Callable[[], str | Awaitable[str]] | OAuth | ClientCredentials | None
