@@ -17,7 +17,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from crewai_py._util.checks import expect, strict_keywords
+from crewai_py._util.checks import expect, expect_flag, strict_keywords
 from crewai_py._util.json import Json
 from crewai_py._util.trace_context import SpanContext, callers_span, current_span
 from crewai_py.errors import ConfigError
@@ -77,7 +77,7 @@ class Tracer(BuiltinListener):
 
     def __init__(self, capture_content: bool | None) -> None:
         where = f"{type(self).__name__}(capture_content=)"
-        expect(isinstance(capture_content, bool | None), where, "True or False", capture_content)
+        expect_flag(capture_content, where, optional=True)
         if capture_content is None:
             asked = os.environ.get(_CONTENT_VARIABLE, "").strip().lower()
             capture_content = asked in ("true", "span_only", "span_and_event")
