@@ -109,7 +109,16 @@ def _lacking(dotted: str) -> str:
     return f"crewai_py.compat has no {dotted}. {instead} {meant}".strip()
 
 
-_PART = r"(\.[a-z][a-z_]*)"
+_PART = r"(\.[a-z][a-z0-9_]*)"
+# Programs annotate an embedder's settings with these, whether or not we have a client for it.
+_EMBEDDER_TYPES = " ".join(
+    f"{provider}ProviderSpec {provider}ProviderConfig"
+    for provider in (
+        *("Azure", "Bedrock", "Cohere", "Custom", "GenerativeAi", "HuggingFace", "Instructor"),
+        *("Jina", "Ollama", "ONNX", "OpenAI", "OpenCLIP", "OpenRouter", "Oracle", "Roboflow"),
+        *("SentenceTransformer", "Text2Vec", "VertexAI", "VoyageAI", "WatsonX"),
+    )
+)
 _TOOLS = {
     ".base_tool": "BaseTool EnvVar Tool tool CrewStructuredTool ToolUsageLimitExceededError",
     ".tool_failure": "ToolFailure ToolFailurePolicy ToolFailureReason ToolFailureRecord "
@@ -277,8 +286,7 @@ _MODULES: dict[str, dict[str, str]] = {
     r"crewai\.rag(\.embeddings(\.factory)?)?": {".embedders": "build_embedder"},
     r"crewai\.rag\.core(\.base_embeddings_callable)?": {".embedders": "EmbeddingFunction"},
     rf"crewai\.rag\.embeddings\.(types|providers({_PART}(\.types)?)?)": {
-        "builtins:dict": "OpenAIProviderSpec AzureProviderSpec OllamaProviderSpec "
-        "GenerativeAiProviderSpec CustomProviderSpec EmbedderConfig"
+        "builtins:dict": f"EmbedderConfig ProviderSpec {_EMBEDDER_TYPES}"
     },
     r"crewai\.memory(\.(unified_memory|memory_scope|types|utils))?": {
         ".memory": "Memory MemoryScope MemorySlice LongTermMemory ShortTermMemory EntityMemory",
@@ -319,6 +327,7 @@ _INSTEAD = {
     ),
     r"^crewai_tools.*Search": "Fetch the text yourself, and add() it to a RagTool.",
     r"^crewai_tools|\.tools\.": "Write it as a function with @tool, or pass a LangChain tool.",
+    r"\.rag\.embeddings": "Pass embedder= a dict with a provider, or a function of texts.",
     r"(?i)memory|\.rag": "Pass memory=True or a crewai.Memory, whose storage= takes our stores.",
     r"(?i)knowledge": "Pass knowledge=crewai_py.knowledge.Knowledge(...).",
     r"(?i)checkpoint|RuntimeState": "Pass journal=crewai_py.journal.SQLiteJournal(path).",

@@ -149,7 +149,12 @@ def prompt_file(crew: Any, warns: bool = True) -> dict[str, Any]:
     try:
         data = dict(json.loads(Path(path).read_bytes()))
         slices = dict(data.get("slices", {}))
-    except (OSError, ValueError, TypeError) as error:
+    except OSError as error:
+        raise ConfigError(
+            f"The prompt_file {path} cannot be read ({error.strerror}). Mend the path, or leave "
+            "prompt_file= out."
+        ) from None
+    except (ValueError, TypeError) as error:
         raise ConfigError(f"The prompt_file {path} is not a JSON object: {error}") from None
     idle = slices.keys() - {"role_playing"} or data.keys() - {
         "slices",

@@ -203,7 +203,7 @@ def test_a_prompt_file_rewords_the_persona_and_it_may_go_in_the_users_message():
     crew(task(agent(llm, use_system_prompt=False)), prompt_file="p.json").kickoff()
     [message] = llm.requests[0].messages
     assert (message.role, message.content[:20]) == ("user", "Tu es Clerk.\n\nDo it.")
-    with pytest.raises(ValueError, match=r"prompt_file none\.json"):
+    with pytest.raises(ValueError, match=r"prompt_file none\.json cannot be read"):
         crew(task(agent(llm)), prompt_file="none.json").kickoff()
 
 

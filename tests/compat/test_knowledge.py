@@ -151,3 +151,18 @@ def test_a_storage_of_your_own_is_filled_and_asked():
     given = Knowledge("shelf", sources(REFUNDS), storage=Shelf())
     assert all(REFUNDS.upper() in prompt_of(knowledge=given) for _ in range(2))
     assert saved == [REFUNDS]
+
+
+def test_settings_may_be_typed_for_an_embedder_that_has_no_client_here():
+    from crewai.rag.embeddings.providers.text2vec.types import (
+        Text2VecProviderConfig,
+        Text2VecProviderSpec,
+    )
+
+    spec = Text2VecProviderSpec(provider="text2vec", config=Text2VecProviderConfig(model_name="m"))
+    llm = script("Done.")
+    with pytest.warns(UserWarning, match="The embedder 'text2vec' has no effect"):
+        crew(task(agent(llm)), knowledge_sources=sources(REFUNDS), embedder=spec).kickoff()
+    assert REFUNDS in llm.requests[0].messages[-1].content
+    with pytest.raises(ImportError, match="Pass embedder= a dict"):
+        from crewai.rag.embeddings.providers.text2vec import Text2VecProvider  # noqa: F401
