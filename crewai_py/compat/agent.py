@@ -11,7 +11,7 @@ from typing import Any, Self
 from crewai_py._util.checks import as_list, expect_choice, expect_count
 from crewai_py.agent import Agent as CoreAgent
 from crewai_py.compat.bus import bus_listeners
-from crewai_py.compat.checkpoints import recording
+from crewai_py.compat.checkpoints import Fork, Restorable, recording
 from crewai_py.compat.defaults import show_rate
 from crewai_py.compat.dumps import Dumpable
 from crewai_py.compat.errors import familiar_errors, refusals
@@ -73,7 +73,7 @@ class PlanningConfig:
                 warn_if_idle("PlanningConfig", name, settings[name])
 
 
-class Agent(CoreAgent, Extensible, Identified, Dumpable):
+class Agent(CoreAgent, Extensible, Identified, Dumpable, Restorable):
     """It takes the keywords of `crewai_py.Agent`, and these."""
 
     llm: Any = None
@@ -204,7 +204,10 @@ class Agent(CoreAgent, Extensible, Identified, Dumpable):
     async def _answer(self, messages: Prompt, options: dict[str, Any]) -> CrewOutput:
         translation = Translation(None, options.get("inputs") or None)
         config = options.pop("from_checkpoint", None) or self.checkpoint
-        with familiar_errors(), recording(config, "crew", options.get("inputs"), options) as given:
+        with (
+            familiar_errors(),
+            recording(config, "crew", options.get("inputs"), options, self) as given,
+        ):
             agent, options = self._core_agent(given.options | {"inputs": given.inputs}, translation)
             result = LiteAgentOutput.of(await agent.kickoff_async(messages, **options))
         result.tool_failures = translation.originals.failures.records(result.tool_traces)
@@ -212,6 +215,7 @@ class Agent(CoreAgent, Extensible, Identified, Dumpable):
         return result
 
     akickoff = kickoff_async
+    fork = Fork()
 
     def kickoff_stream(self, messages: Prompt, **options: Any) -> Any:
         inputs = options["inputs"] = Execution(options.get("inputs"), agent=self).start()

@@ -57,7 +57,7 @@ Inputs = Mapping[str, Any]
 _OLD_MEMORIES = ("long", "short", "entity", "entities", "external")
 
 
-class Crew(CrewSettings, Identified, Dumpable):
+class Crew(CrewSettings, Identified, Dumpable, checkpoints.Restorable):
     """It takes the keywords of `crewai_py.Crew`, and those of `CrewSettings`."""
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
@@ -161,7 +161,7 @@ class Crew(CrewSettings, Identified, Dumpable):
         config = options.pop("from_checkpoint", None) or self.checkpoint
         inputs, options = _with_files(inputs, {"journal": self.journal, **options})
         with (
-            checkpoints.recording(config, "crew", inputs, options) as given,
+            checkpoints.recording(config, "crew", inputs, options, self) as given,
             self._running(given.inputs, given.options) as run,
         ):
             yield run, given.options
@@ -195,6 +195,8 @@ class Crew(CrewSettings, Identified, Dumpable):
         inputs, options = _with_files(inputs, options)
         inputs = Execution(inputs, crew=self).start()
         return Kickoff(self, None, inputs, options).crew.kickoff_stream(inputs, **options)
+
+    fork = checkpoints.Fork()
 
     async def fork_async(self, source: str, /, *, at: Any, **options: Any) -> Any:
         run = Kickoff(self, None, options.get("inputs"), options | {"source": source})
@@ -392,6 +394,7 @@ def crew(method: Callable[..., Any]) -> Any:
     def with_hooks(self: Any, /, *args: Any, **keywords: Any) -> Any:
         made = assemble(self, *args, **keywords)
         made._project_hooks = hooks_of(self)
+        made._made_by = None if args or keywords else (type(self), method.__name__)
         adapter = vars(self).get("_mcp_adapter")
         if adapter and adapter.stop not in made.after_kickoff_callbacks:
             made.after_kickoff_callbacks = [*made.after_kickoff_callbacks, adapter.stop]

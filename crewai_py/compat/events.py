@@ -451,6 +451,22 @@ class CircularDependencyError(Exception):
     pass
 
 
+write_checkpoint = contextvars.ContextVar[Callable[[Any], str]]("crewai_py.write_checkpoint")
+
+
+class RuntimeState:
+    """What a handler gets that has a third parameter."""
+
+    def checkpoint(self, location: str) -> str:
+        """Write one for the run that is under way, and return its path."""
+        if (write := write_checkpoint.get(None)) is None:
+            raise ValueError("This run has no checkpoints. Give its crew or flow checkpoint=True.")
+        return write(location)
+
+    async def acheckpoint(self, location: str) -> str:
+        return self.checkpoint(location)
+
+
 class _Subscription(NamedTuple):
     event_type: type
     handler: Callable[..., Any]
@@ -555,12 +571,11 @@ def _logging_errors(event: BaseEvent) -> Iterator[None]:
 
 
 def _call(handler: Callable[..., Any], source: Any, event: BaseEvent) -> Any:
-    """A third parameter is for CrewAI's `RuntimeState`, which has no counterpart here."""
     state = []
     try:
         inspect.signature(handler).bind(source, event)
     except TypeError:
-        state = [None]
+        state = [RuntimeState()]
     except ValueError:  # A built-in function may have no signature.
         pass
     return handler(source, event, *state)

@@ -240,6 +240,7 @@ _MODULES: dict[str, dict[str, str]] = {
     r"crewai\.state(\.checkpoint_config|\.provider(\.(json|sqlite)_provider)?)?": {
         ".checkpoints": "CheckpointConfig CheckpointEventType JsonProvider SqliteProvider"
     },
+    r"crewai\.state\.runtime": {".events": "RuntimeState"},
     r"crewai\.types\.streaming": {
         ".streaming": "CrewStreamingOutput FlowStreamingOutput StreamChunk StreamChunkType "
         "ToolCallChunk StreamFrame StreamChannel StreamSession AsyncStreamSession"

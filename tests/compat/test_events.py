@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+from unittest import mock
 
 import pytest
 from crewai import LLM, events
 from crewai.events import BaseEventListener, Depends, crewai_event_bus
 from crewai.hooks import HookAborted, InterceptionPoint, on
 from crewai.knowledge.source.string_knowledge_source import StringKnowledgeSource
+from crewai.state.runtime import RuntimeState
 from crewai.tools import tool
 
 from crewai_py import ConfigError
@@ -81,7 +83,7 @@ def test_a_handler_may_take_the_runtime_state_as_a_third_argument():
     on_task(lambda source, event, state: heard.append((event.output.raw, state)))
     on_task(lambda source, event, tag="own": heard.append(tag))
     run(script("Done."))
-    assert heard == [("Done.", None), "own"]
+    assert heard == [("Done.", mock.ANY), "own"] and isinstance(heard[0][1], RuntimeState)
 
 
 def test_a_models_events_come_in_order_and_say_who_asks():

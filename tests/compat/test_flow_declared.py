@@ -89,6 +89,7 @@ def test_a_file_declares_steps_of_any_name_and_their_data(encoding):
     assert (flow.kickoff(), flow.name, flow.state["booked"]) == (REPORT, "Orders", [6, 12, 1])
     assert flow.kickoff({"booked": []}) == REPORT  # The tool's uses are counted anew.
     assert "report" in Path(flow.plot("here/flow.html", show=False)).read_text()
+    assert "report" in flow.mermaid()
 
 
 def test_a_definition_survives_being_written_out():

@@ -32,6 +32,7 @@ def rendered(template):
         ("[state.items.all(x, x > 0), state.items.exists_one(state, state > 1)]", [True, False]),
         ("[size(state.text), state.text.startsWith('T'), state.text.matches('^t')]", [3, 1, 0]),
         ("[string(state.n), int('12'), double(1), state['person']['name']]", ["7", 12, 1.0, "Zoë"]),
+        ("[state.items[-1], has(state.other.name), state.items.min()]", [3, False, 1]),
         ("[now() - duration('36h'), now().getMonth()]", ["2026-02-28T00:00:00Z", 2]),
     ],
 )
@@ -43,7 +44,7 @@ def test_an_expression_has_its_value(source, expected):
     ("source", "message"),
     [
         ("state.other", "no such key 'other'"),
-        ("state.items[-1]", "no index -1"),
+        ("state.items[3]", "no index 3"),
         ("state.text + 1", r"'\+' does not take \(string, int\)"),
         ("1 / 0", "by zero"),
         ("state.text.startswith('T')", "Did you mean 'startsWith'"),

@@ -33,7 +33,7 @@ _TYPES = {
     datetime: "timestamp",
     timedelta: "duration",
 }
-_SECONDS = {"h": 3600, "ms": 1e-3, "m": 60, "s": 1, "us": 1e-6, "ns": 1e-9}
+_SECONDS = {"d": 86400, "h": 3600, "ms": 1e-3, "m": 60, "s": 1, "us": 1e-6, "ns": 1e-9}
 _SPAN = rf"(\d+(?:\.\d*)?|\.\d+)({'|'.join(_SECONDS)})"
 
 Variables = Mapping[str, Any]
@@ -86,6 +86,8 @@ class _Evaluation:
         if node.kind == "operator" and node.value == "?:":
             condition, chosen, otherwise = node.parts
             return self.value(chosen if self._holds(condition, variables) else otherwise, variables)
+        if node.kind == "has":
+            return self._has(node, variables)
         parts = [self.value(each, variables) for each in node.parts]
         match node.kind:
             case "list":
@@ -94,9 +96,14 @@ class _Evaluation:
                 return dict(zip(map(_key, parts[::2]), parts[1::2], strict=True))
             case "field":
                 return _item(parts[0], node.value)
-            case "has":
-                return isinstance(parts[0], dict) and node.value in parts[0]
         return self._now if (node.value, parts) == ("now", []) else _called(node.value, parts)
+
+    def _has(self, node: Node, variables: Variables) -> bool:
+        """False also if a field on the way to it is absent."""
+        (holder,) = node.parts
+        if holder.kind == "field" and not self._has(holder, variables):
+            return False
+        return isinstance(value := self.value(holder, variables), dict) and node.value in value
 
     def _holds(self, node: Node, variables: Variables) -> bool:
         if not isinstance(value := self.value(node, variables), bool):
@@ -146,7 +153,14 @@ def _called(name: str, arguments: list[Any]) -> Any:
                 return _in_range(function(*arguments))
             except ExpressionError:
                 raise
-            except (ArithmeticError, LookupError, ValueError, OSError, re.error) as error:
+            except (
+                ArithmeticError,
+                LookupError,
+                TypeError,
+                ValueError,
+                OSError,
+                re.error,
+            ) as error:
                 raise ExpressionError(f"{name!r} failed: {error}.") from None
     if name not in _FUNCTIONS:
         named = ["now", *filter(str.isidentifier, _FUNCTIONS)]
@@ -179,7 +193,7 @@ def _item(holder: Any, key: Any) -> Any:
 
 
 def _element(items: list[Any], index: int) -> Any:
-    if not 0 <= index < len(items):
+    if not -len(items) <= index < len(items):
         raise ExpressionError(f"a list of {len(items)} has no index {index}.")
     return items[index]
 
@@ -268,8 +282,9 @@ _FUNCTIONS: dict[str, dict[str, Callable[..., Any]]] = {
         r"\w+ list": lambda item, items: any(_is_equal(item, each) for each in items),
         "(string|int|bool) map": lambda key, holder: key in holder,
     },
+    "min": {"list": min},
     "size": {"string|list|map": len},
-    "contains": {"string string|map string|list string": operator.contains},
+    "contains": {r"string string|map string|list \w+": operator.contains},
     "startsWith": {"string string": str.startswith},
     "endsWith": {"string string": str.endswith},
     "matches": {"string string": lambda text, pattern: bool(re.search(pattern, text))},
@@ -277,6 +292,7 @@ _FUNCTIONS: dict[str, dict[str, Callable[..., Any]]] = {
     "dyn": {r"\w+": lambda value: value},
     "string": {r"\w+": as_text},
     "int": {"int|double|string": int, "timestamp": lambda moment: int(moment.timestamp())},
+    "uint": {"int|double|string": int},
     "double": {"int|double|string": float},
     "bool": {"bool": bool, "string": lambda text: {"true": True, "false": False}[text.lower()]},
     "timestamp": {"string": _timestamp, "timestamp": lambda moment: moment},

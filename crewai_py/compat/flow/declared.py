@@ -14,6 +14,7 @@ from crewai_py.compat.flow import definition as keys
 from crewai_py.compat.flow.actions import Actions, imported, instance_of
 from crewai_py.compat.flow.conversation import BUILT_IN_STEPS, ConversationConfig, RouterConfig
 from crewai_py.compat.flow.definition import DefinitionError, FlowDefinition, at
+from crewai_py.compat.flow.diagram import diagram_of
 from crewai_py.compat.flow.feedback import feedback_config, human_feedback
 from crewai_py.compat.flow.graph import BEGIN, NEVER, emitted_labels, router, start, steps_of
 from crewai_py.compat.flow.messages import ConversationState
@@ -47,6 +48,7 @@ def declare(flow: Any, definition: FlowDefinition) -> Json:
     with at("persist"):
         flow._flow_declared = _persisted(type(definition.name, (), members), definition.persist)
     flow._flow_tools = actions.tools
+    flow.mermaid = lambda: diagram_of(flow._flow_declared, flow.conversational).mermaid()
     with at("config"):
         settings = _settings(definition.config)
     if definition.state and flow.initial_state is None:
