@@ -49,19 +49,26 @@ _IDLE_DEFAULTS = {
 }
 
 
-class PlanningConfig:
+class PlanningConfig(Dumpable):
     """The agent drafts one plan before a task, and refines it up to `max_attempts` times.
 
     The other settings are about running a plan step by step. Any but its default gives a warning.
     """
 
     max_attempts: int | None = None
-    reasoning_effort = "medium"
-    max_steps, max_replans, max_step_iterations = 20, 3, 15
-    observe_steps = step_timeout = llm = system_prompt = plan_prompt = refine_prompt = None
+    reasoning_effort: str = "medium"
+    observe_steps: bool | None = None
+    max_steps: int = 20
+    max_replans: int = 3
+    max_step_iterations: int = 15
+    step_timeout: int | None = None
+    llm: Any = None
+    system_prompt: str | None = None
+    plan_prompt: str | None = None
+    refine_prompt: str | None = None
 
     def __init__(self, **settings: Any) -> None:
-        vars(self).update(settings)
+        vars(self).update(settings, llm=declared_model(settings.get("llm")))
         with refusals():
             efforts = ("low", "medium", "high")
             expect_choice(self.reasoning_effort, efforts, "PlanningConfig(reasoning_effort=)")
@@ -154,6 +161,20 @@ class Agent(CoreAgent, Extensible, Identified, Dumpable, Restorable):
     @property
     def planning_enabled(self) -> bool:
         return bool(self.planning_config or self.reasoning)
+
+    @property
+    def planning(self) -> bool:
+        return self.reasoning
+
+    @planning.setter
+    def planning(self, is_on: bool) -> None:
+        self.reasoning = is_on
+
+    def set_knowledge(self, crew_embedder: Any = None) -> None:
+        """Make its `knowledge` now, as a kickoff would."""
+        from crewai_py.compat.knowledge import attach_knowledge
+
+        attach_knowledge(self, crew_embedder, [self.llm])
 
     def interpolate_inputs(self, inputs: Mapping[str, Any]) -> None:
         with familiar_errors():

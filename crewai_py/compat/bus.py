@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
@@ -16,6 +15,7 @@ from crewai_py.compat import events
 from crewai_py.compat.defaults import context_of
 from crewai_py.compat.hooks import POST_STEP_CHECK, Originals
 from crewai_py.compat.outputs import TaskOutput
+from crewai_py.compat.progress import OwnEvents
 from crewai_py.compat.tool_failure import ToolFailureReason
 from crewai_py.outputs import ToolTrace
 from crewai_py.run.events import Event
@@ -47,22 +47,15 @@ def announced(crew: Any, verb: Literal["Train", "Test"], **fields: Any) -> Itera
     send("Completed")
 
 
-class _BusListener:
-    """For one kickoff. A nested crew or flow has its own listener."""
-
-    wants_content = True
-
+class _BusListener(OwnEvents):
     def __init__(self, originals: Originals) -> None:
         self._originals = originals
-        self._kickoff: str | None = None
         self._asked: dict[str, str] = {}
         """Each task's description, with the inputs filled in."""
         self._rejections: Counter[tuple[str, str]] = Counter()
 
     def __call__(self, event: Event) -> None:
-        if self._kickoff is None:
-            self._kickoff = event.step
-        if re.search(r"/(kickoff|flow)[:#]", event.step.removeprefix(self._kickoff)):
+        if not self._is_own(event):
             return
         kind, _, ending = event.type.rpartition("_")
         translate = {

@@ -54,6 +54,7 @@ from crewai_py.task import Task as CoreTask
 
 Inputs = Mapping[str, Any]
 
+_IDLE_DEFAULTS = {"share_crew": False, "tracing": None, "config": None}
 _OLD_MEMORIES = ("long", "short", "entity", "entities", "external")
 
 
@@ -91,6 +92,11 @@ class Crew(CrewSettings, Identified, Dumpable, checkpoints.Restorable):
                 self, None, [chosen_model(each.llm, self.llm) for each in members_of(self)]
             )
         self.model_post_init(None)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _IDLE_DEFAULTS:
+            return object.__getattribute__(self, name)
+        return _IDLE_DEFAULTS[name]
 
     @property
     def key(self) -> str:

@@ -1,4 +1,4 @@
-"""What projects call on an agent, a task or a crew as on a pydantic model."""
+"""What projects call on an agent, a task, a crew or their settings, as on a pydantic model."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from crewai_py.compat.defaults import NOT_SPECIFIED
 from crewai_py.compat.keywords import added_fields
 
 _LEFT_BY_A_RUN = ("id", "output", "start_time", "end_time", "processed_by_agents", "usage_metrics")
-_UNLISTED = ("config", "crew", "last_messages", "last_tool_failures", "security_config")
+_UNLISTED = ("config", "crew", "last_messages", "last_tool_failures")
 
 
 class Dumpable:
@@ -51,17 +51,22 @@ class Dumpable:
     def model_validate(cls, data: Any, **_: Any) -> Self:
         if isinstance(data, cls):
             return data
-        defaults = {each.name: each.default for each in dataclasses.fields(cls)}  # type: ignore[arg-type]
+        fields = getattr(cls, "__dataclass_fields__", {})
+        defaults = {name: each.default for name, each in fields.items()}
         unset = {"context": NOT_SPECIFIED.value}
         given = {
             n: v for n, v in data.items() if v != (defaults | unset).get(n, dataclasses.MISSING)
         }
         return cls(**{name: each for name, each in given.items() if name not in _LEFT_BY_A_RUN})
 
+    @classmethod
+    def model_validate_json(cls, text: str | bytes, **_: Any) -> Self:
+        return cls.model_validate(json.loads(text))
+
     def _field_names(self) -> list[str]:
         ours = [each for each in type(self).__mro__ if each.__module__.startswith("crewai_py.")]
         names = [name for each in reversed(ours) for name in inspect.get_annotations(each)]
-        names = ["id", *names, *added_fields(self)]
+        names = [*vars(self).keys() & {"id"}, *names, *added_fields(self)]
         return [n for n in dict.fromkeys(names) if not n.startswith("_") and n not in _UNLISTED]
 
 
@@ -83,6 +88,8 @@ def _dumped(value: Any, name: str, mode: str) -> Any:
         return {str(key): _dumped(value[key], name, mode) for key in keys}
     if isinstance(value, uuid.UUID | datetime.datetime | os.PathLike) or value is NOT_SPECIFIED:
         return str(getattr(value, "value", value))
+    if name == "fingerprint":
+        return value.to_dict()
     if hasattr(value, "to_config_dict"):
         return value.to_config_dict()
     if name in ("output", "usage_metrics"):

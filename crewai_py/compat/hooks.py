@@ -142,7 +142,9 @@ def core_hooks(originals: Originals) -> list[Hooks]:
         for name, points in needed_for.items()
         if any(hooks_at(point, originals.crew) for point in points)
     }
-    return [Hooks(**given)] if given else []
+    hooks = [Hooks(**given)] if given else []
+    failures = originals.failures
+    return [Hooks(before_model=failures.enforce), *hooks] if failures.may_raise() else hooks
 
 
 class _Caller:

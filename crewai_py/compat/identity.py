@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import datetime
-import functools
 import hashlib
 import uuid
 from typing import Any, Self
 
 from crewai_py._util.checks import expect
+from crewai_py.compat.dumps import Dumpable
 from crewai_py.compat.errors import refusals
 from crewai_py.compat.templates import template_of
 
@@ -73,12 +73,19 @@ def _expect_metadata(given: Any) -> None:
     expect(ok, "Fingerprint(metadata=)", "a dict whose keys are strings", given)
 
 
-class SecurityConfig:
+class SecurityConfig(Dumpable):
+    fingerprint: Any
+
     def __init__(self, *, fingerprint: Fingerprint | dict[str, Any] | str | None = None) -> None:
         if isinstance(fingerprint, dict):
             fingerprint = Fingerprint.from_dict(fingerprint)
+        with refusals():
+            ok = isinstance(fingerprint, Fingerprint | None) or (
+                isinstance(fingerprint, str) and bool(fingerprint.strip())
+            )
+            expect(ok, "SecurityConfig(fingerprint=)", "a Fingerprint or a seed", fingerprint)
         is_made = isinstance(fingerprint, Fingerprint)
-        self.fingerprint: Any = fingerprint if is_made else Fingerprint.generate(fingerprint)  # type: ignore[arg-type]
+        self.fingerprint = fingerprint if is_made else Fingerprint.generate(fingerprint)  # type: ignore[arg-type]
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
@@ -89,9 +96,16 @@ class SecurityConfig:
 
 
 class Identified:
-    @functools.cached_property
+    @property
     def security_config(self) -> Any:
-        return SecurityConfig()
+        if not isinstance(given := vars(self).get("security_config"), dict | None):
+            return given
+        made = vars(self)["security_config"] = SecurityConfig.from_dict(given or {})
+        return made
+
+    @security_config.setter
+    def security_config(self, given: Any) -> None:
+        vars(self)["security_config"] = given
 
     @property
     def fingerprint(self) -> Any:

@@ -16,6 +16,7 @@ from crewai_py.compat.defaults import rate_of
 from crewai_py.compat.delegation import delegation_tools
 from crewai_py.compat.errors import familiar_errors
 from crewai_py.compat.hooks import Execution, Hook, core_hooks
+from crewai_py.compat.interception import Point, hooks_at
 from crewai_py.compat.keywords import (
     Extensible,
     core_keywords,
@@ -94,6 +95,9 @@ class Kickoff:
         stored = _stored_run(given, options)
         known = inputs if isinstance(inputs, Mapping) and inputs else stored.inputs
         self._given, self._began_natively = given, stored.began_natively
+        self._is_resumed = stored.exists
+        self._has_started = True
+        """False while the event of its start is due, which only `running` asks for."""
         may_get_inputs = known or given.before_kickoff_callbacks or not is_one_run
         self._translation = translation = Translation(given, known if may_get_inputs else None)
         translation.has_trigger = bool(known.get(TRIGGER_INPUT)) and not stored.began_natively
@@ -117,12 +121,17 @@ class Kickoff:
     @contextlib.contextmanager
     def running(self, inputs: Mapping[str, Any] | None) -> Iterator[None]:
         self._show(self.inputs)  # A resume skips the callbacks.
-        self._announce(events.CrewKickoffStartedEvent, inputs=inputs)
+        # A hook may be redacting the inputs, so until it has run no listener may see them.
+        is_hooked = any(hooks_at(x, self._given) for x in (Point.EXECUTION_START, Point.INPUT))
+        self._has_started = False
+        if not is_hooked or self._is_resumed:
+            self._announce_start(None if is_hooked else inputs)
         try:
             self.execution.inputs = inputs
             with self.execution, familiar_errors():
                 yield
         except Exception as error:
+            self._announce_start(None)
             self._announce(events.CrewKickoffFailedEvent, error=str(error))
             raise
         finally:
@@ -236,6 +245,7 @@ class Kickoff:
 
     def _fill_inputs(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         self.inputs = inputs = self.execution.resolve(inputs)
+        self._announce_start(inputs)
         self._show(inputs)
         return self._translation.templates.completed(inputs)
 
@@ -268,6 +278,11 @@ class Kickoff:
         result.tool_failures = [record for each in tasks for record in each.tool_failures]
         return result
 
+    def _announce_start(self, inputs: Mapping[str, Any] | None) -> None:
+        if not self._has_started:
+            self._has_started = True
+            self._announce(events.CrewKickoffStartedEvent, inputs=inputs)
+
     def _announce(self, kind: type[events.BaseEvent], **fields: Any) -> None:
         crew = self._given
         events.crewai_event_bus.emit(crew, kind(crew=crew, crew_name=crew.name, **fields))
@@ -292,6 +307,7 @@ async def run_alone(
 class _StoredRun(NamedTuple):
     inputs: Mapping[str, Any]
     began_natively: bool
+    exists: bool
 
 
 def _stored_run(crew: Any, options: Mapping[str, Any]) -> _StoredRun:
@@ -302,7 +318,8 @@ def _stored_run(crew: Any, options: Mapping[str, Any]) -> _StoredRun:
         with contextlib.suppress(CrewError):  # It is new, or the kickoff will say what is wrong.
             entries = journal.entries(run_id)
     inputs = entries[0].data.get("inputs") if entries else None
-    return _StoredRun(inputs or {}, any(entry.step == _NATIVE_FILL for entry in entries))
+    began_natively = any(entry.step == _NATIVE_FILL for entry in entries)
+    return _StoredRun(inputs or {}, began_natively, bool(entries))
 
 
 def review_on_stdin(pending: Pending) -> Decision:

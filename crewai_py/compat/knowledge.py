@@ -85,6 +85,15 @@ class KnowledgeStorage(BaseKnowledgeStorage):
             self._indexed(None).clear()
         self._texts = ()
 
+    async def asave(self, documents: Iterable[str]) -> None:
+        self.save(documents)
+
+    async def asearch(self, *args: Any, **keywords: Any) -> list[Json]:
+        return await in_thread(functools.partial(self.search, *args, **keywords))
+
+    async def areset(self) -> None:
+        await in_thread(self.reset)
+
     def _indexed(self, limit: int | None, llms: Sequence[Any] = ()) -> core.Knowledge:
         locations: list[str | Path] = []
         texts: list[str] = []

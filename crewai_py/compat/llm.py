@@ -88,9 +88,10 @@ _NUMBERS = ("temperature", "top_p", "max_tokens", "seed", "timeout", "max_retrie
 _OWN_KEYWORDS = ("model", "provider", "response_format", "is_litellm")
 _PASSED_ON = ("frequency_penalty", "presence_penalty", "n")
 """Attributes that go to the provider as they are."""
-_UNSET = ("logit_bias", "logprobs", "top_logprobs", "top_k")
+_UNSET = ("logit_bias", "logprobs", "top_logprobs", "top_k", "instructions", "store", "include")
 """What can be read although it was not given, besides the settings and the idle keywords."""
 _USUAL_WINDOW = 8192
+_SEES_IMAGES = re.compile(r"gpt-4(o|\.1|-turbo|-vision)|gpt-[5-9]|(^|/)o[134](-pro|-\d|$)|claude-3")
 CONTEXT_WINDOW_USAGE_RATIO = 0.85
 """CrewAI reports this much of a window, which leaves room for the reply."""
 
@@ -180,11 +181,14 @@ class LLM(BaseLLM):
         return "stop" not in for_model(*split_model(self._full_name(), self.base_url)).refuses
 
     def supports_multimodal(self) -> bool:
-        return bool(self._core_client().takes_documents)
+        return bool(_SEES_IMAGES.search(self.model) or self._core_client().takes_documents)
 
     def get_context_window_size(self) -> int:
         name = self.model.removeprefix(f"{self.provider}/")
-        known = window_of(self.provider or "", name) or _USUAL_WINDOW
+        maker = self.provider or ""
+        if maker == "bedrock" and "anthropic." in name:
+            maker, name = "anthropic", name.partition("anthropic.")[2]
+        known = window_of(maker, name) or _USUAL_WINDOW
         return int(self.context_window or known * CONTEXT_WINDOW_USAGE_RATIO)
 
     def to_config_dict(self) -> dict[str, Any]:
@@ -211,7 +215,7 @@ class LLM(BaseLLM):
                 self.__class__ = _CLASSES[self.provider]
         self._given = (self.provider, self.model), name
         if self.provider in _OLLAMA and not self.is_litellm and (url := self._stated("base_url")):
-            self.base_url = re.sub(r"(/v1|/api(/chat)?)?/*$", "/v1", url, count=1)
+            self.base_url = _below_v1(url)
 
     def _full_name(self) -> str:
         if self._given[0] == (self.provider, self.model):
@@ -257,14 +261,25 @@ class GeminiCompletion(LLM):
 
 class BedrockCompletion(LLM):
     provider = "bedrock"
+    region_name = _FromProvider(lambda _: from_environment(("AWS_REGION", "AWS_DEFAULT_REGION")))
 
 
 class SnowflakeCompletion(LLM):
     provider = "snowflake"
 
 
+def _compatible_url(preset: Preset) -> str:
+    url = from_environment(preset.url_variables) or preset.url
+    return _below_v1(url) if preset.name == "ollama" else url
+
+
+def _below_v1(url: str) -> str:
+    """CrewAI reaches Ollama there. Our client takes that path off again."""
+    return re.sub(r"(/v1|/api(/chat)?)?/*$", "/v1", url, count=1)
+
+
 class OpenAICompatibleCompletion(OpenAICompletion):
-    base_url: Any = _FromProvider(lambda x: from_environment(x.url_variables) or x.url)
+    base_url: Any = _FromProvider(_compatible_url)
 
 
 _COMPATIBLE = "openrouter deepseek ollama ollama_chat hosted_vllm cerebras dashscope deepinfra"

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import enum
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -39,6 +40,11 @@ class _Dumps:
 
     def model_dump_json(self, *, indent: int | None = None, **options: Any) -> str:
         return json.dumps(self.model_dump(**options), indent=indent, ensure_ascii=False)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        made = copy.deepcopy(self) if deep else copy.copy(self)
+        vars(made).update(update or {})
+        return made
 
     if not TYPE_CHECKING:  # To a checker it would hide the type of that name.
         dict = model_dump

@@ -117,7 +117,8 @@ class AgentCall(_Call):
 
 def around_task(task: Any, translation: Any) -> Callable[..., Any] | None:
     """The core's `around` for a task."""
-    if not (method := override_of(task, "execute_sync", "aexecute_sync", "execute_async")):
+    first = "execute_async" if task.async_execution else "execute_sync"
+    if not (method := override_of(task, first, "execute_sync", "aexecute_sync")):
         return None
 
     async def around(run: TaskRun, prompt: TaskPrompt, answer: Any) -> CoreTaskOutput:

@@ -27,14 +27,21 @@ _LONGEST_RESULT = 2000
 _writing = fork_safe_lock()
 
 
-class KickoffListener:
-    """Listens to one kickoff. A crew that runs inside it has a listener of its own."""
+class OwnEvents:
+    """Listens to one kickoff. A crew or a flow that runs inside it has a listener of its own."""
 
     wants_content = True
+    _kickoff: str | None = None
 
+    def _is_own(self, event: Event) -> bool:
+        if self._kickoff is None:
+            self._kickoff = event.step
+        return not _NESTED.search(event.step.removeprefix(self._kickoff))
+
+
+class KickoffListener(OwnEvents):
     def __init__(self, originals: Originals) -> None:
         self._originals = originals
-        self._kickoff: str | None = None
         self._messages: dict[str, list[Any]] = {}
 
     def messages_of(self, task: str, answer: str) -> list[dict[str, Any]]:
@@ -43,9 +50,7 @@ class KickoffListener:
         return [*map(as_dict, asked), {"role": "assistant", "content": answer}]
 
     def __call__(self, event: Event) -> None:
-        if self._kickoff is None:
-            self._kickoff = event.step
-        if _NESTED.search(event.step.removeprefix(self._kickoff)):
+        if not self._is_own(event):
             return
         content = event.content or {}
         if event.type == "llm_call_completed" and event.attrs.get("purpose") == "task":

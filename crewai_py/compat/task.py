@@ -10,10 +10,12 @@ import re
 import uuid
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import Any, Self
 
 from crewai_py._util.checks import as_list
 from crewai_py._util.text import render
+from crewai_py.agent import Agent as CoreAgent
 from crewai_py.compat.agent import Agent
 from crewai_py.compat.defaults import NOT_SPECIFIED
 from crewai_py.compat.dumps import Dumpable
@@ -25,7 +27,7 @@ from crewai_py.compat.keywords import (
     merged,
 )
 from crewai_py.compat.kickoff import run_alone
-from crewai_py.compat.models import core_model
+from crewai_py.compat.models import core_model, create_llm
 from crewai_py.compat.outputs import TaskOutput
 from crewai_py.compat.overrides import TaskCall, call_under_way, is_overriding, overridable
 from crewai_py.compat.templates import show_inputs
@@ -33,7 +35,7 @@ from crewai_py.compat.tools import core_tools, listed
 from crewai_py.compat.translation import MARKDOWN, NO_DESCRIPTION
 from crewai_py.engine.policies import Guardrail
 from crewai_py.engine.prompts import DEFAULT_PROMPTS
-from crewai_py.errors import ConfigError
+from crewai_py.errors import ConfigError, GuardrailError
 from crewai_py.run.blocking import run_blocking
 from crewai_py.task import Task as CoreTask
 
@@ -91,6 +93,11 @@ class Task(CoreTask, Extensible, Identified, Dumpable):
         self.processed_by_agents: set[str] = set()
         self.guardrails = as_list(given.get("guardrails"), "Task(guardrails=)")
         self.model_post_init(None)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _SPELLINGS:
+            return getattr(self, _SPELLINGS[name])
+        return None if name == "converter_cls" else object.__getattribute__(self, name)
 
     @property
     def key(self) -> str:
@@ -156,6 +163,8 @@ class Task(CoreTask, Extensible, Identified, Dumpable):
 
     async def _run_alone(self, agent: Any, context: str | None, tools: Any) -> Any:
         alone = copy.copy(self)
+        if hasattr(agent, "execute_task") and not issubclass(type(agent), CoreAgent):
+            agent = _Borrowed(agent)
         if is_overriding(self):  # The crew publishes what the override returns.
             alone.callback = alone.output_file = None
         try:
@@ -181,8 +190,29 @@ class ConditionalTask(Task):
         return TaskOutput(description=self.description, agent=role, status="skipped")
 
 
-def LLMGuardrail(description: str, llm: Any = None) -> Guardrail:
-    return Guardrail(description, llm=core_model(llm))
+class LLMGuardrail(Guardrail):
+    def __init__(self, description: str, llm: Any = None) -> None:
+        super().__init__(description, llm=core_model(llm))
+        self.description = description
+
+    def __call__(self, task_output: Any) -> tuple[bool, Any]:
+        """Judge an output outside any run. With the verdict comes its text, or the feedback."""
+        rule = Guardrail(self.description, llm=self.llm or core_model(create_llm()), max_retries=0)
+        author = _Borrowed(SimpleNamespace(execute_task=lambda **_: task_output.raw))
+        try:
+            Task(task_output.description or NO_DESCRIPTION, guardrail=rule).execute_sync(author)
+        except GuardrailError as rejection:
+            return False, rejection.feedback
+        return True, task_output.raw
+
+
+class _Borrowed(Agent):
+    """Stands for any object with an `execute_task`, such as a test's mock of an agent."""
+
+    def __init__(self, worker: Any) -> None:
+        role = getattr(worker, "role", None)
+        super().__init__(role=role if isinstance(role, str) else "Agent")
+        vars(self)["execute_task"] = worker.execute_task
 
 
 def _within_folder(path: str) -> str:

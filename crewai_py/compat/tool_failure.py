@@ -10,6 +10,7 @@ from typing import Any
 
 from crewai_py.errors import CrewError
 from crewai_py.outputs import ToolTrace
+from crewai_py.run.calling import RunContext
 
 
 class ToolFailureReason(enum.StrEnum):
@@ -93,6 +94,22 @@ class ToolFailures:
         if self.policy(trace, task) == ToolFailurePolicy.RAISE:
             raise ToolExecutionFailedError(self.records([trace], task)[0])
 
+    def may_raise(self) -> bool:
+        known = self._originals
+        owners = (known.crew, *known.agents, *known.tasks.values(), *known.tools.values())
+        return any(getattr(each, "tool_failure_policy", None) == "raise" for each in owners)
+
+    def enforce(self, _: object, run: RunContext[Any]) -> None:
+        """Before a model's turn, for the failures that passed no tool of the project's: those of
+        an MCP server, and calls that were refused."""
+        step = run._step
+        while step.parent and step.kind not in ("task", "delegation"):
+            step = step.parent
+        for trace in step.span.findings_of(ToolTrace):
+            if self.policy(trace, run.task) == ToolFailurePolicy.RAISE:
+                for record in self.records([trace], run.task):
+                    raise ToolExecutionFailedError(record)
+
     def policy(self, trace: ToolTrace, task: str) -> ToolFailurePolicy:
         """That of the tool, the task, the agent or the crew: the first that has one."""
         known = self._originals
@@ -119,9 +136,12 @@ class ToolFailures:
         ]
 
     def failure(self, trace: ToolTrace) -> ToolFailure:
-        if trace.step:
+        is_own = trace.tool in self._originals.tools
+        if trace.step and not is_own and any(each.mcps for each in self._originals.agents):
+            reason = ToolFailureReason.MCP_ERROR
+        elif trace.step:
             reason = ToolFailureReason.EXCEPTION
-        elif trace.tool in self._originals.tools:
+        elif is_own:
             reason = ToolFailureReason.INVALID_INPUT
         else:
             reason = ToolFailureReason.UNKNOWN_TOOL

@@ -409,12 +409,12 @@ class _SearchTool(RagTool):
     def _run(self, query: str = "", source: str = "", **options: Any) -> str:
         query = options.get(self.query_keyword, query)
         source = options.get(self.source_keyword, source)
-        if not source or self.places or self.texts or self.adapter:
+        if not source or self.source or self.adapter:
             return super()._run(query, **options)
         if self.source_keyword == "website" or _URL.fullmatch(source):
-            index = self._indexed([], [_fetch(source, named=False)])
+            index = self._indexed(self.places, [*self.texts, _fetch(source, named=False)])
         else:
-            index = self._indexed([_inside_folder(source)], [])
+            index = self._indexed([*self.places, _inside_folder(source)], self.texts)
         return self._found(index, query, options.get("limit") or self.limit)
 
 

@@ -106,6 +106,7 @@ class Translation:
         """As the project sees it."""
         task = self.originals.tasks.get(output.name)
         shown = TaskOutput.of(output, as_json=getattr(task, "output_json", None) is not None)
+        shown.name = (task.name or output.description) if task else output.name
         shown.messages = self.progress.messages_of(output.name, output.raw)
         shown.tool_failures = self.originals.failures.records(output.tool_traces, output.name)
         return shown

@@ -6,8 +6,10 @@ import pickle
 from pathlib import Path
 
 import pytest
-from crewai import LLM, Agent, Crew, PlanningConfig, Task
+from crewai import LLM, Agent, Crew, LLMGuardrail, PlanningConfig, Task, TaskOutput
 from crewai.a2a import A2AServerConfig
+from crewai.events import CrewKickoffStartedEvent, crewai_event_bus
+from crewai.hooks import InterceptionPoint, on
 from crewai.lite_agent import LiteAgent, LiteAgentOutput
 from crewai.mcp import MCPServerHTTP, MCPServerStdio
 from crewai.rag.embeddings.factory import build_embedder
@@ -191,3 +193,19 @@ def test_a_plan_in_prose_is_used():
     result = crew(task(agent(llm, planning=True))).kickoff()
     assert result.raw == "Done." and "First count." in llm.requests[-1].text
     assert "wrote no plan in JSON" in result.warnings[0]
+
+
+def test_a_guardrail_can_be_asked_directly():
+    llm = script({"reason": "It is rude.", "passed": False}, {"reason": "", "passed": True})
+    rule, output = LLMGuardrail("Be kind.", llm), TaskOutput(raw="Go away.")
+    passed, feedback = rule(output)
+    assert not passed and "It is rude." in feedback and rule(output) == (True, "Go away.")
+    assert "Go away." in llm.requests[0].text
+
+
+def test_listeners_hear_the_inputs_as_a_hook_has_redacted_them():
+    heard = []
+    crewai_event_bus.on(CrewKickoffStartedEvent)(lambda _, event: heard.append(event.inputs))
+    on(InterceptionPoint.INPUT)(lambda context: {"key": "****"})
+    crew(task(agent(script("Done.")))).kickoff({"key": "sk-mine"})
+    assert heard == [{"key": "****"}]

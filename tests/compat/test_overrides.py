@@ -142,3 +142,9 @@ def test_the_delegation_tools_work_outside_a_crew():
     assert ask.run(question="2 + 2?", context="In tens.", coworker="senior clerk") == "Four."
     assert "In tens." in llm.requests[0].text
     assert "Senior Clerk" in delegate.run(task="Add.", coworker="Senior Clark")
+
+
+def test_a_task_may_be_given_a_mock_for_an_agent():
+    worker = mock.Mock(role="Clerk", **{"execute_task.side_effect": ["Bad.", "Good."]})
+    output = task(guardrail=lambda output: output.raw == "Good.").execute_sync(agent=worker)
+    assert (output.raw, output.agent) == ("Good.", "Clerk")

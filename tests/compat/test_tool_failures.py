@@ -44,3 +44,13 @@ def test_the_nearest_policy_holds(channel):
 def test_an_agents_own_kickoff_has_its_failures():
     who = agent(posting("news"), tools=[post])
     assert who.kickoff("Post.").tool_failures == who.last_tool_failures != []
+
+
+@pytest.mark.parametrize(("name", "reason"), [("post", "invalid_input"), ("fax", "unknown_tool")])
+def test_a_refused_call_raises_too(name, reason):
+    who = agent(script(ToolCall(name), "Done."), tools=[post], tool_failure_policy="raise")
+    for kickoff in (crew(task(who)).kickoff, lambda: who.kickoff("Post.")):
+        who.llm = script(ToolCall(name), "Done.")
+        with pytest.raises(ToolExecutionFailedError) as raised:
+            kickoff()
+        assert (raised.value.record.failure.reason, len(who.llm.requests)) == (reason, 1)

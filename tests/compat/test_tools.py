@@ -332,3 +332,14 @@ def test_a_resumed_run_caches_what_the_first_attempt_did():
             team.kickoff(run_id="one")
         assert team.kickoff(run_id="one").raw == "Done."
     assert scale.seen == [1, 2, 1, 1]
+
+
+def test_a_file_that_the_model_names_is_searched_beside_those_that_were_added():
+    from crewai_tools import TXTSearchTool
+
+    Path("lamps.txt").write_text("Lamps are blue.")
+    Path("desks.txt").write_text("Desks are blue.")
+    search = TXTSearchTool()
+    search.add("lamps.txt")
+    found = search.run(search_query="blue", txt="desks.txt")
+    assert "Lamps" in found and "Desks" in found
