@@ -22,7 +22,7 @@ from crewai_py.compat.bus import announced
 from crewai_py.compat.defaults import UNNAMED, context_of, show_rate
 from crewai_py.compat.delegation import NATIVE_KEYWORDS
 from crewai_py.compat.dumps import Dumpable
-from crewai_py.compat.errors import familiar_errors, refusals
+from crewai_py.compat.errors import NothingToReset, familiar_errors, refusals
 from crewai_py.compat.files import core_files, files_among, with_flows_files
 from crewai_py.compat.hooks import Execution, hooks_of
 from crewai_py.compat.identity import Identified, key_of
@@ -55,6 +55,10 @@ from crewai_py.task import Task as CoreTask
 Inputs = Mapping[str, Any]
 
 _IDLE_DEFAULTS = {"share_crew": False, "tracing": None, "config": None}
+_KNOWLEDGE = {
+    "knowledge": "Crew Knowledge and Agent Knowledge",
+    "agent_knowledge": "Agent Knowledge",
+}
 _OLD_MEMORIES = ("long", "short", "entity", "entities", "external")
 
 
@@ -252,6 +256,10 @@ class Crew(CrewSettings, Identified, Dumpable, checkpoints.Restorable):
         return Kickoff(self).crew.chat(core_model(llm or self.chat_llm), **options)
 
     def reset_memories(self, command_type: str = "all", **options: Any) -> None:
+        if name := _KNOWLEDGE.get(command_type):
+            owners = [*members_of(self), *([self] if command_type == "knowledge" else [])]
+            if not any(x.knowledge or getattr(x, "knowledge_sources", None) for x in owners):
+                raise NothingToReset(f"{name} memory system is not initialized. Give it sources.")
         if command_type != "kickoff_outputs":
             what: Any = "memory" if command_type in _OLD_MEMORIES else command_type
             with familiar_errors():

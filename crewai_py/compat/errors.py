@@ -16,6 +16,10 @@ class ConfigValueError(ConfigError, ValueError):
     pass
 
 
+class NothingToReset(ConfigError, RuntimeError):
+    pass
+
+
 class ExecutionTimeout(LimitExceeded, TimeoutError):
     pass
 

@@ -168,3 +168,9 @@ def test_an_agents_stray_keywords_stay_idle_though_the_native_agent_has_such_one
     with pytest.warns(UserWarning, match="there is no 'python'"):
         assert (clerk.kickoff("Hi.").raw, clerk.skills) == ("Done.", ["python"])
     assert "braces" not in llm.requests[0].text
+
+
+@pytest.mark.parametrize("what", ["knowledge", "agent_knowledge"])
+def test_resetting_knowledge_that_a_crew_lacks_is_refused(what):
+    with pytest.raises(RuntimeError, match="not initialized"):
+        crew(task(agent(script()))).reset_memories(what)
