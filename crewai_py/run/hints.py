@@ -84,9 +84,13 @@ class _UnionOfTypes(Protocol[T_co]):
     def __args__(self) -> tuple[T_co, ...]: ...
 
 
-OutputType: TypeAlias = (
-    "type[T] | TypeForm[T] | _UnionOfTypes[T] | _SpecialForm | Mapping[str, Any] | None"
-)
+MYPY = False  # mypy takes this name for true. Before it knew `TypeForm`, it took that for `Any`.
+if not MYPY:
+    _Hint: TypeAlias = "type[T] | TypeForm[T]"
+else:
+    _Hint: TypeAlias = "type[T]"
+
+OutputType: TypeAlias = "_Hint[T] | _UnionOfTypes[T] | _SpecialForm | Mapping[str, Any] | None"
 """A type hint for answers of the type `T`, or a JSON Schema."""
 
 
