@@ -93,7 +93,7 @@ class Adapter(Tool):
             name=snake_case(source.name),
             description=source.description,
             args_schema=_loosened(schema),
-            result_as_answer=final,
+            result_as_answer=bool(final),
             on_error=_end_task_by_policy,
         )
         self.source, self._call, self._schema = source, call, schema
