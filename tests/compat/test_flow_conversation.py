@@ -3,7 +3,7 @@
 import pytest
 from crewai.events import FlowFinishedEvent, FlowStartedEvent, crewai_event_bus
 from crewai.experimental.conversational import ConversationConfig, ConversationState
-from crewai.flow import ChatState, Flow, listen, persist, start
+from crewai.flow import ChatState, Flow, RouterConfig, listen, persist, start
 from crewai.flow.conversation import prepare_conversational_turn
 
 from tests.compat.helpers import script
@@ -105,3 +105,15 @@ def test_a_message_that_the_history_answers_goes_to_the_model_for_that():
     chat = Chat()
     assert [chat.handle_turn("Which?"), chat.handle_turn("Again?")] == ["It is 42.", "I said 42."]
     assert history.requests[1].messages[0].content == "Hi."
+
+
+def test_a_routers_own_model_gets_the_response_format_by_the_name_that_it_takes():
+    class Picker:
+        def call(self, messages, response_format=None):
+            return response_format(intent="end")
+
+    @ConversationConfig(router=RouterConfig(llm=Picker(), response_format=dict))
+    class Chat(Flow):
+        pass
+
+    assert Chat().handle_turn("Bye.") == "Conversation ended."

@@ -151,6 +151,7 @@ print(Steps(checkpoint=True).kickoff(from_checkpoint=again))
 """
 
 
+@pytest.mark.slow
 def test_a_killed_process_with_no_pydantic_goes_on_from_its_checkpoint(monkeypatch):
     def printed():
         command = [sys.executable, "-c", KILLED]

@@ -9,7 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from crewai.events import FlowFinishedEvent, MethodExecutionFinishedEvent, crewai_event_bus
+from crewai.events import (
+    FlowFailedEvent,
+    FlowFinishedEvent,
+    FlowStartedEvent,
+    MethodExecutionFinishedEvent,
+    crewai_event_bus,
+)
 from crewai.flow import Flow, FlowState, and_, human_feedback, listen, or_, router, start
 from crewai.flow.persistence import SQLiteFlowPersistence, persist
 from crewai.hooks import HookAborted, InterceptionPoint, on
@@ -432,3 +438,25 @@ def test_the_writes_of_parallel_steps_both_count():
     bill = Bill()
     bill.kickoff({"balance": 100})
     assert bill.state["balance"] == 50
+
+
+@pytest.mark.parametrize("point", [InterceptionPoint.EXECUTION_START, InterceptionPoint.INPUT])
+def test_a_kickoff_that_a_hook_aborts_is_still_heard_to_start_and_fail(point):
+    heard = []
+    for kind in (FlowStartedEvent, FlowFailedEvent):
+        crewai_event_bus.on(kind)(lambda _, event: heard.append(event.type))
+
+    @on(point)
+    def refuse(context):
+        raise HookAborted("Closed.")
+
+    with pytest.raises(HookAborted):
+        Loop().kickoff()
+    assert heard == ["flow_started", "flow_failed"]
+
+
+def test_a_flow_whose_memory_is_none_says_so():
+    flow = Loop()
+    flow.memory = None
+    with pytest.raises(ValueError, match="No memory configured"):
+        flow.recall("tea")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import datetime
 import functools
@@ -41,6 +42,7 @@ from crewai_py.compat.flow.persistence import (
 from crewai_py.compat.flow.run import Answer, FlowRunner
 from crewai_py.compat.flow.state import FlowState, fields_of, first_state, id_of, merge
 from crewai_py.compat.hooks import Execution
+from crewai_py.compat.interception import HookAborted
 from crewai_py.compat.keywords import Extensible, added_fields, take_defaults, warn_if_idle
 from crewai_py.compat.outputs import UsageMetrics
 from crewai_py.compat.translation import TRIGGER_INPUT
@@ -278,8 +280,14 @@ class Flow(Conversational, Extensible, Generic[State]):
         if restored and inputs:  # The steps after the checkpoint may now do other things.
             restored = dataclasses.replace(restored, branch=restored.branch or "main")
         options["journal"] = options.get("journal") or self.__journal
-        with Execution(inputs, flow=self) as execution:
-            inputs = execution.resolve(execution.inputs)
+        with contextlib.ExitStack() as stack:
+            execution = Execution(inputs, flow=self)
+            try:
+                inputs = stack.enter_context(execution).resolve(execution.inputs)
+            except HookAborted as error:  # A listener still hears of the kickoff, and how it ended.
+                self._flow_announce_start(execution.inputs)
+                announce(self, events.FlowFailedEvent, error=error)
+                raise
             with familiar_errors():
                 self.__take_inputs(inputs or {}, restore_from_state_id, loads=not restored)
             recording = checkpoints.recording(restored or self.checkpoint, "flow", None, options)
@@ -423,14 +431,19 @@ class Flow(Conversational, Extensible, Generic[State]):
 
     def remember(self, content: str | list[str], **options: Any) -> Any:
         if isinstance(content, list):
-            return self.memory.remember_many(content, **options)
-        return self.memory.remember(content, **options)
+            return self.__memory().remember_many(content, **options)
+        return self.__memory().remember(content, **options)
 
     def recall(self, query: str, **options: Any) -> Any:
-        return self.memory.recall(query, **options)
+        return self.__memory().recall(query, **options)
 
     def extract_memories(self, content: str) -> Any:
-        return self.memory.extract_memories(content)
+        return self.__memory().extract_memories(content)
+
+    def __memory(self) -> Any:
+        if self.memory is None:
+            raise ConfigValueError("No memory configured for this flow. Give it a Memory().")
+        return self.memory
 
     # The picture
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from crewai_py.compat.base_llm import BaseLLM
 from crewai_py.compat.models import declared_model, default_model
 from crewai_py.errors import CrewError
 from crewai_py.flow.containers import is_model
@@ -31,15 +33,19 @@ class HumanFeedbackCollapseError(CrewError, ValueError):
 def ask_model(llm: Any, messages: Sequence[Mapping[str, Any]], shape: type | None = None) -> Any:
     """`llm` is a model, its name, its settings, or None for the default one.
 
-    A model that takes a `response_model` may give an instance of `shape`, and not text.
+    A model that takes a `response_model` or a `response_format` may give an instance of `shape`.
     """
     model = declared_model(llm) or default_model(retries=2)
     if model is None:
         raise HumanFeedbackCollapseError(
             "There is no model to read the words with. Pass llm=, or set MODEL."
         )
-    options = {"response_model": shape} if shape and not isinstance(model, CoreLLM) else {}
-    return model.call(messages=list(messages), **options)
+    if not shape or isinstance(model, CoreLLM):
+        return model.call(messages=list(messages))
+    taken = inspect.signature(model.call).parameters
+    usual = "response_model" if isinstance(model, BaseLLM) else "response_format"
+    keyword = next((name for name in ("response_model", "response_format") if name in taken), usual)
+    return model.call(messages=list(messages), **{keyword: shape})
 
 
 def choose_label(text: str, labels: Sequence[str], llm: Any) -> str:
