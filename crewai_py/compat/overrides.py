@@ -172,6 +172,11 @@ def around_agent(agent: Any, translation: Any) -> Callable[..., Any] | None:
     return around
 
 
+def as_usual(loop: AgentLoop, step: Step, answer: Callable[[], Any]) -> Any:
+    """An `around` that changes nothing, but that the agent's model is not checked beforehand."""
+    return answer()
+
+
 def _task_at(step: Step, prompt: TaskPrompt, agent: Any, translation: Any) -> Any:
     """The project's task; or for a coworker's request, one like it that asks for that."""
     task = translation.originals.tasks[step.context.task]

@@ -31,7 +31,7 @@ from crewai_py.compat.keywords import (
 from crewai_py.compat.mcp_servers import core_mcps
 from crewai_py.compat.models import chosen_model, core_model, default_model
 from crewai_py.compat.outputs import TaskOutput, as_step
-from crewai_py.compat.overrides import around_agent, around_task
+from crewai_py.compat.overrides import around_agent, around_task, as_usual
 from crewai_py.compat.progress import KickoffListener
 from crewai_py.compat.templates import (
     NO_SYSTEM_MESSAGE,
@@ -100,6 +100,8 @@ class Translation:
             self._tasks[task] = made[-1]
             if task not in self._called:
                 made[-1]._around = around_task(task, self)
+            if made[-1]._around and (agent := made[-1].agent):  # It may never need its model.
+                agent._around = agent._around or as_usual
         return made
 
     def shown(self, output: CoreTaskOutput) -> TaskOutput:

@@ -110,7 +110,7 @@ def test_an_override_may_give_the_task_to_another_agent():
 
 
 def test_a_test_may_patch_either_method():
-    team = crew(task(agent(script())))
+    team = crew(task(agent(None)))
     with mock.patch.object(Agent, "execute_task", return_value="From the agent."):
         assert team.kickoff().raw == team.tasks[0].execute_sync().raw == "From the agent."
     with mock.patch.object(Task, "execute_sync", return_value=TaskOutput(raw="From the task.")):
