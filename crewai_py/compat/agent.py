@@ -68,7 +68,9 @@ class PlanningConfig(Dumpable):
     refine_prompt: str | None = None
 
     def __init__(self, **settings: Any) -> None:
-        vars(self).update(settings, llm=declared_model(settings.get("llm")))
+        vars(self).update(settings)
+        if isinstance(self.llm, Mapping):
+            self.llm = declared_model(self.llm)
         with refusals():
             efforts = ("low", "medium", "high")
             expect_choice(self.reasoning_effort, efforts, "PlanningConfig(reasoning_effort=)")

@@ -152,6 +152,9 @@ class TaskOutput(_Result, CoreTaskOutput):
         if self.value is not None:
             self.output_format = OutputFormat("json" if self.pydantic is None else "pydantic")
 
+    def _data(self) -> dict[str, Any]:
+        return super()._data() | {"summary": self.summary, "output_format": self.output_format}
+
     @property
     def raw_output(self) -> str:
         """An older name, as are the two below."""

@@ -154,7 +154,8 @@ def around_agent(agent: Any, translation: Any) -> Callable[..., Any] | None:
         text = ""
         if not step.will_restore_next("hook", "execute_task"):
             task = _task_at(step, history.prompt, agent, translation)
-            call = AgentCall((agent, task, _tools_of(agent, task)), history.prompt, work)
+            tools, task = _tools_of(agent, task), vars(task).get("_original", task)
+            call = AgentCall((agent, task, tools), history.prompt, work)
             feedback = [each.content for each in history.added[-1:] if each.role == "user"]
             call.context = CONTEXT_DIVIDER.join(filter(None, [call.context, *feedback]))
             text = _as_text(await call.run(method, task=task))
@@ -186,6 +187,7 @@ def _task_at(step: Step, prompt: TaskPrompt, agent: Any, translation: Any) -> An
     vars(request).update(dict.fromkeys(("output_pydantic", "output_json", "output_type", "tools")))
     request.description, request.expected_output = prompt.request, prompt.expected_output
     request.agent = agent
+    vars(request).pop("_original", None)
     return request
 
 

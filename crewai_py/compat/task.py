@@ -163,6 +163,7 @@ class Task(CoreTask, Extensible, Identified, Dumpable):
 
     async def _run_alone(self, agent: Any, context: str | None, tools: Any) -> Any:
         alone = copy.copy(self)
+        vars(alone)["_original"] = self  # The one that an agent's own `execute_task` is given.
         if hasattr(agent, "execute_task") and not issubclass(type(agent), CoreAgent):
             agent = _Borrowed(agent)
         if is_overriding(self):  # The crew publishes what the override returns.

@@ -146,5 +146,7 @@ def test_the_delegation_tools_work_outside_a_crew():
 
 def test_a_task_may_be_given_a_mock_for_an_agent():
     worker = mock.Mock(role="Clerk", **{"execute_task.side_effect": ["Bad.", "Good."]})
-    output = task(guardrail=lambda output: output.raw == "Good.").execute_sync(agent=worker)
+    job = task(guardrail=lambda output: output.raw == "Good.")
+    output = job.execute_sync(agent=worker)
+    assert worker.execute_task.call_args.kwargs["task"] is job
     assert (output.raw, output.agent) == ("Good.", "Clerk")
