@@ -48,6 +48,9 @@ ENDINGS = "|".join(
     rf".{{{PART_CHARS // 2},{PART_CHARS}}}{end}" for end in (r"\n\n", r"\n", " ", "")
 )
 PART = re.compile(rf".{{1,{PART_CHARS}}}\Z|{ENDINGS}", re.DOTALL)
+# Asked for a paragraph, a small model joins separate points with a "because" of its own.
+READ = "{text}\n\nList the main facts above, at most six, each in a short sentence. Add nothing."
+SUM_UP = "{text}\n\nSum up the findings above in two sentences. Give no causes and no advice."
 
 
 @dataclass
@@ -91,20 +94,18 @@ class Report(Flow[Findings]):
     def read(self) -> None:
         for number, (title, text) in enumerate(self.source.parts.items(), 1):
             show(f"Reading {number} of {len(self.source.parts)}: {title}")
-            task = "{text}\n\nSay what the text above says, in two or three sentences."
-            if answer := self.write(title, "Reader", task, text):
+            if answer := self.write(title, "Reader", READ, text):
                 self.state.sections[title] = answer
 
     @listen(read)
     def sum_up(self) -> str:
         show("Writing the summary")
-        sections = [f"{title}: {text}" for title, text in self.state.sections.items()]
+        sections = [f"{title}:\n{text}" for title, text in self.state.sections.items()]
         findings = "\n\n".join([self.state.figures, *sections]).strip()
-        task = "{text}\n\nSum up the findings above in three sentences."
         while len(parts := PART.findall(findings)) > 1:  # Too much for one request.
-            summaries = (self.write("A part of the summary", "Writer", task, x) for x in parts)
+            summaries = (self.write("A part of the summary", "Writer", SUM_UP, x) for x in parts)
             findings = "\n\n".join(summaries).strip()
-        return self.write("The summary", "Writer", task, findings) if findings else ""
+        return self.write("The summary", "Writer", SUM_UP, findings) if findings else ""
 
     def write(self, title: str, role: str, description: str, text: str) -> str:
         """An answer with a figure that the text lacks is sent back, and in the end left out."""
@@ -179,8 +180,8 @@ def choose_model() -> BaseLLM:
     if llm := default_llm():
         return llm
     try:
-        return next(map(Ollama, Ollama.installed()))
-    except (ModelError, StopIteration):  # Ollama is not running, or has no model.
+        return Ollama(Ollama.installed()[0], temperature=0)
+    except (ModelError, IndexError):  # Ollama is not running, or has no model.
         return MockLLM(mock_reply, native_tools=True)
 
 
