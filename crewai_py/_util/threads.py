@@ -17,8 +17,9 @@ import queue
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar, cast
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -51,8 +52,11 @@ T = TypeVar("T")
 Work = Callable[[], None]
 
 _IDLE_SECONDS = 30
-_idle: list[queue.SimpleQueue[Work]] = []
+_jobs: deque[Work] = deque()
+"""Workers wake in any order, so each takes the oldest job and not the one that woke it."""
+_idle: list[queue.SimpleQueue[None]] = []
 on_fork(after_in_child=_idle.clear)  # Threads do not survive a fork.
+on_fork(after_in_child=_jobs.clear)
 
 
 class Interrupted(RuntimeError):
@@ -66,20 +70,20 @@ def on_worker(job: Work) -> None:
     except IndexError:
         inbox = queue.SimpleQueue()
         threading.Thread(target=_work, args=(inbox,), name="crewai_py worker", daemon=True).start()
-    inbox.put(job)
+    _jobs.append(job)
+    inbox.put(None)
 
 
-def _work(inbox: queue.SimpleQueue[Work]) -> None:
+def _work(inbox: queue.SimpleQueue[None]) -> None:
     while True:
         try:
-            job = inbox.get(timeout=_IDLE_SECONDS)
+            inbox.get(timeout=_IDLE_SECONDS)
         except queue.Empty:
             with contextlib.suppress(ValueError):  # Not idle after all: a job is on its way.
                 _idle.remove(inbox)
                 return
             continue
-        job()
-        del job
+        _jobs.popleft()()
         _idle.append(inbox)
 
 
@@ -116,21 +120,6 @@ def in_thread(
 
     submit(job)
     return future
-
-
-_under_way: weakref.WeakValueDictionary[Hashable, asyncio.Future[Any]]
-_under_way = weakref.WeakValueDictionary()
-
-
-async def in_shared_thread(question: Hashable, answer: Callable[[], T]) -> T:
-    """Run `answer` once for all who ask meanwhile: 1,000 requests must not start 1,000 threads."""
-    key = id(asyncio.get_running_loop()), question
-    future = _under_way.get(key)
-    if future is None or future.done():
-        future = _under_way[key] = in_thread(answer)
-        future.add_done_callback(asyncio.Future.exception)  # All may have given up by then.
-    await asyncio.wait([future])  # Unlike `await future`, one's cancellation spares the others.
-    return cast(T, future.result())
 
 
 def portable_error(error: BaseException) -> Exception:

@@ -230,3 +230,24 @@ def test_a_loop_of_thousands_of_passes_with_branches_does_not_overflow():
     flow = Long(max_method_calls=2000, count=0)
     flow.kickoff()
     assert flow.state["count"] == 2000
+
+
+def test_quick_steps_side_by_side_begin_in_the_order_in_which_they_are_declared():
+    class Three(Flow):
+        @start()
+        def first(self):
+            begun.append(1)
+
+        @start()
+        def second(self):
+            begun.append(2)
+
+        @start()
+        def third(self):
+            begun.append(3)
+
+    orders = []
+    for _ in range(20):
+        orders.append(begun := [])
+        Three().kickoff()
+    assert orders.count([1, 2, 3]) > 10  # The system may still interrupt a thread.
