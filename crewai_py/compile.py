@@ -338,7 +338,8 @@ class _Compiler:
         if task.agent:
             return self._add_agent(task.agent).key
         if not coworkers:
-            raise ConfigError(f"{task!r} has no agent. Give it agent=, or give the crew agents=.")
+            fix = "Give it agent=, or give the crew agents=."
+            raise ConfigError(f"{task!r} has no agent assigned. {fix}")
         listed: Sequence[AgentKey] = self._crew["agents"] or coworkers
         return None if manager else listed[min(index, len(listed) - 1)]
 

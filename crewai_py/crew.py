@@ -13,6 +13,7 @@ from crewai_py._util.checks import (
     as_list,
     expect,
     expect_callable,
+    expect_callback,
     expect_choice,
     expect_count,
     expect_instance,
@@ -337,7 +338,8 @@ class Crew(Declaration):
         for name in ("output_dir", "training"):
             ok = (path := getattr(self, name)) is None or isinstance(path, str | os.PathLike)
             expect(ok, f"Crew({name}=)", "a path", path)
-        for name in ("step_callback", "task_callback", "on_progress"):
+        expect_callback(self.task_callback, "Crew(task_callback=)")
+        for name in ("step_callback", "on_progress"):
             expect_callable(getattr(self, name), f"Crew({name}=)")
         for name in ("before_kickoff_callbacks", "after_kickoff_callbacks"):
             setattr(self, name, as_list(getattr(self, name), f"Crew({name}=)"))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from crewai_py._util.checks import (
     as_list,
     expect,
-    expect_callable,
+    expect_callback,
     expect_count,
     expect_instance,
     expect_text,
@@ -127,8 +127,8 @@ class Task(Declaration):
         expect_text(self.name, "Task(name=)")
         expect_instance(self.agent, Agent, "Task(agent=)")
         expect_instance(self.loop, AgenticLoop, "Task(loop=)")
-        expect_callable(self.condition, "Task(condition=)")
-        expect_callable(self.callback, "Task(callback=)")
+        expect_callback(self.condition, "Task(condition=)")
+        expect_callback(self.callback, "Task(callback=)")
         expect_count(self.max_repairs, "Task(max_repairs=)")
         expect_count(self.guardrail_max_retries, "Task(guardrail_max_retries=)")
         ok = self.output_file is None or isinstance(self.output_file, str | os.PathLike)

@@ -52,6 +52,16 @@ def expect_callable(value: object, where: str) -> None:
         raise _refusal(where, "a function", value)
 
 
+def expect_callback(value: Any, where: str) -> None:
+    """One that cannot be called would otherwise fail only after the work has been paid for."""
+    expect_callable(value, where)
+    function = value.__func__ if inspect.ismethod(value) else value
+    if inspect.isfunction(function) and not function.__code__.co_flags & inspect.CO_VARARGS:
+        most = function.__code__.co_argcount - inspect.ismethod(value)
+        ok = most >= 1 and most - len(function.__defaults__ or ()) <= 2
+        expect(ok, where, "a function of one argument and, if it likes, a RunContext", value)
+
+
 def expect_instance(value: object, kind: type, where: str) -> None:
     if value is not None and not isinstance(value, kind):
         raise _refusal(where, f"a {kind.__name__}(...)", value)

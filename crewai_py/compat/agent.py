@@ -183,8 +183,8 @@ class Agent(CoreAgent, Extensible, Identified, Dumpable, Restorable):
             show_inputs(self, inputs, is_strict=True)
 
     def copy(self) -> Self:
-        made = copy.copy(self)
-        made.tools, made.id = listed(self.tools), uuid.uuid4()
+        made = self._new_copy()
+        made.tools = listed(self.tools)
         return made
 
     def message(self, content: str, **options: Any) -> str:

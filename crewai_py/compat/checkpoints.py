@@ -78,7 +78,8 @@ class JsonProvider:
 
 def _folder_of(location: Location, branch: str) -> Path:
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)*", branch):
-        raise ConfigValueError(f'branch= takes a name such as "experiment-a", not {branch!r}.')
+        cause = "escapes checkpoint directory" if ".." in branch else "is no name for a folder"
+        raise ConfigValueError(f'branch={branch!r} {cause}. Give one such as "experiment-a".')
     return Path(location, branch)
 
 

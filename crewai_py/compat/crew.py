@@ -114,7 +114,7 @@ class Crew(CrewSettings, Identified, Dumpable, checkpoints.Restorable):
 
     def copy(self) -> Self:
         """With agents and tasks of its own."""
-        made = copy.copy(self)
+        made = self._new_copy()
         workers = [task.agent for task in self.tasks]
         members = filter(None, [*self.agents, self.manager_agent, *workers, *self.tasks])
         twins: dict[Any, Any] = {
@@ -122,7 +122,7 @@ class Crew(CrewSettings, Identified, Dumpable, checkpoints.Restorable):
             for each in members
         }
         made.agents, made.tasks = [twins[a] for a in self.agents], [twins[t] for t in self.tasks]
-        made.manager_agent, made.id = twins.get(self.manager_agent), uuid.uuid4()
+        made.manager_agent = twins.get(self.manager_agent)
         for task in made.tasks:
             task.agent = twins.get(task.agent)
             if isinstance(task.context, list):

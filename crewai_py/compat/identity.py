@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import datetime
 import hashlib
 import uuid
@@ -113,6 +114,13 @@ class Identified:
 
     def set_fingerprint(self, fingerprint: Fingerprint) -> None:
         self.security_config.fingerprint = fingerprint
+
+    def _new_copy(self) -> Self:
+        """With an id and a fingerprint of its own. The fingerprint's metadata stays."""
+        made = copy.copy(self)
+        vars(made)["id"] = uuid.uuid4()
+        made.security_config = {"fingerprint": {"metadata": dict(self.fingerprint.metadata)}}
+        return made
 
 
 def key_of(*texts: str) -> str:

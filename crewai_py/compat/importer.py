@@ -127,7 +127,7 @@ _TOOLS = {
 _FLOW = {
     ".flow.base": "Flow FlowState start router persist",
     ".flow.expressions": "Expression ExpressionError",
-    "crewai_py.flow": "listen or_ and_",
+    ".flow.graph": "listen or_ and_",
     ".flow.feedback": "human_feedback HumanFeedbackResult HumanFeedbackConfig flow_config "
     "HumanFeedbackProvider ConsoleProvider InputProvider InputResponse FlowConfig",
     ".flow.pending": "HumanFeedbackPending PendingFeedbackContext",

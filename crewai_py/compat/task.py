@@ -128,9 +128,9 @@ class Task(CoreTask, Extensible, Identified, Dumpable):
         self, agents: Sequence[Any] = (), task_mapping: Mapping[str, Any] | None = None
     ) -> Self:
         """Its agent is the one of `agents` with that role, and its context is found by `key`."""
-        made = copy.copy(self)
+        made = self._new_copy()
         twins = (each for each in agents if self.agent and each.role == self.agent.role)
-        made.agent, made.tools, made.id = next(twins, self.agent), listed(self.tools), uuid.uuid4()
+        made.agent, made.tools = next(twins, self.agent), listed(self.tools)
         made.processed_by_agents = set(self.processed_by_agents)
         if isinstance(self.context, list) and task_mapping:
             made.context = [task_mapping.get(getattr(x, "key", ""), x) for x in self.context]

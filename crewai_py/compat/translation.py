@@ -27,6 +27,7 @@ from crewai_py.compat.keywords import (
     Extensible,
     added_fields,
     core_keywords,
+    no_effect,
 )
 from crewai_py.compat.mcp_servers import core_mcps
 from crewai_py.compat.models import chosen_model, core_model, default_model
@@ -142,9 +143,7 @@ class Translation:
 
     def _new_agent(self, given: CoreAgent) -> CoreAgent:
         texts = {n: self.templates.add(getattr(given, n)) for n in ("role", "goal", "backstory")}
-        if getattr(given, "inject_date", False):
-            today = datetime.datetime.now().strftime(vars(given).get("date_format", "%Y-%m-%d"))
-            texts["backstory"] += f"\nCurrent Date: {today}"
+        texts["backstory"] += _date_line(given)
         crew = self.originals.crew
         changes = {
             "llm": self.model(given.llm, getattr(given, "max_retry_limit", 0)),
@@ -284,6 +283,16 @@ class Translation:
             return result
 
         return functools.wraps(callback)(publish) if callback else publish
+
+
+def _date_line(agent: CoreAgent) -> str:
+    if not getattr(agent, "inject_date", False):
+        return ""
+    pattern = vars(agent).get("date_format", "%Y-%m-%d")
+    if (today := datetime.datetime.now().strftime(pattern)) == pattern:
+        no_effect(f"inject_date with date_format={pattern!r}", 'Write it like "%Y-%m-%d".')
+        return ""
+    return f"\nCurrent Date: {today}"
 
 
 def with_limit(guardrails: Any, retries: int) -> list[Guardrail]:

@@ -9,6 +9,7 @@ from crewai_py._util.checks import (
     as_list,
     expect,
     expect_callable,
+    expect_callback,
     expect_count,
     expect_flag,
     strict_keywords,
@@ -68,7 +69,7 @@ class Hooks(Opaque):
 
     def __post_init__(self) -> None:
         for name, function in vars(self).items():
-            expect_callable(function, f"Hooks({name}=)")
+            expect_callback(function, f"Hooks({name}=)")
 
 
 @strict_keywords
@@ -100,9 +101,9 @@ class Guardrail:
     ) -> None:
         if type(self).check is Guardrail.check:
             ok = callable(rule) or (isinstance(rule, str) and bool(rule.strip()))
-            expect(
-                ok and not isinstance(rule, type), "A guardrail", "a function or a sentence", rule
-            )
+            ok = ok and not isinstance(rule, type)
+            expect(ok, "A guardrail", "a function or a sentence", rule)
+            expect_callback(None if isinstance(rule, str) else rule, "A guardrail")
         if max_retries is not None:
             expect_count(max_retries, "Guardrail(max_retries=)")
             self.max_retries = max_retries

@@ -138,7 +138,7 @@ def _trigger(condition: Any) -> Trigger:
             "it. Give it @start(), @listen(other_step) or @router(other_step)."
         )
     wanted = "a step, a label, or_(...) or and_(...)"
-    expect(callable(condition), "A step's decorator", wanted, condition)
+    expect(callable(condition), "Invalid condition: a step's decorator", wanted, condition)
     return Trigger("step", condition.__name__)
 
 

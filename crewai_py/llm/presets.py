@@ -228,7 +228,7 @@ _CLAUDE_4_7_ON = r"claude-(opus-4-[7-9]|[a-z]+-[5-9])"
 
 # Providers, the start of a model's name, and what differs. Every row that matches applies.
 _MODELS: tuple[tuple[str, str, dict[str, Any]], ...] = (
-    ("openai azure", r"o\d|gpt-[5-9]", {"refuses": ("stop",)}),
+    ("openai azure", r"o\d|gpt-[5-9]|computer-use", {"refuses": ("stop",)}),
     ("openai azure compatible", _GPT_5_6_ON, {"tools_need_responses": True}),
     ("azure", _GPT_5_6_ON, {"api": "responses"}),
     ("openai", r"gpt-4o|gpt-4\.1|gpt-5(-mini)?$", {"successor": "gpt-6-luna"}),

@@ -140,6 +140,12 @@ def test_planning_markdown_and_the_date_reach_the_prompt():
     assert all(each in prompt for each in ("Step one.", "Markdown", "Date: day "))
 
 
+def test_a_date_format_that_has_no_date_in_it_is_left_out_with_a_warning():
+    who = agent(echo(), inject_date=True, date_format="YYYY-MM-DD")
+    with pytest.warns(UserWarning, match="date_format='YYYY-MM-DD' has no effect"):
+        assert "Date" not in crew(task(who)).kickoff().raw
+
+
 def test_an_agent_can_cache_its_tools():
     result = run(script(LOOK, LOOK, "Seven."), tools=[stock], cache=True)
     assert [trace.cached for trace in result.tool_traces] == [False, True]

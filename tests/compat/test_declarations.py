@@ -118,11 +118,13 @@ def test_usage_adds_up():
 def test_a_copy_has_another_id_and_the_same_key():
     who = agent(script(), security_config=SecurityConfig(fingerprint="seed"))
     one, twin = task(who), who.copy()
-    assert who.fingerprint == Fingerprint.generate(seed="seed") == twin.fingerprint
+    assert who.fingerprint == Fingerprint.generate(seed="seed") != twin.fingerprint
+    one.fingerprint.metadata["team"] = "billing"
     assert Fingerprint.from_dict(one.fingerprint.to_dict()) == one.fingerprint
     made = one.copy([twin], {})
     assert (made.agent, made.key, twin.key) == (twin, one.key, who.key)
-    assert made.id != one.id
+    assert made.id != one.id and made.fingerprint != one.fingerprint
+    assert made.fingerprint.metadata == {"team": "billing"}
 
 
 def test_a_crew_can_be_described_in_its_config():

@@ -460,3 +460,9 @@ def test_a_flow_whose_memory_is_none_says_so():
     flow.memory = None
     with pytest.raises(ValueError, match="No memory configured"):
         flow.recall("tea")
+
+
+@pytest.mark.parametrize("decorator", [start, listen, router, or_, and_])
+def test_a_condition_of_no_known_kind_is_a_value_error(decorator):
+    with pytest.raises(ValueError, match=r"takes a step, a label, .* not 123"):
+        decorator(123)(lambda self: None)

@@ -11,6 +11,7 @@ from typing import Any
 
 from crewai_py import flow as core
 from crewai_py._util.checks import as_list
+from crewai_py.compat.errors import familiar_errors
 from crewai_py.flow.graph import Mark, Trigger, label_text, marks_of
 
 Marks = Mapping[str, Mark]
@@ -22,7 +23,10 @@ UNREVIEWED = ", unreviewed"
 BEGIN = "the start"
 """The core's one first step. The flow's own first steps listen to it."""
 
+listen, or_, and_ = (familiar_errors()(each) for each in (core.listen, core.or_, core.and_))
 
+
+@familiar_errors()
 def start(condition: Any = None) -> Callable[[Any], Any]:
     """With no condition it is a first step, even if it is stacked with a `@listen`."""
     mark = core.start(condition)
@@ -43,6 +47,7 @@ def steps_of(flow: type) -> dict[str, Mark]:
     return marks
 
 
+@familiar_errors()
 def router(condition: Any = None, *, emit: Any = None) -> Callable[[Any], Any]:
     """With no condition it is stacked on `@start` or `@listen`. `emit` is for the picture."""
     mark = core.router(NEVER if condition is None else condition)
