@@ -42,6 +42,9 @@ def _forbid_skipping_in_ci(report):
 
 
 def pytest_configure():
-    """A shell's background job ignores Ctrl-C, and so would the children that tests send it to."""
+    """Keep two settings from the processes that tests start."""
+    # With this one, each of them would compile the whole library again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    # A shell's background job ignores Ctrl-C, and so would the children that are sent it.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -158,7 +158,8 @@ def test_a_resume_pays_for_nothing_twice_and_gives_the_same_figures(journal):
         assert (len(llm.requests) + len(judge.requests), report.pass_rate) == (calls, passed / 4)
     fresh = evaluate(geographer(atlas()), CASES, checks=Judge(judge))
     assert (report.token_usage, report.judge_usage) == (fresh.token_usage, fresh.judge_usage)
-    assert all(each.restored and each.seconds > 0 for each in report.results)
+    assert all(each.restored for each in report.results)
+    assert sum(each.seconds for each in report.results) > 0  # A journal keeps milliseconds.
     assert "Name the capital of Peru." in report.html
     journal.delete("capitals")
     assert journal.runs() == []

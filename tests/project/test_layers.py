@@ -99,14 +99,14 @@ def test_no_private_class_shares_a_name_with_a_public_one():
     """`compat` is left out, since its job is to have CrewAI's names."""
     public = {name: getattr(each, name) for each in public_modules() for name in each.__all__}
     namesakes = [
-        f"{module}.{node.name}"
+        f"{module}.{name}"
         for module, path in PATHS.items()
-        for node in ast.parse(path.read_bytes()).body
-        if isinstance(node, ast.ClassDef) and node.name in public and ".compat" not in module
+        for name in re.findall(r"(?m)^class (\w+)", path.read_text(encoding="utf-8"))
+        if name in public and ".compat" not in module
         if not any(
-            getattr(each, node.name).__module__ == module
+            getattr(each, name).__module__ == module
             for each in public_modules()
-            if node.name in each.__all__
+            if name in each.__all__
         )
     ]
     assert namesakes == []
@@ -116,7 +116,8 @@ def test_only_the_run_package_reads_what_earlier_attempts_recorded():
     users = {
         module
         for module, path in PATHS.items()
-        for node in ast.walk(ast.parse(path.read_bytes()))
+        if b".replay" in (source := path.read_bytes())
+        for node in ast.walk(ast.parse(source))
         if isinstance(node, ast.Attribute) and getattr(node.value, "attr", "") == "replay"
     }
     assert {module.rpartition(".")[0] for module in users} == {"crewai_py.run"}
