@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import signal
@@ -48,3 +49,8 @@ def pytest_configure():
     # A shell's background job ignores Ctrl-C, and so would the children that are sent it.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """Or every full collection of garbage would visit thousands of tests."""
+    gc.freeze()

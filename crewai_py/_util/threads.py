@@ -18,8 +18,8 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
 
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -120,6 +120,21 @@ def in_thread(
 
     submit(job)
     return future
+
+
+_under_way: weakref.WeakValueDictionary[Hashable, asyncio.Future[Any]]
+_under_way = weakref.WeakValueDictionary()
+
+
+async def in_shared_thread(question: Hashable, answer: Callable[[], T]) -> T:
+    """Run `answer` once for all who ask meanwhile: 1,000 requests must not start 1,000 threads."""
+    key = id(asyncio.get_running_loop()), question
+    future = _under_way.get(key)
+    if future is None or future.done():
+        future = _under_way[key] = in_thread(answer)
+        future.add_done_callback(asyncio.Future.exception)  # All may have given up by then.
+    await asyncio.wait([future])  # Unlike `await future`, one's cancellation spares the others.
+    return cast(T, future.result())
 
 
 def portable_error(error: BaseException) -> Exception:

@@ -13,11 +13,10 @@ import itertools
 import os
 import socket
 import ssl
-import weakref
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, TypeVar
 
-from crewai_py._util.threads import in_thread
+from crewai_py._util.threads import in_shared_thread
 from crewai_py.errors import ConfigError
 from crewai_py.net.pool import HTTPConnection
 from crewai_py.net.url import ParsedURL, parse_url
@@ -155,21 +154,6 @@ def _setting(name: str) -> tuple[str, str]:
         name = name.upper()
         value = os.environ.get(name, "")
     return name, value.strip()
-
-
-_under_way: weakref.WeakValueDictionary[Hashable, asyncio.Future[Any]]
-_under_way = weakref.WeakValueDictionary()
-
-
-async def in_shared_thread(question: Hashable, answer: Callable[[], T]) -> T:
-    """Run `answer` once for all who ask meanwhile: 1,000 requests must not start 1,000 threads."""
-    key = id(asyncio.get_running_loop()), question
-    future = _under_way.get(key)
-    if future is None or future.done():
-        future = _under_way[key] = in_thread(answer)
-        future.add_done_callback(asyncio.Future.exception)  # All may have given up by then.
-    await asyncio.wait([future])  # Unlike `await future`, one's cancellation spares the others.
-    return cast(T, future.result())
 
 
 async def resolve(name: str) -> list[str]:

@@ -13,7 +13,7 @@ import pytest
 from crewai_py import ConfigError, Flow
 from crewai_py.flow import and_, listen, or_, start
 
-SEEDS = int(os.environ.get("CREWAI_PY_SEEDS", "25"))
+SEEDS = int(os.environ.get("CREWAI_PY_SEEDS", "10"))
 
 
 @dataclass

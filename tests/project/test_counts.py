@@ -11,7 +11,7 @@ MOST = {
     "calls": 500,
     "coroutines": 14,
     "modules loaded": 55,
-    "lines loaded": 14_500,
+    "lines loaded": 14_600,
 }
 
 

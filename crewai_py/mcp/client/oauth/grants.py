@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from crewai_py._util.checks import as_list, expect, expect_text, strict_keywords
-from crewai_py._util.threads import in_thread
+from crewai_py._util.threads import in_shared_thread, in_thread
 from crewai_py.errors import ConfigError
 from crewai_py.mcp.client.http import ServerCredential, secret_value
 from crewai_py.mcp.client.oauth.accounts import Account, LoginSettings, changed_issuer
@@ -23,7 +23,6 @@ from crewai_py.mcp.client.oauth.authority import (
 )
 from crewai_py.mcp.client.transport import Fault, Secrets
 from crewai_py.net.credentials import Headers
-from crewai_py.net.dial import in_shared_thread
 from crewai_py.net.guard import AddressGuard
 from crewai_py.net.url import parse_url
 from crewai_py.run.calling import is_async
