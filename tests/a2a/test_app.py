@@ -345,6 +345,7 @@ def test_a_task_outlasts_a_bad_deploy_and_can_be_cancelled(cause, journal, monke
     assert paid == []
 
 
+@pytest.mark.slow
 def test_a_reply_to_a_busy_agent_waits_for_room():
     class Slow(Flow):
         @start()

@@ -39,6 +39,7 @@ def test_a_silent_reasoner_keeps_its_record_changing(plane, caplog):
     assert not caplog.records
 
 
+@pytest.mark.slow
 def test_a_wait_for_a_person_gets_no_notes_and_stays_a_wait(plane):
     with working(plane) as execution:
         execution["status"] = "waiting"

@@ -88,6 +88,7 @@ def test_the_proxies_of_the_clients_settings_are_blanked(client):
     assert blanked <= set(run[: run.index("python:3.11-slim")])
 
 
+@pytest.mark.slow
 def test_a_timeout_removes_the_container(client):
     assert "Killed after 0.5 seconds" in refusal(DockerTool(client=client, timeout=0.5), "hang")
     assert was_removed(client)

@@ -29,6 +29,7 @@ def test_an_agent_gets_the_path_number_and_text_of_each_line(search, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_files_are_found_however_they_were_saved(search, tmp_path):
     ways = {"utf-8": "\r", "utf-8-sig": "\r\n", "utf-16": "\r\n", "utf-32": "\n"}
     save(tmp_path, {way: f"é\f{end}café{end}".encode(way) for way, end in ways.items()})
@@ -57,6 +58,7 @@ def test_links_are_not_followed(tmp_path):
     assert FileSearchTool(tmp_path / "in")("bee") == "b:1:bee"
 
 
+@pytest.mark.slow
 def test_search_and_listing_pass_over_what_is_generated_and_say_so(tmp_path):
     folders = ".git", "__pycache__", "build", "py311", "web/node_modules"
     save(tmp_path, {f"{name}/a.py": "bee" for name in folders} | {"py311/pyvenv.cfg": ""})
@@ -68,6 +70,7 @@ def test_search_and_listing_pass_over_what_is_generated_and_say_so(tmp_path):
     assert listing("py311", "*.py") == "py311/a.py"
 
 
+@pytest.mark.slow
 def test_every_cut_is_marked(tmp_path):
     save(tmp_path, {"a": "x" * 2_000_000 + "bee" + "y" * 500 + "\nbee\nbee"})
     long, short, mark = FileSearchTool(tmp_path, max_lines=2)("bee").splitlines()
@@ -76,6 +79,7 @@ def test_every_cut_is_marked(tmp_path):
     assert "Cut" not in FileSearchTool(tmp_path, max_lines=3)("bee")
 
 
+@pytest.mark.slow
 def test_a_pattern_that_never_ends_is_stopped_with_what_it_found(tmp_path):
     save(tmp_path, {"a": "aa\n" + "a" * 60 + "!"})
     told = refusal(FileSearchTool(tmp_path, timeout=2), "(a+)+$")
@@ -105,6 +109,7 @@ def test_a_search_says_when_it_could_not_have_matched(search, tmp_path):
     assert search("café").endswith("[Not utf-8 text, so matches may be missed: western.]")
 
 
+@pytest.mark.slow
 def test_a_long_line_is_searched_whole(search, tmp_path):
     save(tmp_path, {"a": "x" * (2**20 - 1) + "bee"})
     assert search("bee$").endswith("xbee")

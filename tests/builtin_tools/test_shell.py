@@ -123,6 +123,7 @@ def test_long_output_keeps_its_start_and_its_end(shell):
     assert told == "first\n[1,000,000 bytes were cut here.]\nlast.\n[Exit status 0]"
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_timeout_ends_the_whole_family_and_shows_the_output_so_far(shell, tmp_path):
     told = refusal(shell(timeout=1), f"{PYTHON} -S family.py apart")
@@ -149,6 +150,7 @@ def test_a_child_left_in_the_background_is_ended_too(shell, tmp_path):
     assert family_is_gone(tmp_path)
 
 
+@pytest.mark.slow
 def test_after_a_timeout_the_model_has_the_output_so_far_and_the_shell(shell, tmp_path):
     hangs = f'{PYTHON} -Sc "import time; print(42); time.sleep(60)"'  # It does not flush.
     calls = {"command": hangs}, {"command": python("print(81)")}
@@ -160,6 +162,7 @@ def test_after_a_timeout_the_model_has_the_output_so_far_and_the_shell(shell, tm
     assert (first.failed, second.output) == (True, "81\n[Exit status 0]")
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_crash_during_a_command_leaves_it_in_doubt(tmp_path):
     (tmp_path / "crash.py").write_text(

@@ -125,6 +125,7 @@ def test_fail_fast_starts_no_row_after_a_failure():
     assert [row.status for row in batch] == ["completed", "failed"]
 
 
+@pytest.mark.slow
 def test_a_deadline_ends_the_batch_and_keeps_what_is_done():
     crew = doubler(lambda n: asyncio.sleep(60) if n >= 2 else n)
     batch = crew.kickoff_for_each(numbers(8), limits=Limits(seconds=1))
@@ -281,6 +282,7 @@ def test_a_run_that_began_with_a_shared_file_goes_on_and_a_new_one_is_not_stored
         assert [run.run_id for run in journal.runs()] == ["old"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limits", "idempotent", "statuses", "left"),
     [

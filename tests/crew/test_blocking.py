@@ -115,6 +115,7 @@ def check_isolated(results):
     assert len({result.run_id for result in results}) == len(results)
 
 
+@pytest.mark.slow
 def test_one_crew_serves_200_runs_at_once_and_none_sees_anothers_text_or_usage():
     crew = echoing_crew()
     rows = [{"word": f"#{n}", "pad": "x " * n} for n in range(200)]
@@ -152,6 +153,7 @@ with model_server(["parent", "child", "parent again"]) as server:
     assert run_python(code).stdout.decode().splitlines() == ["parent", "child", "parent again 2"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize("meanwhile", ["prints", "is in the mock", "waits for a rate limit"])
 def test_a_worker_that_is_forked_beside_a_busy_thread_can_kick_off(meanwhile):
@@ -225,6 +227,7 @@ print(loaded - sys.stdlib_module_names)
     assert run_python(code, PYTHONDONTWRITEBYTECODE="1").stdout.strip() == b"{'crewai_py'}"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="it needs POSIX signals")
 def test_ctrl_c_stops_a_blocking_kickoff_inside_asyncio_run():
     code = """

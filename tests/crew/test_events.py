@@ -119,6 +119,7 @@ def test_verbose_prints_plain_lines_off_a_terminal_and_silence_is_the_default(ca
     assert "\x1b" not in "".join(lines)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="needs a pseudo-terminal")
 def test_verbose_shows_a_live_status_on_a_terminal():
     code = """

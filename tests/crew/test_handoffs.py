@@ -278,6 +278,7 @@ def test_a_caller_is_told_what_an_agent_had_done_before_it_failed(how):
     assert "may have had effects: look_up" in result.tool_traces[-1].output
 
 
+@pytest.mark.slow
 def test_a_sub_agent_that_times_out_is_in_doubt_and_is_not_asked_again():
     paid = []
 

@@ -220,6 +220,7 @@ def test_the_estimate_follows_what_the_server_counts(text):
     assert max(len(request.text) for request in llm.requests) > 4500
 
 
+@pytest.mark.slow
 def test_a_conversation_carries_the_servers_count_into_its_next_turn(journal):
     def model(request):
         assert len(request.text) <= 6000
@@ -347,6 +348,7 @@ def test_a_recording_with_summaries_replays_with_no_model(tmp_path):
     assert (result.token_usage, agent.llm.requests) == (expected.token_usage, [])
 
 
+@pytest.mark.slow
 def test_a_stored_conversation_goes_on_from_its_checkpoint_and_loses_nothing(tmp_path):
     def model(request):
         last = request.messages[-1]
@@ -378,6 +380,7 @@ def test_a_stored_conversation_goes_on_from_its_checkpoint_and_loses_nothing(tmp
     assert results[20].messages == last.messages[:84]
 
 
+@pytest.mark.slow
 def test_the_count_of_the_calls_that_have_gone_lasts_through_a_conversation(journal):
     def model(request):
         return "word " * 100 if request.messages[-1].answers else reading(1, words=2)

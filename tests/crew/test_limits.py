@@ -129,6 +129,7 @@ INTERRUPTIONS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interrupt", INTERRUPTIONS)
 def test_fault_15_a_hung_model_is_left_and_its_socket_closed(interrupt):
     with model_server([STALL]) as server:
@@ -137,6 +138,7 @@ def test_fault_15_a_hung_model_is_left_and_its_socket_closed(interrupt):
     assert len(server.requests) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interrupt", INTERRUPTIONS)
 def test_fault_15_a_hung_tool_is_left_and_no_new_call_starts(interrupt):
     release, over, contexts, inner = threading.Event(), threading.Event(), [], MockLLM(["never"])
@@ -157,6 +159,7 @@ def test_fault_15_a_hung_tool_is_left_and_no_new_call_starts(interrupt):
     assert (len(llm.requests), len(contexts), inner.requests) == (1, 1, [])
 
 
+@pytest.mark.slow
 def test_a_deadline_reaches_a_crew_nested_on_another_thread():
     with model_server([STALL]) as server:
 
@@ -169,6 +172,7 @@ def test_a_deadline_reaches_a_crew_nested_on_another_thread():
     assert "outcome is unknown" in caught.value.partial.warnings[0]
 
 
+@pytest.mark.slow
 def test_an_async_tool_that_ignores_cancellation_is_left_behind():
     async def stubborn(ctx: ToolContext):
         assert 0 < ctx.seconds_left <= 0.2

@@ -142,6 +142,7 @@ def test_a_pause_in_a_crew_inside_a_tool_cannot_be_swallowed(idempotent, kinds, 
     assert len(inner.agents[0].llm.requests) == 2
 
 
+@pytest.mark.slow
 def test_an_unanswered_request_expires_into_a_denial(journal):
     crew, paid = refunding(250, journal=journal, decision_timeout=0.3)
     try:

@@ -606,6 +606,7 @@ def test_an_outage_that_keeps_a_tool_from_its_recorded_effects_fails_the_run_for
     assert shop.effects == ["charge A7", "ship A7"]
 
 
+@pytest.mark.slow
 def test_an_approved_call_waits_for_a_kickoff_beside_it_that_starts_late(shop):
     def deploy(name, delays):
         async def one(owner, delay):

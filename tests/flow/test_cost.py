@@ -107,6 +107,7 @@ NESTED_RUNS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NESTED_RUNS)
 def test_each_nested_run_costs_a_resume_the_same_however_many_there_are(name, journal):
     class Outer(Flow):

@@ -56,6 +56,7 @@ class Everything(Flow):
         return output.tasks_output[0].raw, repr(values), repr(self.state["values"])
 
 
+@pytest.mark.slow
 def test_fault_31_in_a_new_process_finished_steps_stay_finished_and_state_keeps_its_types(
     journal, tmp_path
 ):
@@ -233,6 +234,7 @@ def test_a_failure_that_the_flow_went_on_from_is_not_tried_again(journal):
         assert (len(flow.output.warnings), len(tries)) == (1, 1)
 
 
+@pytest.mark.slow
 def test_the_journal_holds_only_what_each_step_changed(journal):
     sizes = []
     for wanted in (10, 100):

@@ -10,6 +10,7 @@ from crewai_py import CancelToken, ConfigError, Flow, LimitExceeded, Limits, Run
 from crewai_py.flow import listen, start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["between the runs", "in the next run"])
 @pytest.mark.parametrize(
     ("how", "mode"),
@@ -54,6 +55,7 @@ def test_a_stopped_step_no_longer_reaches_the_state(when, how, mode, journal):
     assert first.state["found"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("journalled", [False, True])
 @pytest.mark.parametrize("how", ["cancel", "deadline"])
 @pytest.mark.parametrize("started", ["before the stop", "after the stop"])

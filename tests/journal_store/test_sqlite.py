@@ -169,6 +169,7 @@ def test_deleted_text_leaves_the_file_and_its_log(sqlite, count):
         assert all(sqlite.verify(f"b-{n}") for n in left)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("same_object", [False, True])
 def test_deletes_wait_for_a_backup_and_runs_do_not(sqlite, same_object):
     for n in range(3):

@@ -93,6 +93,7 @@ def test_a_later_chunk_does_not_make_a_stream_whole():
         read(stream("null", "null"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("api", APIS)
 def test_a_reply_of_no_use_is_paid_for(api):
     broken = ending(api, "error", usage={"input_tokens": 100}, prompt_eval_count=100)

@@ -143,6 +143,7 @@ def test_a_bad_certificate_is_not_retried(waits):
     assert "certificate" in str(failure)
 
 
+@pytest.mark.slow
 def test_a_stream_is_over_at_its_final_frame_even_if_the_server_stays_silent():
     frames = sse({"choices": [{"delta": {"content": "Hi"}}]})
     with model_server(

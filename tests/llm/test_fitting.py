@@ -137,6 +137,7 @@ def test_older_drafts_and_pointers_into_the_schema_are_respelled(model):
     assert "exclusiveMinimum" in str(sent["properties"]["size"])
 
 
+@pytest.mark.slow
 def test_references_that_double_at_each_level_or_nest_deeply_stay_small():
     below = [{"$ref": f"#/$defs/{n + 1}"} for n in range(200)]
     levels = {

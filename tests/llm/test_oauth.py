@@ -121,6 +121,7 @@ def test_a_token_is_refreshed_a_minute_early(file, rotated):
     assert kept == rotated.get("refresh_token", "sample-refresh")
 
 
+@pytest.mark.slow
 def test_threads_and_processes_share_one_refresh(file):
     def slowly(request):
         time.sleep(0.4)

@@ -50,6 +50,7 @@ def test_a_run_connects_calls_and_closes(children, blocking):
     assert (len(children.started()), children.alive()) == (1, [])
 
 
+@pytest.mark.slow
 def test_fault_35_names_refs_timeouts_and_closing_from_another_thread(children):
     left = children.server({"tools": [TREE]}, name="left", tool_filter=["add", "plant"]).open()
     right = children.server(name="right", tool_filter=["add"])

@@ -57,6 +57,7 @@ def test_a_slip_in_a_schema_is_mended_at_any_depth(written, meant):
     assert schema["properties"] == {"required": {"additionalProperties": meant}}
 
 
+@pytest.mark.slow
 def test_a_valid_schema_is_left_as_it_is():
     draw = random.Random(1)
 

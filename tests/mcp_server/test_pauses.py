@@ -216,6 +216,7 @@ def test_a_form_decides_in_a_nested_run_with_its_own_journal(era, refund, paid, 
     assert (paid, len(client.forms)) == ([300], 1)
 
 
+@pytest.mark.slow
 def test_a_legacy_form_that_nobody_fills_expires_as_a_denial(refund, paid, journal):
     def dawdling(form):
         time.sleep(0.3)

@@ -64,6 +64,7 @@ def call(id, name, **arguments):
     return rpc("tools/call", id, name=name, arguments=arguments, _meta=meta())
 
 
+@pytest.mark.slow
 def test_nothing_but_messages_reaches_stdout_and_junk_does_not_end_the_server(child):
     assert child.ask(b"", b"junk")["error"]["code"] == -32700
     assert "max_body_bytes=1000" in child.ask(b"x" * 200_000)["error"]["message"]

@@ -117,6 +117,7 @@ def test_a_locked_database_can_be_read_and_says_why_it_cannot_be_written(tmp_pat
         assert memory.erase(scope="owner:") == 0
 
 
+@pytest.mark.slow
 def test_stores_of_one_file_wipe_it_at_the_same_time(tmp_path):
     def save_and_compact(name):
         with SQLiteStore(tmp_path / "m") as store:

@@ -110,6 +110,7 @@ def test_a_reply_left_unread_closes_its_socket(tls, trusted):
         asyncio.run(main(server))
 
 
+@pytest.mark.slow
 @both
 def test_cancelling_at_any_point_leaves_no_socket_open(tls, trusted):
     async def main(server):
@@ -180,6 +181,7 @@ def test_a_connection_that_was_read_slowly_keeps_nothing_of_its_caller():
         asyncio.run(main(server.url))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "second"), [(0.3, 0.6), (60, 0.1), (None, 0.1)])
 def test_each_request_on_a_connection_has_its_own_timeout(first, second):
     async def main(url):
@@ -205,6 +207,7 @@ def test_an_idle_connection_is_closed_in_time(monkeypatch):
         asyncio.run(main(server))
 
 
+@pytest.mark.slow
 def test_a_pool_lasts_as_long_as_its_loop_and_no_longer():
     async def main(url):
         await fetch(url)
@@ -278,6 +281,7 @@ def test_an_address_needs_no_thread_and_a_hung_resolver_holds_nothing_up():
     assert "Warning" not in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("silent", [False, True])
 def test_the_next_address_is_tried_when_one_refuses_or_is_silent(silent, names, monkeypatch):
     names["localhost"] = ["::1", "127.0.0.1"]

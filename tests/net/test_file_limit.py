@@ -127,6 +127,7 @@ def test_more_threads_than_files_can_kick_off_at_once(nested_in):
     assert len(server.requests) == (200 if nested_in == "nothing" else 400)
 
 
+@pytest.mark.slow
 def test_waiters_go_in_order_and_their_wait_counts_towards_no_timeout(server):
     script = """
         held = await hold(PLACES)
@@ -147,6 +148,7 @@ def test_a_raised_limit_is_used(server):
     assert server.connections == 60
 
 
+@pytest.mark.slow
 def test_no_place_is_lost_to_a_cancel_a_failed_dial_or_a_reader_that_never_returns(server):
     script = """
         held = await hold(PLACES - 1)
@@ -168,6 +170,7 @@ def test_no_place_is_lost_to_a_cancel_a_failed_dial_or_a_reader_that_never_retur
         assert not run_main(script, server.url, url).stderr
 
 
+@pytest.mark.slow
 def test_idle_connections_give_way_to_another_server_and_to_another_loop(server):
     script = """
         async def fill():
@@ -184,6 +187,7 @@ def test_idle_connections_give_way_to_another_server_and_to_another_loop(server)
     assert other.connections == 30
 
 
+@pytest.mark.slow
 def test_the_loops_of_many_threads_share_the_limit(server):
     script = """
         threads = [asyncio.to_thread(asyncio.run, burst(30, "/slow")) for _ in range(4)]
@@ -193,6 +197,7 @@ def test_the_loops_of_many_threads_share_the_limit(server):
     assert len(server.requests) == 120
 
 
+@pytest.mark.slow
 def test_a_request_made_while_reading_a_reply_does_not_wait_for_that_reply(server):
     script = """
         async def nested(depth):
@@ -228,6 +233,7 @@ def test_a_blocked_loop_that_has_every_place_does_not_stop_the_call_that_blocks_
     assert len(server.requests) == 70
 
 
+@pytest.mark.slow
 def test_a_closed_loop_and_a_forked_parent_hold_no_places(server):
     script = """
         def abandon():

@@ -217,6 +217,7 @@ def test_the_timeout_bounds_the_whole_exchange_and_closes_the_socket(reply):
         asyncio.run(main(server))
 
 
+@pytest.mark.slow
 def test_the_timeout_never_interrupts_the_callers_own_code():
     async def main(server):
         async with request("GET", server.url, timeout=0.3) as response:

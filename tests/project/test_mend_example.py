@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from crewai_py.llm import ToolCall
 from tests.builtin_tools.helpers import PYTHON
 from tests.project.programs import python
@@ -12,6 +14,7 @@ from tests.support.shared import ROOT
 EXAMPLE = "-m", "examples.mend_test", "scratch"
 
 
+@pytest.mark.slow
 def test_the_mock_mends_the_test(tmp_path):
     done = python(*EXAMPLE, cwd=tmp_path)
     runs = [line for line in done.stdout.splitlines() if line.startswith("shell")]
@@ -20,6 +23,7 @@ def test_the_mock_mends_the_test(tmp_path):
     assert python("-m", "unittest", cwd=tmp_path / "scratch" / "project").returncode == 0
 
 
+@pytest.mark.slow
 def test_killed_after_its_edit_it_resumes_with_its_list_and_repeats_nothing(tmp_path):
     def kill(request):
         child.kill()
@@ -48,6 +52,7 @@ def test_killed_after_its_edit_it_resumes_with_its_list_and_repeats_nothing(tmp_
     assert (tmp_path / "scratch" / "project" / "basket.py").read_text().count(added) == 1
 
 
+@pytest.mark.slow
 def test_a_model_that_would_change_the_test_is_stopped_and_the_failure_is_told(tmp_path):
     cheat = ToolCall(
         "file_edit", {"path": "./test_basket.py", "old_text": "180", "new_text": "190"}

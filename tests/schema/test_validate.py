@@ -81,10 +81,12 @@ def test_numbers_are_exact_at_any_size():
     assert validate(0.3, {"multipleOf": 0.1}) == []
 
 
+@pytest.mark.slow
 def test_unique_items_copes_with_a_long_array():
     assert validate([{"n": [n]} for n in range(30_000)], {"uniqueItems": True}) == []
 
 
+@pytest.mark.slow
 def test_deep_values_work_up_to_the_limit_and_are_refused_past_it():
     hops = nested(20, lambda inner: {"allOf": [inner]}, {"$ref": "#"})
     schema = {"type": ["array", "integer"], "items": hops}

@@ -277,6 +277,7 @@ def test_tls_carries_large_bodies_and_outlives_a_caller_who_lacks_it(caplog):
     assert not caplog.records
 
 
+@pytest.mark.slow
 def test_shutdown_lets_a_request_finish_then_ends_streams_then_the_lifespan():
     story = []
 

@@ -8,6 +8,7 @@ from tests.project.programs import python
 from tests.support.model_server import model_server
 
 
+@pytest.mark.slow
 def test_the_starters_own_test_passes(tmp_path):
     root = create_project(tmp_path / "new" / "Tide-Pools")
     done = python("-m", "pytest", "-q", cwd=root, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
