@@ -12,14 +12,14 @@ from pathlib import Path
 import pytest
 from crewai import CheckpointConfig
 from crewai.events import CheckpointCompletedEvent, crewai_event_bus
-from crewai.flow import Flow, FlowState, and_, listen, router, start
+from crewai.flow import Flow, FlowState, and_, listen, or_, router, start
 from crewai.state import SqliteProvider
 from crewai.tools import tool
 
-from crewai_py import CrewError, ModelError, RunDiverged
+from crewai_py import Agent, Crew, CrewError, ModelError, RunDiverged, Task
 from crewai_py import flow as native
 from crewai_py.journal import SQLiteJournal
-from crewai_py.testing import ToolCall
+from crewai_py.testing import MockLLM, ToolCall
 from tests.compat.helpers import agent, crew, run, script, task
 from tests.support.shared import ROOT
 
@@ -280,3 +280,42 @@ def test_a_flow_that_the_first_release_recorded_inside_a_run_goes_on():
     with SQLiteJournal("runs.db") as journal:
         assert nested_errand(ran := [])(journal=journal).kickoff(run_id="1") == "No."
     assert ran == []
+
+
+def nested_chores(ran):
+    """Two of its steps pause side by side, each after an effect, and others end beside them."""
+
+    def note(name):
+        return lambda self: ran.append(name)
+
+    def reviewed(name):
+        def step(self):
+            noted = Task(name, agent=Agent(name, llm=MockLLM([name])), callback=ran.append)
+            checked = Task("Check.", agent=Agent("B", llm=MockLLM([name])), human_input=True)
+            Crew(tasks=[noted, checked]).kickoff()
+
+        return step
+
+    class Chores(Flow):
+        wake = start()(note("wake"))
+        plan = router("wake")(lambda self: ran.append("plan") or "out")
+        wash, cook = listen("wake")(reviewed("wash")), listen("wake")(reviewed("cook"))
+        sweep, shop = listen("wake")(note("sweep")), listen("out")(note("shop"))
+        serve = router(and_("wash", "cook"))(lambda self: ran.append("serve") or "ready")
+        call = listen(or_("ready", "wake"))(note("call"))
+
+    class Day(native.Flow):
+        @native.start()
+        def morning(self):
+            Chores().kickoff()
+
+    return Day
+
+
+def test_steps_that_the_first_release_left_half_done_side_by_side_go_on():
+    with contextlib.closing(sqlite3.connect("runs.db")) as db:
+        db.executescript((SAMPLES / "parallel-flow-1.sql").read_text())
+    with SQLiteJournal("runs.db") as journal:
+        day = nested_chores(ran := [])(journal=journal, reviewer=lambda request: True)
+        day.kickoff(run_id="1")
+    assert ran == ["serve"]

@@ -18,6 +18,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from crewai_py._util.json import Json
 from crewai_py.compat.flow.context import setting
 from crewai_py.compat.flow.graph import BEGIN, UNREVIEWED, labels_in
 from crewai_py.compat.flow.pending import HumanFeedbackPending
@@ -26,6 +27,9 @@ from crewai_py.flow.graph import DeclaredStep, Graph, ScheduledStep, Scheduler, 
 from crewai_py.flow.state import StateHolder
 from crewai_py.run.step import PLAIN, Step
 from crewai_py.run.waves import Pool
+
+_ROUTED = ", routed"
+"""Ends the name of a step that the first release added, to hold back listeners."""
 
 
 @dataclass(eq=False)
@@ -81,6 +85,8 @@ class _Branch:
 class _Scheduler(Scheduler):
     """In CrewAI an `or_` is met again within a pass if it is a router's, or by a later label."""
 
+    meets_again = True
+
     def due_after(self, signal: Signal, just_due: list[ScheduledStep]) -> list[ScheduledStep]:
         """`just_due` are those that the same step's end, or a label after it, has set off."""
         self._just_due = {each.step for each in just_due}
@@ -91,14 +97,15 @@ class _Scheduler(Scheduler):
         return self._graph.listeners[step.name][0].routes if is_reviewed else step.routes
 
     def _counts_for(self, signal: Signal, step: DeclaredStep) -> bool:
-        if self.routes(step) or (signal.step is None and step not in self._just_due):
+        is_later_label = signal.step is None and step not in self._just_due
+        if self.meets_again and (self.routes(step) or is_later_label):
             return any(signal.meets(leaf, step) for leaf in step.leaves())
         return super()._counts_for(signal, step)
 
 
 class _Plan:
     def __init__(self, graph: Graph) -> None:
-        self._graph, self.scheduler = graph, _Scheduler(graph)
+        self.graph, self.scheduler = graph, _Scheduler(graph)
         self.due: deque[Call] = deque()
         """The calls that may start, oldest first."""
         self._waiting: dict[Call, _Branch] = {}
@@ -170,7 +177,7 @@ class _Plan:
         races: dict[DeclaredStep, list[Call]] = {}
         for call in calls:
             name = call.scheduled.step.name
-            match self._graph.listeners.get(name):
+            match self.graph.listeners.get(name):
                 case [only] if not only.routes and name in _alternatives(only.trigger):
                     races.setdefault(only, []).append(call)
         for race in races.values():
@@ -217,13 +224,25 @@ class OrderedRun(FlowRun):
     async def _run_waves(self, step: Step) -> None:
         await self._keep_first_state(step)
         self._skip_settled()
+        if _recorded_in_waves(step, step.key + step_key(BEGIN, 1)):
+            # Several steps may have begun, and each will be come to in its turn.
+            names = [name + end for name in self._plan.graph.steps for end in ("", _ROUTED)]
+            step.expect(("step", name) for name in names)
+            self._plan.scheduler.meets_again = False
         while due := self._plan.due:
             if len(due) == 1 or step.is_recorded:
-                await self._run_call(step, due.popleft())
+                await self._run_call(step, self._take_next(step))
             else:
                 wave = step.wave(len(due))
                 await wave.run(_GrowingPool(wave, self._take_due(wave)).run)
         self._warn_of_waiting(step, self._plan.scheduler)
+
+    def _take_next(self, parent: Step) -> Call:
+        """The oldest call, unless a later one ended before it in an earlier attempt."""
+        due = self._plan.due
+        ended = (call for call in due if parent.will_restore_next("step", call.scheduled.step.name))
+        due.remove(call := next(ended, due[0]))
+        return call
 
     def _take_due(self, wave: Step) -> list[_Job]:
         calls = [self._plan.due.popleft() for _ in range(len(self._plan.due))]
@@ -243,8 +262,7 @@ class OrderedRun(FlowRun):
         counted = ScheduledStep(step, call.scheduled.argument, {step.name: self._counts[step.name]})
         with setting({current_call: call}):
             signals = await self._run_wave(parent, [counted], self._counts.total())
-        routed = f"{step.name}, routed"  # The first release added it, to hold back listeners.
-        if parent.will_restore_next("step", routed):
+        if parent.will_restore_next("step", routed := step.name + _ROUTED):
             await parent.child("step", routed).keep(PLAIN, None)
         if signals and not call.has_lost:
             self._end(call, signals[0].result, [each.name for each in signals[1:]])
@@ -255,8 +273,7 @@ class OrderedRun(FlowRun):
 
     def _new_step(self, group: Step, scheduled: ScheduledStep, number: int) -> Step:
         key = group.key + step_key(scheduled.step.name, scheduled.occurrence)
-        # The first release numbered waves and not steps, and stored no state that they change.
-        if (recorded := group.recorded_attrs(key)) and "one_at_a_time" not in recorded:
+        if recorded := _recorded_in_waves(group, key):
             number = recorded["wave"]
         step = super()._new_step(group, scheduled, number)
         if step.is_recorded:
@@ -277,6 +294,16 @@ class OrderedRun(FlowRun):
         call.has_failed = True
         has_hope = any(not each.has_failed for each in call.rivals)
         return has_hope and not isinstance(error, HumanFeedbackPending | NotRecorded)
+
+
+def _recorded_in_waves(parent: Step, key: str) -> Json | None:
+    """The step's attributes, if the first release recorded it.
+
+    That ran steps side by side, met an `or_` once in a pass, numbered waves and not steps, and
+    stored no state that they change.
+    """
+    recorded = parent.recorded_attrs(key)
+    return None if "one_at_a_time" in (recorded or ()) else recorded
 
 
 _Job = Callable[[], Awaitable[Any]]
