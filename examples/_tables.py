@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from decimal import Decimal
 
 MAX_GROUPS = 12
+ALL_ROWS = "All rows"
 MISSING = {"", "-", "–", "?", "n/a", "na", "nan", "none", "null"}  # In a column of numbers.
 # The sum of years, or the average of order numbers, means nothing.
 LABEL = re.compile(r"(?i:(\b|_)(id|no|nr|code|zip|postcode|phone|year|date)\.?$)|[a-z]I[dD]$|#")
@@ -96,14 +97,17 @@ class Table:
         column = self.numbers[name]
         groups = self.groups if self.group_by else {}
         title = f"{name} ({self.units[name]})" if self.units[name] else name
+        averages: dict[str, Decimal] = {}
         lines = [[title, "Rows", "Average", "Lowest", "Highest", "Total"], ["---"] + ["--:"] * 5]
-        for group, indexes in [*groups.items(), ("All rows", range(len(column)))]:
+        for group, indexes in [*groups.items(), (ALL_ROWS, range(len(column)))]:
             if values := [column[i] for i in indexes if column[i] is not None]:
                 total = sum(values)
-                figures = [len(values), rounded(total / len(values)), min(values), max(values)]
+                averages[group] = rounded(total / len(values))
+                figures = [len(values), averages[group], min(values), max(values)]
                 lines.append([group, *(f"{Decimal(figure):,f}" for figure in [*figures, total])])
         cells = ([cell.replace("|", r"\|") for cell in line] for line in lines)
-        return "\n".join(f"| {' | '.join(line)} |" for line in cells)
+        table = "\n".join(f"| {' | '.join(line)} |" for line in cells)
+        return f"{in_words(title, averages)}\n\n{table}"
 
     def _describe_labels(self, name: str) -> str:
         counts = self.labels[name]
@@ -113,6 +117,16 @@ class Table:
         listed = ", ".join(f"{label} ({count:,})" for label, count in shown)
         others = len(counts) - len(shown)
         return f"- Rows by {name}: {listed}" + (f", and {others:,} others." if others else ".")
+
+
+def in_words(title: str, averages: dict[str, Decimal]) -> str:
+    """The average of all rows, and the groups at either end. Each sentence has one figure."""
+    sentences = [f"The average of {title} over all rows is {averages.pop(ALL_ROWS):,f}."]
+    if len(set(averages.values())) > 1:
+        for word, end in ("highest", max(averages.values())), ("lowest", min(averages.values())):
+            names = " and ".join(name for name, average in averages.items() if average == end)
+            sentences.append(f"The {word} average of {title} is that of {names}: {end:,f}.")
+    return " ".join(sentences)
 
 
 def value(amount: re.Match[str], point: str) -> Decimal:

@@ -48,9 +48,12 @@ ENDINGS = "|".join(
     rf".{{{PART_CHARS // 2},{PART_CHARS}}}{end}" for end in (r"\n\n", r"\n", " ", "")
 )
 PART = re.compile(rf".{{1,{PART_CHARS}}}\Z|{ENDINGS}", re.DOTALL)
+FULL_STOP = re.compile(r"[.!?](?!\S)|[。！？]")
 # Asked for a paragraph, a small model joins separate points with a "because" of its own.
-READ = "{text}\n\nList the main facts above, at most six, each in a short sentence. Add nothing."
-SUM_UP = "{text}\n\nSum up the findings above in two sentences. Give no causes and no advice."
+MAIN_POINTS = (
+    "{text}\n\nWhat are the main points above? Give a list of at most {count} short points. "
+    "Do not join or explain them."
+)
 
 
 @dataclass
@@ -94,26 +97,34 @@ class Report(Flow[Findings]):
     def read(self) -> None:
         for number, (title, text) in enumerate(self.source.parts.items(), 1):
             show(f"Reading {number} of {len(self.source.parts)}: {title}")
-            if answer := self.write(title, "Reader", READ, text):
+            if answer := self.write(title, "Reader", text):
                 self.state.sections[title] = answer
 
     @listen(read)
     def sum_up(self) -> str:
+        if not self.state.figures and len(self.state.sections) < 2:
+            return ""
         show("Writing the summary")
+        # A small model takes a table's cells from the wrong rows, so it gets only the sentences.
+        figures = re.sub(r"(?m)^\|.*\n*", "", self.state.figures)
         sections = [f"{title}:\n{text}" for title, text in self.state.sections.items()]
-        findings = "\n\n".join([self.state.figures, *sections]).strip()
+        findings = "\n\n".join([figures, *sections]).strip()
         while len(parts := PART.findall(findings)) > 1:  # Too much for one request.
-            summaries = (self.write("A part of the summary", "Writer", SUM_UP, x) for x in parts)
+            summaries = (self.write("A part of the summary", "Writer", x) for x in parts)
             findings = "\n\n".join(summaries).strip()
-        return self.write("The summary", "Writer", SUM_UP, findings) if findings else ""
+        return self.write("The summary", "Writer", findings)
 
-    def write(self, title: str, role: str, description: str, text: str) -> str:
+    def write(self, title: str, role: str, text: str) -> str:
         """An answer with a figure that the text lacks is sent back, and in the end left out."""
         agent = Agent(role, "Report what a text says, and add nothing")
         checks = [is_short, grounded()]
-        task = Task(description, name=title, guardrails=checks, guardrail_max_retries=2)
+        task = Task(MAIN_POINTS, name=title, guardrails=checks, guardrail_max_retries=2)
+        # Asked for more points than the text has, a small model makes up the rest.
+        count = {1: "one", 2: "two", 3: "three", 4: "four"}.get(
+            len(FULL_STOP.findall(text)), "five"
+        )
         try:
-            return Crew([agent], [task]).kickoff({"text": text}).raw
+            return Crew([agent], [task]).kickoff({"text": text, "count": count}).raw
         except GuardrailError as error:
             self.state.notes.append(f"{title} was left out. {error.feedback}")
             return ""
@@ -159,8 +170,8 @@ def split(texts: dict[str, str], max_parts: int) -> tuple[dict[str, str], list[s
         pieces = PART.findall(text)
         read = pieces[: max(1, max_parts // len(texts))]
         for number, piece in enumerate(read, 1):
-            place = f"Part {number} of {len(pieces)}" if pieces[1:] or not name else ""
-            parts[", ".join(filter(None, [name, place]))] = piece.strip()
+            place = f"Part {number} of {len(pieces)}" if pieces[1:] else ""
+            parts[", ".join(filter(None, [name, place])) or "Main points"] = piece.strip()
         if len(read) < len(pieces):
             notes.append(
                 f"Of {name or 'the text'}, only the first {sum(map(len, read)):,} of {len(text):,} "

@@ -63,6 +63,9 @@ def test_a_figure_that_the_tool_did_not_give_is_sent_back(tmp_path):
     assert done.stderr.startswith("Model: Ollama('fake"), done.stderr
     assert "4.9" in prompts(server)[-1]
     assert saved(tmp_path).startswith("# Report on reviews.csv\n\nLamps: 4.67.\n")
+    findings = prompts(server)[-2]
+    assert "The lowest average of stars is that of Office chair: 2.00." in findings
+    assert "|" not in findings
     chairs = prompts(server)[3]
     assert "two screws were missing" in chairs
     assert "dimmer" not in chairs
@@ -93,7 +96,7 @@ def test_it_reads_each_format(file, tmp_path):
     done = report(tmp_path, file)
     assert done.returncode == 0, done.stderr
     is_table = file.suffix in (".csv", ".xlsx")
-    assert ("## Figures" if is_table else "## Part 1 of 1") in saved(tmp_path)
+    assert ("## Figures" if is_table else "## Main points") in saved(tmp_path)
 
 
 @slow
@@ -113,7 +116,7 @@ def test_a_long_text_is_read_whole_or_the_report_says_how_much_was_not(tmp_path)
 @slow
 def test_it_overwrites_nothing_and_pays_for_nothing_twice(tmp_path):
     (tmp_path / "report.md").write_text(NOTES, encoding="utf-8")
-    with model_server(["Bees.", "About bees.", "Wasps.", "About wasps."]) as server:
+    with model_server(["About bees.", "About wasps."]) as server:
         report(tmp_path, "report.md", server=server)
         [first] = tmp_path.glob("reports/*/report.md")
         first.write_text("Edited.")
