@@ -48,11 +48,10 @@ ENDINGS = "|".join(
     rf".{{{PART_CHARS // 2},{PART_CHARS}}}{end}" for end in (r"\n\n", r"\n", " ", "")
 )
 PART = re.compile(rf".{{1,{PART_CHARS}}}\Z|{ENDINGS}", re.DOTALL)
-FULL_STOP = re.compile(r"[.!?](?!\S)|[。！？]")
-# Asked for a paragraph, a small model joins separate points with a "because" of its own.
+# Asked for sentences, a small model joins separate points with a "because" of its own.
 MAIN_POINTS = (
-    "{text}\n\nWhat are the main points above? Give a list of at most {count} short points. "
-    "Do not join or explain them."
+    "{text}\n\nWhat are the main points above? Give {length}, with a few words of the text for "
+    "each point. Do not join or explain them."
 )
 
 
@@ -102,13 +101,16 @@ class Report(Flow[Findings]):
 
     @listen(read)
     def sum_up(self) -> str:
-        if not self.state.figures and len(self.state.sections) < 2:
+        if len(self.state.sections) + bool(self.state.figures) < 2:
             return ""
         show("Writing the summary")
-        # A small model takes a table's cells from the wrong rows, so it gets only the sentences.
-        figures = re.sub(r"(?m)^\|.*\n*", "", self.state.figures)
-        sections = [f"{title}:\n{text}" for title, text in self.state.sections.items()]
-        findings = "\n\n".join([figures, *sections]).strip()
+        # A small model takes cells from the wrong rows of a table, and points from under the wrong
+        # heading. So it gets the sentences above the tables, and a line for each section.
+        lines = re.findall(r"(?m)^The average .*", self.state.figures)
+        for title, text in self.state.sections.items():
+            points = re.findall(r"(?m)^ *(?:[-*•] |\d+\. )?(\S.*?)\.?$", text)
+            lines.append(f"{title}: {'; '.join(points)}.")
+        findings = "\n".join(lines)
         while len(parts := PART.findall(findings)) > 1:  # Too much for one request.
             summaries = (self.write("A part of the summary", "Writer", x) for x in parts)
             findings = "\n\n".join(summaries).strip()
@@ -119,12 +121,10 @@ class Report(Flow[Findings]):
         agent = Agent(role, "Report what a text says, and add nothing")
         checks = [is_short, grounded()]
         task = Task(MAIN_POINTS, name=title, guardrails=checks, guardrail_max_retries=2)
-        # Asked for more points than the text has, a small model makes up the rest.
-        count = {1: "one", 2: "two", 3: "three", 4: "four"}.get(
-            len(FULL_STOP.findall(text)), "five"
-        )
+        # Asked for five points of a text that has fewer, a small model makes up the rest.
+        length = "a list of at most five points" if len(text) > 1_000 else "a short list"
         try:
-            return Crew([agent], [task]).kickoff({"text": text, "count": count}).raw
+            return Crew([agent], [task]).kickoff({"text": text, "length": length}).raw
         except GuardrailError as error:
             self.state.notes.append(f"{title} was left out. {error.feedback}")
             return ""
