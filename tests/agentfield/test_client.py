@@ -173,6 +173,7 @@ def test_turns_and_calls_are_limited(limit, name, sold, client):
     with pytest.raises(LimitExceeded) as caught:
         client.ai("Sell.", llm=llm, tools=client.tools(tags="sales"), **limit)
     assert (caught.value.limit, len(sold)) == (name, 2)
+    assert f"set with {next(iter(limit))}=" in caught.value.__notes__[-1]
 
 
 def test_a_reasoner_is_not_offered_to_its_own_model(node, client):

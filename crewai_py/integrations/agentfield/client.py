@@ -30,7 +30,7 @@ from crewai_py._util.checks import (
 from crewai_py._util.json import Json
 from crewai_py._util.text import excerpt
 from crewai_py.agent import Agent
-from crewai_py.errors import ConfigError
+from crewai_py.errors import ConfigError, LimitExceeded
 from crewai_py.integrations.agentfield.context import ID, current, lineage
 from crewai_py.integrations.agentfield.plane import (
     ENDED,
@@ -167,13 +167,18 @@ class AgentFieldClient:
             mcps=[each for each in given if isinstance(each, ToolSource)],
             max_iter=max_turns,
         )
-        return await agent.kickoff_async(
-            prompt,
-            inputs={"system": system} if system else None,
-            output_type=schema,
-            limits=Limits(tool_calls=max_tool_calls),
-            **options,
-        )
+        try:
+            return await agent.kickoff_async(
+                prompt,
+                inputs={"system": system} if system else None,
+                output_type=schema,
+                limits=Limits(tool_calls=max_tool_calls),
+                **options,
+            )
+        except LimitExceeded as error:
+            if name := {"max_iter": "max_turns", "tool_calls": "max_tool_calls"}.get(error.limit):
+                error.add_note(f"For ai(), that limit is set with {name}=.")
+            raise
 
     call = blocking_twin(call_async)
     discover = blocking_twin(discover_async)
