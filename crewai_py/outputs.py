@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, TypeA
 
 from crewai_py._util.checks import expect_text, strict_keywords
 from crewai_py._util.frozen import frozen
+from crewai_py.errors import described
 from crewai_py.schema import to_json
 
 T = TypeVar("T")
@@ -121,7 +122,7 @@ class TaskOutput(Output[Value]):
     error: Exception | None = field(default=None, compare=False)
 
     def _heading(self) -> list[str]:
-        return [self.name, self.agent, self.status, str(self.error or "")]
+        return [self.name, self.agent, self.status, described(self.error) if self.error else ""]
 
 
 @dataclass(kw_only=True)
@@ -171,10 +172,8 @@ class CrewOutput(RunOutput[Value]):
         return {output.name: output.token_usage for output in self.tasks_output}
 
     def _table(self) -> list[tuple[object, ...]]:
-        rows = [
-            (t.name, t.agent, t.status, t.token_usage.total_tokens, t.error or t.raw)
-            for t in self.tasks_output
-        ]
+        ends = [(t, described(t.error) if t.error else t.raw) for t in self.tasks_output]
+        rows = [(t.name, t.agent, t.status, t.token_usage.total_tokens, end) for t, end in ends]
         return [("Task", "Agent", "Status", "Tokens", "Answer"), *rows]
 
 

@@ -19,7 +19,15 @@ from crewai_py.engine.advice import Advice, add_advice, read_advice, write_advic
 from crewai_py.engine.crew import CrewRun
 from crewai_py.engine.prompts import Prompts
 from crewai_py.engine.spec import CrewSpec
-from crewai_py.errors import ConfigError, CrewError, RunBusy, RunCancelled, RunDiverged, RunPaused
+from crewai_py.errors import (
+    ConfigError,
+    CrewError,
+    RunBusy,
+    RunCancelled,
+    RunDiverged,
+    RunPaused,
+    message_of,
+)
 from crewai_py.evals.cases import Case
 from crewai_py.evals.checks import TOP_GRADE, AskJudge, Check, Judge, Verdict, named_checks
 from crewai_py.evals.report import as_table
@@ -86,7 +94,8 @@ class Scorecard:
             _figures("Tokens", [run.output.token_usage.total_tokens for run in runs], 0),
             ["Passed", *passed, f"{self.pass_rate:.0%}"],
         ]
-        errors = [f"Run {n}: {excerpt(str(r.error))}" for n, r in enumerate(runs, 1) if r.error]
+        failed = [(number, run.error) for number, run in enumerate(runs, 1) if run.error]
+        errors = [f"Run {number}: {excerpt(message_of(error))}" for number, error in failed]
         return "\n".join(as_table(rows) + errors)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from typing import NamedTuple
 
-from crewai_py.errors import RunPaused
+from crewai_py.errors import RunPaused, described
 from crewai_py.evals.cases import Case
 from crewai_py.evals.results import CaseResult
 from crewai_py.observe.report.markup import STYLE, block, line, seconds, table
@@ -110,7 +110,8 @@ def _badge(variant: str, results: Sequence[CaseResult]) -> str:
 
 def _run(variant: str, result: CaseResult, number: int | None) -> str:
     used = f"{seconds(result.seconds)} · {result.output.token_usage.total_tokens:,} tokens"
-    said = line(str(result.error) if result.error else result.output.raw, 120)
+    ending = described(result.error) if result.error else result.output.raw
+    said = line(ending, 120)
     rows = [
         (line(name), f"{score:.2g}", line(result.feedback.get(name, ""), 1000))
         for name, score in result.scores.items()
@@ -119,7 +120,7 @@ def _run(variant: str, result: CaseResult, number: int | None) -> str:
     if number and (run := _reported(result)):
         html += _ANCHOR.sub(f"r{number}-", body(run)[1])
     else:
-        html += block(str(result.error or result.output.raw) or "It has no answer.", 5000)
+        html += block(ending or "It has no answer.", 5000)
     summary = f"<summary>{_badge(variant, [result])} <bdi>{said}</bdi> <i>{used}</i></summary>"
     return f'<details class="run">{summary}<div>{html}</div></details>'
 

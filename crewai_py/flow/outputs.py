@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from crewai_py.errors import described
 from crewai_py.outputs import RunOutput, Usage
 
 
@@ -38,8 +39,6 @@ class FlowOutput(RunOutput):
         return {step.name: step.error for step in self.steps if step.error}
 
     def _table(self) -> list[tuple[object, ...]]:
-        rows = [
-            (s.name, s.status, s.token_usage.total_tokens, repr(s.error) if s.error else s.result)
-            for s in self.steps
-        ]
+        ends = [(s, described(s.error) if s.error else s.result) for s in self.steps]
+        rows = [(s.name, s.status, s.token_usage.total_tokens, end) for s, end in ends]
         return [("Step", "Status", "Tokens", "Result"), *rows]

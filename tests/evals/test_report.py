@@ -3,8 +3,9 @@ import re
 
 import pytest
 
-from crewai_py import Agent, Limits
+from crewai_py import Agent, Crew, Flow, Limits, ModelError, Task
 from crewai_py.evals import Case, Comparison, compare, evaluate
+from crewai_py.flow import listen, start
 from crewai_py.testing import MockLLM
 from tests.evals.helpers import CASES, atlas, geographer
 
@@ -117,3 +118,32 @@ def test_a_long_list_is_cut_in_a_terminal_and_one_failure_is_never_rounded_away(
     assert str(evaluate(agent, [Case(str(n), "no") for n in range(25)])).endswith("and 5 more")
     cases = [Case(str(number), "yes" if number else "no") for number in range(250)]
     assert "249 of 250, 99%" in str(evaluate(agent, cases))
+
+
+REFUSED = "No way into postgres://app:hunter2secret@db/shop"
+
+
+class Lookup(Flow):
+    @start()
+    def guess(self):
+        return "Paris"
+
+    @listen(guess)
+    def confirm(self):
+        raise ValueError(REFUSED)
+
+
+def drafting(**options):
+    llm = MockLLM({"draft": ["Paris"] * 3, "edit": [ModelError(REFUSED)] * 3})
+    tasks = [Task("Draft.", name="draft"), Task("Edit.", name="edit")]
+    return Crew([Agent("Writer", llm=llm)], tasks, **options)
+
+
+def test_what_is_saved_or_shown_of_an_error_has_no_password():
+    reports = [evaluate(target, CASES[:1]) for target in (Lookup, drafting())]
+    flow, crew = (report.results[0].output for report in reports)
+    pages = [each._repr_html_() for each in (*reports, flow, crew, crew.tasks_output[1])]
+    pages += [each.html for each in reports]
+    for text in (*pages, *map(str, reports), str(drafting().test(1, checks=bool))):
+        assert "No way into" in text
+        assert "hunter2secret" not in text
