@@ -147,6 +147,11 @@ async def score_crew(
     _expect_iterations(count, "test")
     tasks = [task.name for task in spec.tasks]
     named = named_checks(checks, "test(checks=)", taken=tasks, top=TOP_GRADE)
+    if needy := [name for name, check in named.items() if check._needs_expected]:
+        raise ConfigError(
+            f"The check {needy[0]!r} needs an expected answer, and test() has none. Use "
+            "evaluate(crew, [Case(inputs, expected)])."
+        )
     model = as_llm(eval_llm, "test(eval_llm=)") or (None if named else spec.first_model)
     judges: dict[str, Check] = {n: _TaskJudge(model, n, spec.prompts) for n in tasks if model}
     options: dict[str, Any] = {**config.options, "concurrency": 1, "progress": False}

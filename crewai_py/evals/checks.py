@@ -30,6 +30,7 @@ from crewai_py.run.calling import name_of, takes_second
 from crewai_py.run.hints import ModelLike
 from crewai_py.run.step import Step
 from crewai_py.schema import InvalidValue, to_json
+from crewai_py.tools.base import as_tools
 
 TOP_GRADE = 10
 
@@ -136,6 +137,8 @@ def named_checks(
     for label, each in pairs:
         wanted = "functions of the output, or a Judge"
         expect(callable(each) or isinstance(each, Check), where, wanted, each)
+        if each in (called, not_called, Judge):
+            raise ConfigError(f"{where} got {each.__name__} itself. Write {each.__name__}(...).")
         check = each if isinstance(each, Check) else FunctionCheck(each, top)
         name = str(label) if is_named else check.name
         if isinstance(check, FunctionCheck):
@@ -159,7 +162,7 @@ def equals(output: RunOutput, case: Case) -> tuple[bool, str]:
 
 def contains(output: RunOutput, case: Case) -> tuple[bool, str]:
     """The answer has `expected`, or each item of a list, and not as part of a word or number."""
-    parts = case.expected if isinstance(case.expected, list | tuple) else [case.expected]
+    parts = _items(case.expected)
     texts = [_plain(_as_text(part)) for part in parts]
     if not (texts and all(texts)):
         return False, "The expected answer is empty, so there is nothing to look for."
@@ -177,6 +180,15 @@ _WORD = r"[0-9a-z\u00df-\u00f6\u00f8-\u0dff\u1e00-\u1fff]"
 # A hyphen after a word or a number is no sign. A unit may follow, as in "12kg".
 _NUMERAL = re.compile(rf"(?<!{_WORD})-?[$€£]?\.?\d++(?:[.,]\d++)*+")
 _SPELLINGS = str.maketrans("−‘’", "-''")
+
+
+def _items(expected: Any) -> list[Any]:
+    """A CSV cell can only spell a list. One of numbers stays a text, as the citation "[1]" is."""
+    if isinstance(expected, list | tuple | set | frozenset):
+        return list(expected)
+    spelled = _spelled(expected)
+    is_list = isinstance(spelled, list) and all(isinstance(each, str) for each in spelled)
+    return spelled if is_list and spelled else [expected]
 
 
 def _same(expected: Any, got: Any) -> bool:
@@ -289,7 +301,7 @@ def not_called(tool: Any = None) -> Callable[[RunOutput], tuple[bool, str]]:
 
 
 def _tool_name(tool: Any, where: str) -> str:
-    name = getattr(tool, "name", tool)
+    name = as_tools([tool], where)[0].name if callable(tool) else getattr(tool, "name", tool)
     expect(isinstance(name, str) and bool(name), where, "a tool or its name", tool)
     return str(name)
 

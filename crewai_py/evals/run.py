@@ -69,6 +69,7 @@ class EvalOptions(RunOptions, total=False):
 
 
 _OWN_KEYWORDS = EvalOptions.__optional_keys__ - RunOptions.__optional_keys__
+_FILE_KEYWORDS = ("encoding", "header", "sheet", "delimiter")
 
 
 def evaluate(target: Any, cases: Cases, **options: Unpack[EvalOptions]) -> EvalReport:
@@ -131,6 +132,8 @@ def _refuse_unknown_keywords(options: EvalOptions, verb: str) -> None:
         hint = suggestion(keyword, sorted(EvalOptions.__optional_keys__))
         if keyword in ("inputs", "input_files", "expected"):
             hint = "Give that to each Case."
+        if keyword in _FILE_KEYWORDS:
+            hint = f"In place of the path, pass read_cases(path, {keyword}=...)."
         raise ConfigError(f"{verb}() has no keyword {keyword!r}. {hint}")
 
 

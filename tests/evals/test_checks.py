@@ -183,3 +183,38 @@ def test_one_question_to_a_judge_is_counted_once(journal):
     judge = Judge(llm := MockLLM([grade(9)]))
     report = evaluate(geographer(atlas()), CASES[:1], checks=[judge, judge], journal=journal)
     assert report.judge_usage.successful_requests == len(llm.requests) == 1
+
+
+@pytest.mark.parametrize("expected", ['["Lima", "Cusco"]', {"Lima", "Cusco"}])
+def test_contains_looks_for_each_item_of_a_set_or_of_a_list_in_a_cell(expected):
+    assert passes("Cusco, and then Lima.", expected, contains)
+    assert not passes("Only Lima.", expected, contains)
+
+
+def test_contains_takes_a_citation_as_text():
+    assert passes("It is Lima [1].", "[1]", contains)
+    assert not passes("It has 1 capital.", "[1]", contains)
+
+
+def test_a_bare_function_stands_for_its_tool():
+    def look_up() -> str:
+        """Look it up."""
+        return "Lima"
+
+    agent = Agent("Clerk", llm=MockLLM([ToolCall("look_up"), "Lima"]), tools=[look_up])
+    report = evaluate(agent, [Case("Peru?")], checks=[called(look_up), not_called(look_up)])
+    assert report.results[0].scores == {"called look_up": 1, "not called look_up": 0}
+
+
+@pytest.mark.parametrize("maker", [called, not_called, Judge])
+def test_the_maker_of_a_check_is_refused_before_anything_is_paid_for(maker):
+    llm = atlas()
+    with pytest.raises(ConfigError, match=rf"Write {maker.__name__}\(\.\.\.\)"):
+        evaluate(geographer(llm), CASES, checks=maker)
+    assert not llm.requests
+
+
+@pytest.mark.parametrize("check", [equals, contains])
+def test_a_crews_own_test_refuses_a_check_that_needs_an_expected_answer(check):
+    with pytest.raises(ConfigError, match="needs an expected answer"):
+        geographer(atlas()).test(1, inputs={"land": "Peru"}, checks=check)

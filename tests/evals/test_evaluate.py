@@ -339,6 +339,7 @@ def test_what_is_no_target_is_refused():
     [
         ("inputs", "Give that to each Case"),
         ("input_files", "Give that to each Case"),
+        ("encoding", r"In place of the path, pass read_cases\(path, encoding="),
         ("repeats", "Did you mean 'repeat'"),
     ],
 )
