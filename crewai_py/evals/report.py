@@ -147,6 +147,8 @@ class EvalReport(_Shown):
             yield f"Unfinished, and counted as not passed: {unfinished:,}.{cause}"
         if paused := counts["paused"]:
             yield f"Waiting for a person, and counted as not passed: {paused:,}."
+        if partial := sum(each._went_on_from_failure for each in self.results):
+            yield f"Scored on the answer that was left after a task or step failed: {partial:,}."
         if restored := sum(each.restored for each in self.results):
             yield f"Read from the journal, and not run again: {restored:,}."
 

@@ -42,6 +42,12 @@ class CaseResult:
     def _is_scored(self) -> bool:
         return self.status in ("passed", "failed")
 
+    @property
+    def _went_on_from_failure(self) -> bool:
+        """As with `fail_fast=False`, where the answer may be an earlier task's or step's."""
+        parts = [*getattr(self.output, "tasks_output", ()), *getattr(self.output, "steps", ())]
+        return self._is_scored and not self.error and any(each.error for each in parts)
+
 
 class Estimate(NamedTuple):
     """A mean from 0 to 1, and its 95% interval."""

@@ -147,3 +147,11 @@ def test_what_is_saved_or_shown_of_an_error_has_no_password():
     for text in (*pages, *map(str, reports), str(drafting().test(1, checks=bool))):
         assert "No way into" in text
         assert "hunter2secret" not in text
+
+
+def test_a_report_counts_the_runs_that_went_on_from_a_failure():
+    note = "after a task or step failed: 1."
+    for target in (Lookup(fail_fast=False), drafting(fail_fast=False)):
+        assert note in str(evaluate(target, CASES[:1]))
+    for target in (Lookup(), drafting(), geographer(atlas())):
+        assert note not in str(evaluate(target, CASES[:1]))
