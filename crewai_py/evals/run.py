@@ -69,7 +69,7 @@ class EvalOptions(RunOptions, total=False):
 
 
 _OWN_KEYWORDS = EvalOptions.__optional_keys__ - RunOptions.__optional_keys__
-_FILE_KEYWORDS = ("encoding", "header", "sheet", "delimiter")
+_FILE_KEYWORDS = ("sheet", "header", "hidden", "encoding", "max_bytes")
 
 
 def evaluate(target: Any, cases: Cases, **options: Unpack[EvalOptions]) -> EvalReport:

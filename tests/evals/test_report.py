@@ -141,7 +141,7 @@ def drafting(**options):
 
 def test_what_is_saved_or_shown_of_an_error_has_no_password():
     reports = [evaluate(target, CASES[:1]) for target in (Lookup, drafting())]
-    flow, crew = (report.results[0].output for report in reports)
+    flow, crew = reports[0].results[0].output, drafting(fail_fast=False).kickoff()
     pages = [each._repr_html_() for each in (*reports, flow, crew, crew.tasks_output[1])]
     pages += [each.html for each in reports]
     for text in (*pages, *map(str, reports), str(drafting().test(1, checks=bool))):

@@ -466,7 +466,7 @@ def test_results_show_in_a_notebook_with_nothing_that_could_leak_into_it():
     expected = [
         (crew, "Spain Analyst completed"),
         (crew.tasks_output[1], "Failed: The tool price failed"),
-        (flow, "publish failed 0 KeyError('printer')"),
+        (flow, "publish failed 0 KeyError: 'printer'"),
         (hostile, MARKUP),
         (runs.chain(33), "and 3 more rows"),
     ]
