@@ -13,11 +13,16 @@ from crewai_py._util.json import Json, digest
 from crewai_py.agent import Agent, Answerer, prompt_run
 from crewai_py.engine.crew import CrewRun, with_model
 from crewai_py.engine.files import origin_of
+from crewai_py.engine.policies import AgenticLoop
 from crewai_py.engine.spec import AgentKey, AgentSpec, CrewSpec, TaskSpec
+from crewai_py.engine.subagents import AgentTool
 from crewai_py.errors import ConfigError
 from crewai_py.evals.cases import Case
 from crewai_py.flow.base import Flow, for_one_run, instance_of
 from crewai_py.journal.base import Journal
+from crewai_py.llm.base import BaseLLM
+from crewai_py.llm.fallback import Fallback
+from crewai_py.llm.messages import Image
 from crewai_py.outputs import RunOutput
 from crewai_py.run.start import RunConfig, run_config
 from crewai_py.run.step import Step
@@ -71,12 +76,7 @@ class CrewTarget(Target):
             )
 
     def fingerprint(self, config: RunConfig) -> str:
-        crew = with_model(self._spec, config)
-        places = {key: place for place, key in enumerate(crew.agents)}
-        agents = [_agent_settings(agent, places) for agent in crew.agents.values()]
-        tasks = [_task_settings(task, places) for task in crew.tasks]
-        process = [crew.groups, places.get(crew.manager), places.get(crew.planner)]
-        return digest([agents, tasks, process, fields_of(crew.prompts)])
+        return digest([_crew_settings(with_model(x, config)) for x in _reached(self._spec)])
 
     def check_ready(self, step: Step, config: RunConfig) -> None:
         with_model(self._spec, config).check_ready(step)
@@ -87,19 +87,59 @@ class CrewTarget(Target):
         return await CrewRun(self._compile, changed(config, **place)).run()
 
 
-def _agent_settings(agent: AgentSpec, places: Mapping[AgentKey, int]) -> list[Any]:
+def _reached(crew: CrewSpec) -> list[CrewSpec]:
+    """With the crews that score its answers, and the agents that are its tools."""
+    crews, asked = [crew], set()
+    for each in crews:
+        crews += each.reviewing_crews
+        tools = [tool for agent in each.agents.values() for tool in agent.tools]
+        for tool in tools + [tool for task in each.tasks for tool in task.tools or ()]:
+            if isinstance(tool, AgentTool) and tool._agent not in asked:
+                asked.add(tool._agent)
+                crews.append(tool._agent._spec_to_answer({"output_type": tool._output_type}))
+    return crews
+
+
+def _crew_settings(crew: CrewSpec) -> list[Any]:
     """Of options and prompts only those that were set, since a release may change the others."""
-    options = getattr(agent.llm, "_options", None)
-    model = [agent.llm.model, options and fields_of(options), agent.tool_mode, agent.max_iter]
+    places = {key: place for place, key in enumerate(crew.agents)}
+    agents = [_agent_settings(agent, places) for agent in crew.agents.values()]
+    tasks = [_task_settings(task, places) for task in crew.tasks]
+    process = [crew.groups, places.get(crew.manager), places.get(crew.planner), crew.max_reviews]
+    return [agents, tasks, process, fields_of(crew.prompts)]
+
+
+def _agent_settings(agent: AgentSpec, places: Mapping[AgentKey, int]) -> list[Any]:
+    model = [_model_settings(agent.llm), agent.tool_mode, agent.max_iter]
     ways = [agent.reasoning, agent.allow_delegation, [places.get(key) for key in agent.handoffs]]
     knowledge = [each.name for each in agent.knowledge]
-    return [agent.given(agent.tools), fields_of(agent.prompts), model, ways, knowledge]
+    loop = _loop_settings(agent.loop)
+    return [agent.given(agent.tools), fields_of(agent.prompts), model, ways, knowledge, loop]
 
 
 def _task_settings(task: TaskSpec, places: Mapping[AgentKey, int]) -> list[Any]:
     tools = None if task.tools is None else [fields_of(tool.spec) for tool in task.tools]
-    files = [*map(origin_of, task.file_sources)]
-    return [task.given(), task.name, places.get(task.agent), task.links, tools, files]
+    images = [x.url or x.data if isinstance(x, Image) else x for x in task.image_sources]
+    files = [*map(origin_of, [*task.file_sources, *(("", each) for each in images)])]
+    sentences = [
+        [guardrail.rule, judge and _model_settings(judge)]
+        for guardrail, judge in task.guardrails
+        if isinstance(guardrail.rule, str)
+    ]
+    checks = [sentences, _loop_settings(task.loop)]
+    return [task.given(), task.name, places.get(task.agent), task.links, tools, files, checks]
+
+
+def _model_settings(llm: BaseLLM) -> list[Any]:
+    if isinstance(llm, Fallback):
+        return [*map(_model_settings, llm.models)]
+    options = getattr(llm, "_options", None)
+    return [llm.model, options and fields_of(options)]
+
+
+def _loop_settings(loop: AgenticLoop | None) -> list[Any] | None:
+    """Its evaluator is among the agents or the crews."""
+    return [loop.pass_score, loop.max_refinements, loop.plan, loop.rewrite_only] if loop else None
 
 
 class _AgentTarget(CrewTarget):

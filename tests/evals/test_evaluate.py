@@ -7,6 +7,7 @@ import pytest
 
 from crewai_py import (
     Agent,
+    AgenticLoop,
     CancelToken,
     ConfigError,
     Crew,
@@ -22,6 +23,7 @@ from crewai_py import (
 from crewai_py.evals import Case, Judge, called, compare, contains, evaluate, evaluate_async
 from crewai_py.flow import listen, start
 from crewai_py.knowledge import Knowledge
+from crewai_py.llm import Fallback
 from crewai_py.memory import Memory
 from crewai_py.testing import MockLLM, ToolCall
 from tests.evals.helpers import CAPITALS, CASES, atlas, geographer, grade, statuses
@@ -346,3 +348,46 @@ def test_what_is_no_target_is_refused():
 def test_an_unknown_keyword_is_refused_with_its_fix(keyword, hint):
     with pytest.raises(ConfigError, match=rf"evaluate\(\) has no keyword '{keyword}'. {hint}"):
         evaluate(geographer(atlas()), CASES, **{keyword: 2})
+
+
+def agreeable(model="mock"):
+    verdict, score = {"passed": True, "reason": "Fine."}, {"score": 90, "feedback": "Fine."}
+    return MockLLM(lambda request: verdict if '"passed"' in request.text else score, model=model)
+
+
+def asking(backstory):
+    """Two agents that are each other's tools."""
+    expert = Agent("Expert", backstory=backstory)
+    helper = Agent("Helper", tools=[expert.as_tool()])
+    expert.tools = [helper.as_tool()]
+    return helper.as_tool()
+
+
+def scoring(text):
+    return AgenticLoop(
+        evaluator=Crew([Agent("Critic", llm=agreeable())], [Task(text + " {answer}")])
+    )
+
+
+EDITS = {
+    "an agent's sub-agent": lambda text: ({"tools": [asking(text)]}, {}, {}),
+    "a task's sub-agent": lambda text: ({}, {"tools": [asking(text)]}, {}),
+    "a spare model": lambda text: ({"llm": Fallback(agreeable(), agreeable(text))}, {}, {}),
+    "an image": lambda text: ({}, {"images": [f"https://shop.test/{text}.png"]}, {}),
+    "a task's rule": lambda text: ({}, {"guardrail": text}, {}),
+    "a crew's rule": lambda text: ({}, {}, {"guardrails": [text]}),
+    "a loop": lambda text: ({"loop": AgenticLoop(pass_score=len(text))}, {}, {}),
+    "an evaluator": lambda text: ({}, {"loop": scoring(text)}, {}),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_the_cases_run_afresh_after_an_edit_beyond_the_crews_own_texts(edit, journal):
+    def is_restored(text):
+        agent, task, crew = EDITS[edit](text)
+        target = Crew([Agent("Clerk", **agent)], [Task("Go.", **task)], llm=agreeable(), **crew)
+        report = evaluate(target, [Case({})], checks=bool, journal=journal, run_id="x")
+        assert report, report
+        return report.results[0].restored
+
+    assert [*map(is_restored, ["old", "old", "newer"])] == [False, True, False]
