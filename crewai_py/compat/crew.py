@@ -26,11 +26,7 @@ from crewai_py.compat.errors import NothingToReset, familiar_errors, refusals
 from crewai_py.compat.files import core_files, files_among, with_flows_files
 from crewai_py.compat.hooks import Execution, hooks_of
 from crewai_py.compat.identity import Identified, key_of
-from crewai_py.compat.keywords import (
-    for_core,
-    merged,
-    warn_once,
-)
+from crewai_py.compat.keywords import for_core, merged, warn_once
 from crewai_py.compat.kickoff import CrewSettings, Kickoff, review_on_stdin
 from crewai_py.compat.mcp_servers import MCPServerAdapter
 from crewai_py.compat.models import chosen_model, core_model, declared_model
@@ -290,7 +286,7 @@ class Crew(CrewSettings, Identified, Dumpable, checkpoints.Restorable):
                 yield run
         finally:
             if any(run.outputs):
-                save_kickoff(self, run.inputs, run.outputs)
+                save_kickoff(self, run.inputs, zip(run.tasks, run.outputs, strict=True))
 
     def _runs(
         self, inputs: Iterable[Inputs], key: Any = None, **options: Any

@@ -14,21 +14,17 @@ from crewai_py.compat import events
 from crewai_py.compat.bus import bus_listeners
 from crewai_py.compat.defaults import rate_of
 from crewai_py.compat.delegation import delegation_tools
+from crewai_py.compat.edits import EDITS, edits_since, restore_edits, texts_of
 from crewai_py.compat.errors import familiar_errors
 from crewai_py.compat.hooks import Execution, Hook, core_hooks
 from crewai_py.compat.interception import Point, hooks_at
-from crewai_py.compat.keywords import (
-    Extensible,
-    core_keywords,
-    no_effect,
-)
+from crewai_py.compat.keywords import Extensible, core_keywords, no_effect
 from crewai_py.compat.models import core_model
 from crewai_py.compat.outputs import CrewOutput, TextOutput, UsageMetrics, as_step
 from crewai_py.compat.storage import training_of
-from crewai_py.compat.templates import (
-    show_inputs,
-)
+from crewai_py.compat.templates import show_inputs
 from crewai_py.compat.translation import (
+    TRIGGER,
     TRIGGER_INPUT,
     Translation,
     given_as,
@@ -48,8 +44,8 @@ from crewai_py.run.blocking import run_blocking
 from crewai_py.task import Task as CoreTask
 
 _NATIVE_FILL = "/hook:_fill_inputs#1"
-"""A step of every run but one that has CrewAI's delegation tools or its trigger's payload."""
-
+"""A step of every run but one that has CrewAI's delegation tools, which has the next."""
+_CREWAI_FILL = "/hook:_fill_inputs_as_crewai#1"
 
 _asking = fork_safe_lock()
 
@@ -95,12 +91,16 @@ class Kickoff:
         stored = _stored_run(given, options)
         known = inputs if isinstance(inputs, Mapping) and inputs else stored.inputs
         self._given, self._began_natively = given, stored.began_natively
-        self._is_resumed = stored.exists
+        self._done, self._is_one_run, self._is_resumed = done, is_one_run, stored.exists
+        restore_edits(stored.filled.get(EDITS, {}), given)
+        self._texts = texts_of(given)
         self._has_started = True
         """False while the event of its start is due, which only `running` asks for."""
         may_get_inputs = known or given.before_kickoff_callbacks or not is_one_run
         self._translation = translation = Translation(given, known if may_get_inputs else None)
-        translation.has_trigger = bool(known.get(TRIGGER_INPUT)) and not stored.began_natively
+        translation.trigger = (
+            stored.filled.get(TRIGGER) if stored.filled else known.get(TRIGGER_INPUT)
+        )
         translation.has_reviewer = bool(given.reviewer or options.get("reviewer"))
         translation.name_files(options.get("input_files"))
         self._earlier = [task.output for task in done or () if task.output]
@@ -110,11 +110,11 @@ class Kickoff:
         """As the `before_kickoff` callbacks have left them."""
         self.execution = Execution(None, crew=given)
         with familiar_errors():
-            self.crew = self._plain_crew(done)
+            self.crew = self._plain_crew()
 
     @property
     def outputs(self) -> list[CoreTaskOutput | None]:
-        """For each of the crew's tasks."""
+        """For each of `tasks`, which are the project's as the run found them."""
         accepted = self._translation.originals.outputs
         return [*self._earlier, *(accepted.get(task.name or "") for task in self.crew.tasks)]
 
@@ -139,6 +139,8 @@ class Kickoff:
             self._given.token_usage = self._given.usage_metrics
 
     def result(self, output: CoreCrewOutput) -> Any:
+        if list(self._given.tasks) != self.tasks:
+            no_effect("A change of a running crew's tasks", "Use a ConditionalTask, or a Flow.")
         result = (
             self._replaced[-1] if self._replaced else self.execution.finish(self._shown(output))
         )
@@ -148,15 +150,15 @@ class Kickoff:
         is_old = self._given.verbose == 2 and isinstance(result, CrewOutput)
         return TextOutput.of(result) if is_old else result
 
-    def _plain_crew(self, done: Mapping[CoreTask, str] | None) -> CoreCrew:
-        given, translation = self._given, self._translation
+    def _plain_crew(self) -> CoreCrew:
+        given, translation, done = self._given, self._translation, self._done
         if given.stages:
             raise ConfigError("stages= is for crewai_py.Crew. Import Crew from there.")
-        tasks = translation.tasks(given.tasks[len(done or ()) :], done)
+        self.tasks = list(given.tasks)
+        tasks = translation.tasks(self.tasks[len(done or ()) :], done)
         has_person = given.reviewer or given.journal
         before = given.before_kickoff_callbacks if done is None else ()
         delegates = self._delegates_as_crewai()
-        is_marked = delegates or translation.has_trigger
         listeners = [translation.progress, *bus_listeners(translation)]
         changes = {
             "name": given.name or "",
@@ -171,7 +173,7 @@ class Kickoff:
             "task_callback": given_as(given.task_callback, translation.publish),
             "before_kickoff_callbacks": [
                 *before,
-                self._fill_inputs_as_crewai if is_marked else self._fill_inputs,
+                self._fill_inputs_as_crewai if delegates else self._fill_inputs,
             ],
             "after_kickoff_callbacks": [self._after] if given.after_kickoff_callbacks else [],
             "on_event": [*as_list(given.on_event, "Crew(on_event=)"), *listeners],
@@ -246,8 +248,14 @@ class Kickoff:
     def _fill_inputs(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         self.inputs = inputs = self.execution.resolve(inputs)
         self._announce_start(inputs)
+        translation, trigger = self._translation, inputs.get(TRIGGER_INPUT)
+        may_differ = self._given.before_kickoff_callbacks or trigger is not translation.trigger
+        if may_differ and self._is_one_run:  # The core reads its crew again after this callback.
+            translation.start_again(inputs)
+            vars(self.crew).update(vars(self._plain_crew()))
+        edits = edits_since(self._texts, self._given)
         self._show(inputs)
-        return self._translation.templates.completed(inputs)
+        return translation.templates.completed(inputs) | ({EDITS: edits} if edits else {})
 
     def _fill_inputs_as_crewai(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         """Its name marks the run in a journal."""
@@ -306,6 +314,8 @@ async def run_alone(
 
 class _StoredRun(NamedTuple):
     inputs: Mapping[str, Any]
+    filled: Mapping[str, Any]
+    """What its tasks were filled in with, if it came that far."""
     began_natively: bool
     exists: bool
 
@@ -319,7 +329,11 @@ def _stored_run(crew: Any, options: Mapping[str, Any]) -> _StoredRun:
             entries = journal.entries(run_id)
     inputs = entries[0].data.get("inputs") if entries else None
     began_natively = any(entry.step == _NATIVE_FILL for entry in entries)
-    return _StoredRun(inputs or {}, began_natively, bool(entries))
+    fills = (x.data for x in entries if x.step in (_NATIVE_FILL, _CREWAI_FILL))
+    filled = next((each.get("value") for each in fills if each["type"] == "finished"), None)
+    if options.get("source") and options.get("inputs"):  # That fork calls the callbacks again.
+        filled = None
+    return _StoredRun(inputs or {}, filled or {}, began_natively, bool(entries))
 
 
 def review_on_stdin(pending: Pending) -> Decision:

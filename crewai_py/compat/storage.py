@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,11 +50,11 @@ def _user_data() -> Path:
 
 
 def save_kickoff(
-    crew: Any, inputs: Mapping[str, Any], outputs: Sequence[CoreTaskOutput | None]
+    crew: Any, inputs: Mapping[str, Any], outputs: Iterable[tuple[Any, CoreTaskOutput | None]]
 ) -> None:
     """Keep what `replay` needs. A failure is only logged, as most kickoffs are never replayed."""
     tasks = []
-    for task, output in zip(crew.tasks, outputs, strict=True):
+    for task, output in outputs:
         tasks.append({"id": str(getattr(task, "id", "")), "name": task.name})
         if output is not None:
             tasks[-1] |= {"raw": output.raw, "agent": output.agent}

@@ -20,6 +20,7 @@ from crewai_py._util.checks import as_list
 from crewai_py.agent import Agent as CoreAgent
 from crewai_py.compat.defaults import context_of, rate_of
 from crewai_py.compat.delegation import MANAGER
+from crewai_py.compat.edits import with_later_edits
 from crewai_py.compat.files import core_files
 from crewai_py.compat.hooks import CONTEXT_DIVIDER, Originals, after_task
 from crewai_py.compat.keywords import (
@@ -50,6 +51,8 @@ from crewai_py.task import Task as CoreTask
 from crewai_py.tools import Tool as CoreTool
 
 TRIGGER_INPUT = "crewai_trigger_payload"
+TRIGGER = "_trigger"
+"""An input of ours with the payload's text, by which a resume knows that a task has it."""
 MARKDOWN = "Write the answer in Markdown."
 NO_DESCRIPTION = "Give the expected output."
 
@@ -61,10 +64,22 @@ class Translation:
         """`inputs` are as for `Templates`."""
         self.originals, self.templates = Originals(crew), Templates(inputs)
         self.progress = KickoffListener(self.originals)
-        self.has_trigger = self.has_reviewer = False
+        self.trigger: Any = None
+        """The payload of what has set off the kickoff."""
+        self.has_reviewer = False
         self._called = getattr(crew, "_called", ())
         self._agents: dict[CoreAgent, CoreAgent] = {}
         self._tasks: dict[CoreTask, CoreTask] = {}
+
+    def start_again(self, inputs: Mapping[str, Any]) -> None:
+        """Forget what was made, since a callback may have edited the project's objects."""
+        self.trigger = inputs.get(TRIGGER_INPUT)
+        originals = self.originals
+        for made in (self._agents, self._tasks, originals.agents, originals.tasks, originals.tools):
+            made.clear()
+        self.templates.names.clear()
+        if inputs:
+            self.templates.inputs = inputs
 
     def agent(self, given: CoreAgent) -> CoreAgent:
         if given not in self._agents:
@@ -103,6 +118,7 @@ class Translation:
                 made[-1]._around = around_task(task, self)
             if made[-1]._around and (agent := made[-1].agent):  # It may never need its model.
                 agent._around = agent._around or as_usual
+            made[-1]._around = with_later_edits(task, made[-1]._around)
         return made
 
     def shown(self, output: CoreTaskOutput) -> TaskOutput:
@@ -193,8 +209,9 @@ class Translation:
         description = self.templates.add(
             given.description if given.description.strip() else NO_DESCRIPTION
         )
-        if self._gets_trigger(given, crew):
-            description += self.templates.add(f"\n\nTrigger Payload: {{{TRIGGER_INPUT}}}")
+        if self.trigger and self._takes_trigger(given):
+            self.templates.defaults[TRIGGER] = str(self.trigger)
+            description += self.templates.add(f"\n\nTrigger Payload: {{{TRIGGER}}}")
         if earlier:
             description += "\n\nContext:\n" + self.templates.verbatim(CONTEXT_DIVIDER.join(earlier))
         expected = self.templates.add(given.expected_output)
@@ -229,10 +246,10 @@ class Translation:
             changes["guardrail_max_retries"] = sys.maxsize
         return CoreTask(**core_keywords(given, CoreTask, **changes))
 
-    def _gets_trigger(self, task: CoreTask, crew: Collection[CoreTask]) -> bool:
-        allowed = getattr(task, "allow_crewai_trigger_context", None)
-        is_first = task is next(iter(crew)) and self.originals.crew.process == Process.sequential
-        return self.has_trigger and (is_first if allowed is None else allowed)
+    def _takes_trigger(self, task: CoreTask) -> bool:
+        allowed, crew = getattr(task, "allow_crewai_trigger_context", None), self.originals.crew
+        is_first = task is crew.tasks[0] and crew.process == Process.sequential
+        return is_first if allowed is None else bool(allowed)
 
     def _context(
         self, task: CoreTask, crew: Collection[CoreTask], done: Mapping[CoreTask, str]
@@ -273,9 +290,8 @@ class Translation:
             callback = None  # The crew calls it.
 
         def publish(output: CoreTaskOutput, *context: Any) -> Any:
-            self.originals.outputs.pop(
-                output.name, None
-            )  # `test`, `train` and `chat` run it again.
+            # `test`, `train` and `chat` run it again.
+            self.originals.outputs.pop(output.name, None)
             shown = self.publish(output)
             self.progress.task_ends(output)
             result = callback and callback(shown, *context)

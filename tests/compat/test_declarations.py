@@ -306,7 +306,8 @@ def test_a_run_with_a_payload_resumes_and_replays_without_its_inputs(tmp_path):
     assert team("Two.").kickoff(run_id="r").raw == "Two."
     again = team("Again.")
     again.replay("Task 2")
-    assert "Sign as Bo." in again.agents[0].llm.requests[0].text
+    asked = again.agents[0].llm.requests[0].text
+    assert "Sign as Bo." in asked and "Mail." not in asked
 
 
 def test_an_output_log_file_that_holds_something_else_is_left_alone():
