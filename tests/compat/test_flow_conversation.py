@@ -1,9 +1,12 @@
 """A conversational flow: one kickoff for each message."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from crewai.events import FlowFinishedEvent, FlowStartedEvent, crewai_event_bus
 from crewai.experimental.conversational import ConversationConfig, ConversationState
-from crewai.flow import ChatState, Flow, RouterConfig, listen, persist, start
+from crewai.flow import ChatState, Flow, RouterConfig, human_feedback, listen, persist, start
 from crewai.flow.conversation import prepare_conversational_turn
 
 from tests.compat.helpers import script
@@ -67,6 +70,58 @@ def test_sessions_on_one_instance_do_not_see_one_another():
         flow.handle_turn(text, session_id=session)
         heard.append(said(flow)[::2])
     assert heard == [["Secret"], ["Hello"], ["Secret", "Again"]]
+
+
+def test_a_turn_with_no_session_id_is_a_session_too():
+    flow = support(intent_llm=script(*["order"] * 3))()
+    flow.handle_turn("Secret")
+    first = flow.state.id
+    flow.handle_turn("Hello", session_id="bob")
+    assert said(flow)[::2] == ["Hello"]
+    flow.handle_turn("Again", session_id=first)
+    assert said(flow)[::2] == ["Secret", "Again"]
+
+
+def test_feedback_and_answers_stay_in_their_session(monkeypatch):
+    class Desk(Flow):
+        conversational = True
+
+        def route_turn(self, context):
+            return context["current_user_message"]
+
+        @listen("refund")
+        @human_feedback(message="Right?")
+        def prepare(self):
+            return self.ask("Your card?")
+
+        @listen("status")
+        def report(self, given):
+            return given, len(self.human_feedback_history), len(self.input_history)
+
+    monkeypatch.setattr("builtins.input", lambda _: "4111")
+    flow = Desk()
+    flow.handle_turn("refund", session_id="ann")
+    assert flow.handle_turn("status", session_id="bob") == ("status", 0, 0)
+    assert flow.handle_turn("status", session_id="ann")[1:] == (1, 1)
+
+
+def test_a_turn_is_refused_while_another_is_under_way():
+    class Slow(support()):
+        def route_turn(self, context):
+            began.set()
+            assert may_end.wait(10)
+            return "order"
+
+    flow, began, may_end = Slow(), threading.Event(), threading.Event()
+    with ThreadPoolExecutor() as pool:
+        turn = pool.submit(flow.handle_turn, "Secret", session_id="ann")
+        assert began.wait(10)
+        with pytest.raises(ValueError, match="an instance for each session"):
+            flow.handle_turn("Hello", session_id="bob")
+        may_end.set()
+    assert (turn.result(), said(flow)) == ("On its way.", ["Secret", "On its way."])
+    flow.handle_turn("Hello", session_id="bob")
+    assert said(flow) == ["Hello", "On its way."]
 
 
 def test_chat_reads_until_the_person_leaves_and_is_one_flow_to_listeners():

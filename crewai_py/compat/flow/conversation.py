@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from crewai_py._util.checks import expect_choice
-from crewai_py._util.threads import in_thread
+from crewai_py._util.threads import fork_safe_lock, in_thread
 from crewai_py.compat import events, streaming
 from crewai_py.compat.errors import ConfigValueError, familiar_errors
 from crewai_py.compat.flow.context import announce
@@ -57,6 +57,16 @@ BUILT_IN_STEPS = {
     "end_conversation": "end",
     "answer_from_history_turn": "answer_from_history",
 }
+_OF_A_SESSION = (
+    "state",
+    "human_feedback_history",
+    "last_human_feedback",
+    "pending_feedback",
+    "input_history",
+)
+"""The attributes of a flow that hold what one session's person has said."""
+
+_starting_turn = fork_safe_lock()
 
 
 @dataclass
@@ -132,6 +142,7 @@ class Conversational:
     __turn: _Turn | None = None
     __is_session_open = False
     __session_id: str | None = None
+    __first_state: Any = None
 
     if TYPE_CHECKING:
         state: Any
@@ -197,12 +208,17 @@ class Conversational:
         intent_llm: Any = None,
         **options: Any,
     ) -> Any:
-        if session_id:
+        with _starting_turn:
+            if self.__turn:  # Both would write to one state, and so see each other's messages.
+                raise ConfigValueError(
+                    f"This {type(self).__name__} is still taking a turn. Wait for it or close its "
+                    "stream, or make an instance for each session."
+                )
             self.__switch_to(session_id)
-        about = {"session_id": session_id or id_of(self.state)}
-        announce(self, events.ConversationTurnStartedEvent, **about)
-        self.__turn = _Turn(message_text(message), intents, intent_llm)
+            self.__turn = _Turn(message_text(message), intents, intent_llm)
+        about = {"session_id": self.__session_id}
         try:
+            announce(self, events.ConversationTurnStartedEvent, **about)
             result = await self._flow_kickoff({"id": about["session_id"]}, **options)
         except Exception as error:
             announce(self, events.ConversationTurnFailedEvent, **about, error=error)
@@ -213,14 +229,19 @@ class Conversational:
             announce(self, events.ConversationTurnCompletedEvent, **about)
         return result
 
-    def __switch_to(self, session_id: str) -> None:
-        """One instance may serve several sessions in turn, and none sees another's messages."""
-        states: dict[str | None, Any] = vars(self).setdefault("_session_states", {})
+    def __switch_to(self, session_id: str | None) -> None:
+        """One instance may serve several sessions in turn, and none sees what another has said.
+
+        A new one starts from the state before the first turn. None is the session of `state`.
+        """
+        own, session_id = vars(self), session_id or id_of(self.state)
+        sessions: dict[str, dict[str, Any]] = own.setdefault("_flow_sessions", {})
         if self.__session_id is None:
-            states[None] = _copy_of(self.state)
-        elif self.__session_id != session_id:
-            states[self.__session_id] = self.state
-            self.state = states.pop(session_id, None) or _copy_of(states[None])
+            self.__first_state = _copy_of(self.state)
+        elif session_id not in (self.__session_id, id_of(self.state)):
+            sessions[self.__session_id] = {x: own.pop(x) for x in _OF_A_SESSION if x in own}
+            own.update(sessions.pop(session_id, {}) or {"state": _copy_of(self.__first_state)})
+            fields_of(self.state)["id"] = session_id
         self.__session_id = session_id
 
     def __expect_conversational(self, method: str) -> None:
