@@ -152,11 +152,7 @@ class BaseLLM(Extensible):
         return content[: found.start()].strip() if found else content
 
     def _invoke_before_llm_call_hooks(self, messages: Any, from_agent: Any = None) -> bool:
-        """They may edit `messages` in place."""
-        context = LLMCallHookContext(messages=messages, llm=self, agent=from_agent)
-        _dispatch_once(Point.PRE_MODEL_CALL, context)
-        if isinstance(context.messages, list) and context.messages is not messages:
-            messages[:] = context.messages
+        before_direct_call(messages, self, from_agent)
         return True
 
     def _invoke_after_llm_call_hooks(
@@ -215,6 +211,14 @@ class BaseLLM(Extensible):
         times = {"started_at": start, "finished_at": datetime.datetime.now()}
         emit(self, events.ToolUsageFinishedEvent(**call, **times, output=result))
         return str(result)
+
+
+def before_direct_call(messages: list[Any], llm: Any, agent: Any = None) -> None:
+    """Call the hooks, which may edit `messages` in place."""
+    context = LLMCallHookContext(messages=messages, llm=llm, agent=agent)
+    _dispatch_once(Point.PRE_MODEL_CALL, context)
+    if isinstance(context.messages, list) and context.messages is not messages:
+        messages[:] = context.messages
 
 
 def _dispatch_once(point: Point, context: LLMCallHookContext) -> None:

@@ -11,7 +11,9 @@ import json
 import logging
 from typing import Any, TypeVar
 
-from crewai_py.compat.models import core_model, default_model
+from crewai_py.compat.base_llm import before_direct_call
+from crewai_py.compat.interception import LLMCallBlockedError
+from crewai_py.compat.models import core_model, declared_model, default_llm, default_model
 from crewai_py.engine.structured import read_structured
 from crewai_py.errors import ConfigError, CrewError, ModelError, OutputError, log_error
 from crewai_py.llm.base import as_messages, call_directly
@@ -22,6 +24,7 @@ from crewai_py.schema import InvalidValue, Shape
 
 T = TypeVar("T")
 
+_NO_ANSWER = (ModelError, OutputError, ConfigError, InvalidValue, LLMCallBlockedError)
 _FILE = (
     "File the user's text in a long-term memory. Give it a scope, which is a short path in lower "
     "case such as /project/billing; up to three one-word categories; and an importance from 0, "
@@ -60,15 +63,15 @@ def _ask(llm: Any, instruction: str, text: str, kind: type[T]) -> T | None:
     shape = Shape(kind)
     system = f"{instruction}\n\nAnswer as JSON that matches:\n{json.dumps(shape.schema)}"
     turns = [{"role": "system", "content": system}, {"role": "user", "content": text}]
-    request = Request(as_messages(turns), output_schema=shape.schema)
     try:
         if not (model := core_model(llm, 0) or default_model(0)):
             return None
+        before_direct_call(turns, declared_model(llm) or default_llm())
+        request = Request(as_messages(turns), output_schema=shape.schema)
         reply = run_blocking(call_directly(model, model.complete, request))
         answer: T = shape.load(read_structured(reply, shape))
     except Exception as error:
-        is_the_models = isinstance(error, ModelError | OutputError | ConfigError | InvalidValue)
-        if isinstance(error, CrewError) and not is_the_models:
+        if isinstance(error, CrewError) and not isinstance(error, _NO_ANSWER):
             raise  # A run's limit, for one.
         log_error(
             LOGGER,

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from crewai import Memory
 from crewai.events import crewai_event_bus
+from crewai.flow import Flow
+from crewai.hooks import before_llm_call
 from crewai.tools import tool
 
 from crewai_py import memory as core
@@ -143,6 +145,25 @@ def test_nothing_is_lost_when_the_model_fails(caplog):
     assert memory.remember("We chose Postgres.").scope == "/"
     assert memory.extract_memories("One and two.") == ["One and two."]
     assert "no usable answer" in caplog.text
+
+
+def test_hooks_may_redact_or_block_what_the_memorys_model_is_sent():
+    @before_llm_call
+    def guard(context):
+        last = context.messages[-1]
+        last["content"] = last["content"].replace("4111", "****")
+        return "PIN" not in last["content"]
+
+    memory = Memory(llm=(llm := MockLLM(lambda request: '{"memories": ["One."]}')))
+    assert memory.extract_memories("Card 4111.") == ["One."]
+    assert memory.remember("PIN 7.").content == "PIN 7."
+    assert [each.messages[-1].content for each in llm.requests] == ["Card ****."]
+
+
+def test_flows_whose_names_are_not_in_latin_letters_have_memories_of_their_own():
+    Flow(name="销售").remember("The discount is 5%.")
+    assert texts(Flow(name="销售").recall("discount")) == ["The discount is 5%."]
+    assert Flow(name="客服").recall("discount") == []
 
 
 def test_an_embedder_finds_by_meaning():

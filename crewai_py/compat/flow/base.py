@@ -7,7 +7,6 @@ import dataclasses
 import datetime
 import functools
 import os
-import re
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -425,9 +424,9 @@ class Flow(Conversational, Extensible, Generic[State]):
     @functools.cached_property
     def memory(self) -> Any:
         from crewai_py.compat.memory import Memory
+        from crewai_py.compat.memory_records import sanitize_scope_name
 
-        scope = re.sub(r"[^a-z0-9_]+", "-", name_of(self).lower()).strip("-") or "unknown"
-        return Memory(root_scope=f"/flow/{scope}")
+        return Memory(root_scope=f"/flow/{sanitize_scope_name(name_of(self))}")
 
     def remember(self, content: str | list[str], **options: Any) -> Any:
         if isinstance(content, list):
