@@ -60,6 +60,7 @@ class _BusListener(OwnEvents):
         kind, _, ending = event.type.rpartition("_")
         translate = {
             "task": self._task if event.task in self._originals.tasks else self._own_kickoff,
+            "delegation": self._delegation,
             "tool": self._tool,
             "check": self._guardrail,
             "guardrail": self._guardrail,
@@ -91,6 +92,18 @@ class _BusListener(OwnEvents):
         elif ending == "failed":
             yield events.AgentExecutionErrorEvent(**both, error=content["error"])
             yield events.TaskFailedEvent(task=task, error=content["error"])
+
+    def _delegation(self, event: Event, ending: str, content: Mapping[str, Any]) -> _Sent:
+        """Its agent is the coworker."""
+        agent = self._agent(event)
+        both = {"task": self._originals.tasks.get(event.task), "agent": agent}
+        if ending == "started":
+            tools, prompt = getattr(agent, "tools", []), content.get("request", "")
+            yield events.AgentExecutionStartedEvent(**both, tools=tools, task_prompt=prompt)
+        elif ending == "completed":
+            yield events.AgentExecutionCompletedEvent(**both, output=content.get("output", ""))
+        elif ending == "failed":
+            yield events.AgentExecutionErrorEvent(**both, error=content["error"])
 
     def _context(self, task: Any) -> str:
         """The answers of the tasks that it names, or else of all before it."""

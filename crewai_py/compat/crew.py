@@ -61,6 +61,8 @@ _OLD_MEMORIES = ("long", "short", "entity", "entities", "external")
 class Crew(CrewSettings, Identified, Dumpable, checkpoints.Restorable):
     """It takes the keywords of `crewai_py.Crew`, and those of `CrewSettings`."""
 
+    _agent_class = Agent
+
     def __init__(self, *args: Any, **keywords: Any) -> None:
         with refusals():
             if isinstance(keywords.get("config"), str):

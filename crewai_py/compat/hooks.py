@@ -277,7 +277,7 @@ class Originals:
                 tool.failures = self.failures
 
     def agent(self, role: str, task: str) -> Any:
-        """`role` has the inputs filled in. None for a manager that the run has made."""
+        """`role` has the inputs filled in. None for a manager that the core has made."""
         candidates = [getattr(self.tasks.get(task), "agent", None), *self.agents]
         return next(
             (each for each in candidates if each and _fills_to(template_of(each.role), role)), None

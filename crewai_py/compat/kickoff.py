@@ -73,6 +73,7 @@ class CrewSettings(CoreCrew, Extensible):
     output_log_file: Any = None
     security_config: Any
     _is_native: bool = False
+    _agent_class: type[CoreAgent] = CoreAgent
     _called: Sequence[Any] = ()
     """Agents and tasks whose own `execute_` method has started this run, and so is not called."""
     _project_hooks: Sequence[Hook] = ()
@@ -206,9 +207,9 @@ class Kickoff:
                 if task.tools and task.agent and task.agent.allow_delegation:
                     task.tools = [*task.tools, *delegation_tools()]
             return {"max_delegation_depth": 1}
-        manager = manager or self._translation.manager(self._given.manager_llm)
-        manager.allow_delegation = True
         others = [each.role for each in agents if each is not manager]
+        manager = manager or self._translation.manager(self._given.manager_llm, others)
+        manager.allow_delegation = True
         manager.role = unused_name(manager.role.strip(), others)
         for task in tasks:
             worker = task.agent if task.agent is not manager else None

@@ -91,16 +91,15 @@ class Translation:
                 vars(given)["crew"] = self.originals.crew
         return self._agents[given]
 
-    def manager(self, llm: Any) -> CoreAgent:
-        given = prompt_file(self.originals.crew).get("hierarchical_manager_agent", {})
-        texts = {name: self.templates.verbatim(given.get(name, x)) for name, x in MANAGER.items()}
-        return CoreAgent(
-            texts["role"],
-            texts["goal"],
-            texts["backstory"],
-            llm=self.model(llm),
-            on_max_iter="accept",
-        )
+    def manager(self, llm: Any, taken_roles: Collection[str]) -> CoreAgent:
+        """For a `manager_llm`. Hooks and events are given an `Agent` like it."""
+        crew = self.originals.crew
+        given = prompt_file(crew).get("hierarchical_manager_agent", {})
+        texts = {name: given.get(name, text) for name, text in MANAGER.items()}
+        texts["role"] = unused_name(texts["role"].strip(), taken_roles)
+        self.originals.agents.append(crew._agent_class(**texts, llm=llm, allow_delegation=True))
+        role, goal, backstory = map(self.templates.verbatim, texts.values())
+        return CoreAgent(role, goal, backstory, llm=self.model(llm), on_max_iter="accept")
 
     def name_files(self, files: Any) -> None:
         """A task refers to a file as it does to an input."""

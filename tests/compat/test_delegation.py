@@ -1,5 +1,7 @@
 import pytest
 from crewai import Process
+from crewai.events import AgentExecutionCompletedEvent, AgentExecutionStartedEvent, crewai_event_bus
+from crewai.hooks import before_llm_call
 from crewai.tools import tool
 
 from crewai_py import Hooks, RunPaused
@@ -33,6 +35,18 @@ def test_a_manager_does_each_task_by_delegating(keyword):
     assert [each.name for each in llm.requests[0].tools] == TOOLS
     assert llm.requests[0].tools[0].description.endswith("- Clerk: Help.\n- Poet: Help.")
     assert ("For June." in poet.requests[0].text, poet.requests[0].tools) == (True, [])
+
+
+def test_hooks_and_events_are_given_the_manager_and_the_coworker():
+    asking, heard = [], []
+    before_llm_call(lambda context: asking.append(context.agent.role))
+    for kind in (AgentExecutionStartedEvent, AgentExecutionCompletedEvent):
+        crewai_event_bus.on(kind)(lambda _, x: heard.append((x.agent.role, vars(x).get("output"))))
+    llm = script(delegate("Write.", "Poet"), "Here.")
+    crew(task(agent(script("A verse."), "Poet")), manager_llm=llm, **MANAGED).kickoff()
+    assert asking == ["Crew Manager", "Poet", "Crew Manager"]
+    started = [("Crew Manager", None), ("Poet", None)]
+    assert heard == [*started, ("Poet", "A verse."), ("Crew Manager", "Here.")]
 
 
 def test_a_task_with_an_agent_can_go_only_to_that_one():
