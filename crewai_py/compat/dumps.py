@@ -13,11 +13,15 @@ import warnings
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
+from crewai_py._util.masking import masked
 from crewai_py.compat.defaults import NOT_SPECIFIED
 from crewai_py.compat.keywords import added_fields
 
 _LEFT_BY_A_RUN = ("id", "output", "start_time", "end_time", "processed_by_agents", "usage_metrics")
 _UNLISTED = ("config", "crew", "last_messages", "last_tool_failures")
+_SECRETS = ("key", "token", "secret", "password", "headers")
+_WITH_URLS = ("llm", "embedder", "mcps")
+"""These two are how the names of such settings end."""
 
 
 class Dumpable:
@@ -30,8 +34,8 @@ class Dumpable:
         exclude_none: bool = False,
         **_: Any,
     ) -> dict[str, Any]:
-        """With `mode="json"` a model is given without its key, and so is nothing else that may
-        hold one. A function, and all else that is no data, is left out with a warning."""
+        """With `mode="json"`, settings are given without their keys and passwords, and a
+        function or anything else that is no data is left out with a warning."""
         names = [
             n for n in self._field_names() if n in (include or [n]) and n not in (exclude or ())
         ]
@@ -72,26 +76,25 @@ class Dumpable:
 
 def _dumped(value: Any, name: str, mode: str) -> Any:
     if isinstance(value, Dumpable):
-        is_link = name == "context"
-        return (
-            vars(value)["name"] or vars(value)["description"]
-            if is_link
-            else value.model_dump(mode=mode)
-        )
+        if name == "context":  # It only refers to a task.
+            return vars(value)["name"] or vars(value)["description"]
+        return value.model_dump(mode=mode)
     if isinstance(value, list | tuple | set):
         items = [(each, _dumped(each, name, mode)) for each in value]
         return [data for each, data in items if data is not None or each is None]
+    if mode == "json" and isinstance(value, str) and name.endswith(_WITH_URLS):
+        return masked(value)
     if mode != "json" or isinstance(value, str | int | float | None):
         return value
     if isinstance(value, Mapping):
-        keys = (key for key in value if not str(key).lower().endswith(("key", "token", "secret")))
+        keys = (key for key in value if not str(key).lower().endswith(_SECRETS))
         return {str(key): _dumped(value[key], name, mode) for key in keys}
     if isinstance(value, uuid.UUID | datetime.datetime | os.PathLike) or value is NOT_SPECIFIED:
         return str(getattr(value, "value", value))
     if name == "fingerprint":
         return value.to_dict()
     if hasattr(value, "to_config_dict"):
-        return value.to_config_dict()
+        return _dumped(value.to_config_dict(), name, mode)
     if name in ("output", "usage_metrics"):
         return value.model_dump()
     if name == "tools" and hasattr(value, "description"):

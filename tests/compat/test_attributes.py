@@ -75,6 +75,15 @@ def test_what_is_put_in_an_agents_memory_reaches_its_prompt():
     assert agent(llm, role="Other", memory=True).memory.list_records() == []
 
 
+def test_a_dump_has_no_key_that_is_in_a_url_or_a_header():
+    who = agent(
+        LLM("gpt-4o", base_url="https://ann:hush@example.com/v1"),
+        mcps=["https://example.com/mcp?api_key=hush"],
+        embedder={"config": {"default_headers": {"Authorization": "hush"}}},
+    )
+    assert "hush" not in (text := who.model_dump_json()) and "example.com/mcp" in text
+
+
 def test_a_dump_has_no_key_and_can_be_made_a_crew_again():
     who = agent(LLM("gpt-4o", api_key="sk-mine"), embedder={"config": {"api_key": "sk-mine"}})
     first = task(who, name="one", guardrails=[len, "Be kind."])
