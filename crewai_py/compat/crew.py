@@ -19,6 +19,7 @@ from crewai_py._util.text import placeholders
 from crewai_py.compat import checkpoints, streaming
 from crewai_py.compat.agent import Agent
 from crewai_py.compat.bus import announced
+from crewai_py.compat.console import review_on_stdin
 from crewai_py.compat.defaults import UNNAMED, context_of, show_rate
 from crewai_py.compat.delegation import NATIVE_KEYWORDS
 from crewai_py.compat.dumps import Dumpable
@@ -27,7 +28,7 @@ from crewai_py.compat.files import core_files, files_among, with_flows_files
 from crewai_py.compat.hooks import Execution, hooks_of
 from crewai_py.compat.identity import Identified, key_of
 from crewai_py.compat.keywords import for_core, merged, warn_once
-from crewai_py.compat.kickoff import CrewSettings, Kickoff, review_on_stdin
+from crewai_py.compat.kickoff import CrewSettings, Kickoff
 from crewai_py.compat.mcp_servers import MCPServerAdapter
 from crewai_py.compat.models import chosen_model, core_model, declared_model
 from crewai_py.compat.outputs import UsageMetrics

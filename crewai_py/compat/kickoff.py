@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from crewai_py._util.checks import as_list
-from crewai_py._util.threads import fork_safe_lock
 from crewai_py.agent import Agent as CoreAgent
 from crewai_py.compat import events
 from crewai_py.compat.bus import bus_listeners
+from crewai_py.compat.console import review_on_stdin
 from crewai_py.compat.defaults import rate_of
 from crewai_py.compat.delegation import delegation_tools
 from crewai_py.compat.edits import EDITS, edits_since, restore_edits, texts_of
@@ -36,18 +36,15 @@ from crewai_py.compat.translation import (
 from crewai_py.crew import Crew as CoreCrew
 from crewai_py.crew import Process
 from crewai_py.errors import ConfigError, CrewError
-from crewai_py.journal import Decision, Journal, Pending
+from crewai_py.journal import Journal
 from crewai_py.outputs import CrewOutput as CoreCrewOutput
 from crewai_py.outputs import TaskOutput as CoreTaskOutput
-from crewai_py.run.approvals import ask_on_terminal, has_terminal
 from crewai_py.run.blocking import run_blocking
 from crewai_py.task import Task as CoreTask
 
 _NATIVE_FILL = "/hook:_fill_inputs#1"
 """A step of every run but one that has CrewAI's delegation tools, which has the next."""
 _CREWAI_FILL = "/hook:_fill_inputs_as_crewai#1"
-
-_asking = fork_safe_lock()
 
 
 class CrewSettings(CoreCrew, Extensible):
@@ -335,22 +332,3 @@ def _stored_run(crew: Any, options: Mapping[str, Any]) -> _StoredRun:
     if options.get("source") and options.get("inputs"):  # That fork calls the callbacks again.
         filled = None
     return _StoredRun(inputs or {}, filled or {}, began_natively, bool(entries))
-
-
-def review_on_stdin(pending: Pending) -> Decision:
-    """`human_input=True` as in CrewAI: on standard input, where Enter accepts."""
-    if pending.kind != "review":  # Only a tool of crewai_py's own asks. Enter must not allow it.
-        return ask_on_terminal(pending) if has_terminal() else Decision(False, by="nobody")
-    # A model's text must not be able to redraw the terminal.
-    answer = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in pending.text)
-    with _asking:
-        try:
-            said = input(
-                f"{pending.agent} answers:\n{answer}\nPress Enter, or say what to change: "
-            )
-        except EOFError:
-            raise ConfigError(
-                "An answer needs a person's review, and standard input has ended. "
-                "Run it on a terminal, or pass the crew a reviewer= or a journal=."
-            ) from None
-    return Decision(not said.strip(), by="terminal", feedback=said.strip())

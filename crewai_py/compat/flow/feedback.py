@@ -21,8 +21,8 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from crewai_py._util.checks import expect
-from crewai_py._util.threads import fork_safe_lock
 from crewai_py.compat import events
+from crewai_py.compat.console import typed_line
 from crewai_py.compat.errors import ConfigValueError
 from crewai_py.compat.flow import models
 from crewai_py.compat.flow.context import announce, current_flow_method_name
@@ -38,7 +38,6 @@ from crewai_py.run.step import LOGGER, PLAIN_EFFECT
 F = TypeVar("F", bound=Callable[..., Any])
 
 _MARK = "__human_feedback_config__"
-_console = fork_safe_lock()
 
 run_asks = contextvars.ContextVar("crewai_py.run_asks", default=False)
 """Whether the kickoff was given a `reviewer=` or a `journal=`."""
@@ -83,7 +82,7 @@ class ConsoleProvider:
         announce(flow, events.HumanFeedbackRequestedEvent, **about, **asked)
         shown = _question_of(context) if self.verbose else context.message
         try:
-            feedback = _typed(shown, "Your feedback, or Enter for none: ")
+            feedback = typed_line("Your feedback, or Enter for none: ", shown)
         except EOFError:
             raise ConfigError(
                 f"The step {context.method_name!r} needs a person's feedback, and standard input "
@@ -93,18 +92,7 @@ class ConsoleProvider:
         return feedback
 
     def request_input(self, message: str, flow: Any, metadata: Any = None) -> str:
-        return _typed(message, ">>> ") if self.verbose else _typed("", f"{message} ")
-
-
-def _typed(shown: str, prompt: str) -> str:
-    def printable(text: str) -> str:
-        """A model's text must not be able to redraw the terminal."""
-        return "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text)
-
-    with _console:
-        if shown:
-            print(printable(shown))
-        return input(printable(prompt)).strip()
+        return typed_line(">>> ", message) if self.verbose else typed_line(f"{message} ")
 
 
 def _question_of(context: PendingFeedbackContext) -> str:
