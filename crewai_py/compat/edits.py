@@ -63,7 +63,9 @@ def with_later_edits(task: Any, inner: Callable[..., Any] | None) -> Callable[..
             if template_of(new := getattr(task, name)) != template_of(old):
                 # What the translation has put after the text stays.
                 rest = getattr(prompt, name).strip().removeprefix(Filled.of(old, inputs).strip())
-                text = Filled.of(new, inputs) if isinstance(new, Filled) else new
+                text = Filled.of(new, inputs) if isinstance(new, Filled) else Filled(new)
+                text.template = template_of(old)  # The edit is not for the next kickoff's inputs.
+                setattr(task, name, text)
                 prompt = changed(prompt, **{name: f"{text}{rest}"})
         return inner(run, prompt, answer) if inner else answer(run, prompt)
 

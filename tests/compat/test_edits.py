@@ -46,6 +46,19 @@ def test_a_callback_may_edit_the_texts_of_a_later_task():
     assert "A {list}.\nWrite the answer in Markdown." in asked
 
 
+def test_such_an_edit_does_not_reach_the_next_kickoff():
+    def brief(output):
+        second.description += f" Quote {output.raw}"
+
+    llm = script("Ann's price.", "Sent.", "Bob's price.", "Sent.")
+    second = task(agent(llm), "Write to {name}.", context=[])
+    team = crew(task(agent(llm), callback=brief), second)
+    team.kickoff({"name": "Ann"})
+    team.kickoff({"name": "Bob"})
+    assert second.description == "Write to Bob. Quote Bob's price."
+    assert second.description in llm.requests[3].text and "Ann" not in llm.requests[3].text
+
+
 def test_a_task_that_is_added_to_a_running_crew_gives_a_warning():
     who = agent(script("Done."))
     team = crew(task(who, callback=lambda _: team.tasks.append(task(who))))
