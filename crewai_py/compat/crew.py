@@ -25,8 +25,9 @@ from crewai_py.compat.delegation import NATIVE_KEYWORDS
 from crewai_py.compat.dumps import Dumpable
 from crewai_py.compat.errors import NothingToReset, familiar_errors, refusals
 from crewai_py.compat.files import core_files, files_among, with_flows_files
-from crewai_py.compat.hooks import Execution, hooks_of
+from crewai_py.compat.hooks import Execution
 from crewai_py.compat.identity import Identified, key_of
+from crewai_py.compat.interception import hooks_of
 from crewai_py.compat.keywords import for_core, merged, warn_once
 from crewai_py.compat.kickoff import CrewSettings, Kickoff
 from crewai_py.compat.mcp_servers import MCPServerAdapter

@@ -14,7 +14,6 @@ from crewai_py._util.text import render
 from crewai_py.compat.interception import (
     ExecutionEndContext,
     ExecutionStartContext,
-    Hook,
     HookAborted,
     InputContext,
     LLMCallHookContext,
@@ -24,7 +23,6 @@ from crewai_py.compat.interception import (
     ToolCallHookContext,
     dispatch,
     hooks_at,
-    hooks_of,
 )
 from crewai_py.compat.outputs import TaskOutput
 from crewai_py.compat.templates import template_of
@@ -38,8 +36,6 @@ from crewai_py.llm.dicts import as_dict, from_dicts
 from crewai_py.outputs import ToolTrace
 from crewai_py.run.calling import RunContext
 from crewai_py.tools import Tool
-
-__all__ = ["Hook", "hooks_of"]
 
 POST_STEP_CHECK = "the hooks after a step"
 CONTEXT_DIVIDER = "\n\n----------\n\n"

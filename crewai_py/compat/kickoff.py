@@ -16,8 +16,8 @@ from crewai_py.compat.defaults import rate_of
 from crewai_py.compat.delegation import delegation_tools
 from crewai_py.compat.edits import EDITS, edits_since, restore_edits, texts_of
 from crewai_py.compat.errors import familiar_errors
-from crewai_py.compat.hooks import Execution, Hook, core_hooks
-from crewai_py.compat.interception import Point, hooks_at
+from crewai_py.compat.hooks import Execution, core_hooks
+from crewai_py.compat.interception import Hook, Point, hooks_at
 from crewai_py.compat.keywords import Extensible, core_keywords, no_effect
 from crewai_py.compat.models import core_model
 from crewai_py.compat.outputs import CrewOutput, TextOutput, UsageMetrics, as_step
@@ -84,7 +84,10 @@ class Kickoff:
         inputs: Any = None,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        """`done` has the answers of the crew's first tasks, which are then left out."""
+        """`done` has the answers of the crew's first tasks, which are then left out.
+
+        With no `options`, the crew is for `train`, `test` or `chat`, which run it many times.
+        """
         is_one_run, options = options is not None, options or {}
         stored = _stored_run(given, options)
         known = inputs if isinstance(inputs, Mapping) and inputs else stored.inputs

@@ -23,6 +23,7 @@ from crewai_py.compat.defaults import NOT_SPECIFIED
 from crewai_py.compat.errors import ConfigValueError
 from crewai_py.compat.fields import function_behind
 from crewai_py.compat.keywords import default_of
+from crewai_py.compat.llm import LLM
 from crewai_py.compat.templates import template_of
 from crewai_py.crew import Crew
 from crewai_py.task import Task
@@ -149,7 +150,7 @@ def _model_keywords(llm: BaseLLM, given: Json, place: str) -> Json:
         raise _CannotDescribe(f"{place} has a key for a server of its own")
     given = {n: v for n, v in given.items() if n not in ("provider", "is_litellm")}
     _refuse_texts(given, (*_MODEL_TEXTS, "response_format"), place)
-    return given | {"model": llm.to_config_dict()["model"] if hasattr(llm, "_given") else llm.model}
+    return given | {"model": llm._full_name() if isinstance(llm, LLM) else llm.model}
 
 
 def _may_hold_a_key(url: str) -> bool:
