@@ -64,7 +64,7 @@ def expect_callback(value: Any, where: str) -> None:
 
 def expect_instance(value: object, kind: type, where: str) -> None:
     if value is not None and not isinstance(value, kind):
-        raise _refusal(where, f"a {kind.__name__}(...)", value)
+        raise _refusal(where, f"{_with_article(kind)}(...)", value)
 
 
 def as_list(value: Any, where: str, kind: type = object) -> list[Any]:
@@ -90,7 +90,11 @@ def _refusal(where: str, wanted: str, value: object) -> ConfigError:
 def _describe(value: object) -> str:
     if isinstance(value, str | int | float | type) or value is None:
         return reprlib.repr(value)
-    return f"a {type(value).__name__}"  # Its repr could hold a key.
+    return _with_article(type(value))  # Its repr could hold a key.
+
+
+def _with_article(kind: type) -> str:
+    return f"{'an' if kind.__name__[0] in 'AEIOaeio' else 'a'} {kind.__name__}"
 
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -90,6 +90,7 @@ def cycle():
         (lambda: Agent("A", llm=object()), r"call\(messages\)"),
         (lambda: Agent("A", max_iter=0), "1 or more"),
         (lambda: Task("x", agent="Clerk"), "Agent"),
+        (lambda: Task(agent()), "not an Agent"),
         (lambda: Task("x", guardrail=lambda output, context, extra: True), "of one argument"),
         (lambda: Task("x", callback=lambda: None), r"callback=\) takes a function of one"),
         (lambda: crew_of([], task_callback=lambda: None), "of one argument"),
