@@ -466,3 +466,33 @@ def test_a_flow_whose_memory_is_none_says_so():
 def test_a_condition_of_no_known_kind_is_a_value_error(decorator):
     with pytest.raises(ValueError, match=r"takes a step, a label, .* not 123"):
         decorator(123)(lambda self: None)
+
+
+def test_a_saved_state_does_not_get_back_a_key_that_was_deleted():
+    @persist()
+    class Shop(Flow):
+        initial_state = {"coupon": 5}  # noqa: RUF012
+
+        @start()
+        def redeem(self):
+            return self.state.pop("coupon", 0)
+
+    assert [Shop().kickoff({"id": "ann"}) for _ in range(2)] == [5, 0]
+    assert Shop().kickoff(restore_from_state_id="ann") == 0
+
+
+def test_one_instance_keeps_the_saved_states_of_several_ids_apart():
+    @persist()
+    class Notes(Flow):
+        @start()
+        def note(self):
+            self.state["notes"].append(self.state.pop("note"))
+            return "".join(self.state["notes"])
+
+    flow = Notes(notes=["-"])
+    turns = [("ann", "a"), ("bob", "b"), ("ann", "A"), ("ann", "!")]
+    said = [flow.kickoff({"id": id, "note": note}) for id, note in turns]
+    assert said == ["-a", "-b", "-aA", "-aA!"]
+    flow.state["private"] = "Ann's"
+    assert flow.kickoff({"note": "c"}, restore_from_state_id="bob") == "-bc"
+    assert "private" not in flow.state

@@ -220,3 +220,18 @@ def test_a_typed_result_is_shown_as_its_model_or_as_the_tool_words_it(Lamp):
     result = run(script(ToolCall("typed"), ToolCall("worded"), "Done."), tools=tools)
     assert told(result) == ['{"price":3,"parts":[]}', "It costs 1."]
     assert tools[1].result_schema is Lamp and tools[1].run() == Lamp()
+
+
+def test_a_states_field_with_an_alias_is_an_input_and_is_saved(pydantic):
+    class Account(pydantic.BaseModel):
+        total_due: int = pydantic.Field(0, alias="totalDue")
+
+    @persist()
+    class Bill(Flow[Account]):
+        @start()
+        def add(self):
+            self.state.total_due += 1
+            return self.state.total_due
+
+    given = [{"totalDue": 10}, {}, {"totalDue": "20"}, {"total_due": 30}]
+    assert [Bill().kickoff({"id": "ann", **each}) for each in given] == [11, 12, 21, 31]

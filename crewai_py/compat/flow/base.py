@@ -36,10 +36,19 @@ from crewai_py.compat.flow.persistence import (
     first_store,
     marked_store,
     persist,
-    stored_state,
+    store_of,
 )
 from crewai_py.compat.flow.run import Answer, FlowRunner
-from crewai_py.compat.flow.state import FlowState, fields_of, first_state, id_of, merge
+from crewai_py.compat.flow.state import (
+    OF_A_SESSION,
+    FlowState,
+    copy_of,
+    fields_of,
+    first_state,
+    id_of,
+    load,
+    merge,
+)
 from crewai_py.compat.hooks import Execution
 from crewai_py.compat.interception import HookAborted
 from crewai_py.compat.keywords import Extensible, added_fields, take_defaults, warn_if_idle
@@ -92,6 +101,8 @@ class Flow(Conversational, Extensible, Generic[State]):
     __runner: FlowRunner | None = None
     __restored: CheckpointConfig | None = None
     """The checkpoint that the next kickoff goes on from."""
+    __unused_state: Any = None
+    """As it was before any kickoff, if the flow has a store."""
 
     def __init__(self, persistence: FlowPersistence | None = None, **keywords: Any) -> None:
         """Keywords that are neither settings nor the class's own fields go into the state."""
@@ -327,11 +338,28 @@ class Flow(Conversational, Extensible, Generic[State]):
         values = dict(inputs)
         if not isinstance(self.state, dict) and TRIGGER_INPUT not in fields_of(self.state):
             values.pop(TRIGGER_INPUT, None)
-        if source_id and (stored := stored_state(self, source_id)):
-            values = {**stored, "id": str(uuid.uuid4()), **values}
-        elif loads and "id" in values:
-            values = {**(stored_state(self, values["id"]) or {}), **values}
-        merge(self.state, values)
+        store = store_of(self)
+        if store is not None and source_id and (saved := store.load_state(str(source_id))):
+            values = {"id": str(uuid.uuid4()), **values}
+        elif store is not None and loads and "id" in values:
+            saved = store.load_state(str(values["id"]))
+        else:
+            saved = None
+        if loads:
+            self.__switch_to(values.get("id"))
+        if saved:
+            load(self.state, saved | values)
+        else:
+            merge(self.state, values)
+
+    def __switch_to(self, id: object) -> None:
+        """With a store, another id is another's state, which gets nothing of this one."""
+        if self.__unused_state is None:
+            self.__unused_state = None if store_of(self) is None else copy_of(self.state)
+        elif id is not None and str(id) != self.flow_id:
+            for name in OF_A_SESSION:
+                vars(self).pop(name, None)
+            self.state = copy_of(self.__unused_state)
 
     # Checkpoints
 
@@ -352,6 +380,7 @@ class Flow(Conversational, Extensible, Generic[State]):
         return flow
 
     async def __restore(self, config: CheckpointConfig) -> None:
+        self.__switch_to(None)
         await FlowRunner(self, self._flow_marks()).restore(*checkpoints.as_log(config, "flow"))
         self.__restored = config
 
@@ -381,8 +410,9 @@ class Flow(Conversational, Extensible, Generic[State]):
                 f"No pending feedback found for the flow {flow_id!r}. It has been resumed "
                 "already, or was saved in another persistence=."
             )
+        flow.__switch_to(flow_id)
         with familiar_errors():
-            merge(flow.state, paused[0])
+            load(flow.state, paused[0])
         flow.pending_feedback = paused[1]
         return flow
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 import json
@@ -33,13 +32,12 @@ from crewai_py.compat.flow.messages import (
 from crewai_py.compat.flow.models import ask_model, label_in
 from crewai_py.compat.flow.pending import HumanFeedbackPending
 from crewai_py.compat.flow.persistence import is_persisted, save_after
-from crewai_py.compat.flow.state import fields_of, id_of
+from crewai_py.compat.flow.state import OF_A_SESSION, copy_of, fields_of, id_of
 from crewai_py.compat.models import declared_model
 from crewai_py.compat.plain_data import plain_data
 from crewai_py.errors import log_error
 from crewai_py.flow.containers import is_model
 from crewai_py.flow.graph import Mark, Trigger
-from crewai_py.flow.state import StateDraft
 from crewai_py.run.blocking import run_blocking
 from crewai_py.run.step import LOGGER
 
@@ -57,15 +55,6 @@ BUILT_IN_STEPS = {
     "end_conversation": "end",
     "answer_from_history_turn": "answer_from_history",
 }
-_OF_A_SESSION = (
-    "state",
-    "human_feedback_history",
-    "last_human_feedback",
-    "pending_feedback",
-    "input_history",
-)
-"""The attributes of a flow that hold what one session's person has said."""
-
 _starting_turn = fork_safe_lock()
 
 
@@ -237,10 +226,10 @@ class Conversational:
         own, session_id = vars(self), session_id or id_of(self.state)
         sessions: dict[str, dict[str, Any]] = own.setdefault("_flow_sessions", {})
         if self.__session_id is None:
-            self.__first_state = _copy_of(self.state)
+            self.__first_state = copy_of(self.state)
         elif session_id not in (self.__session_id, id_of(self.state)):
-            sessions[self.__session_id] = {x: own.pop(x) for x in _OF_A_SESSION if x in own}
-            own.update(sessions.pop(session_id, {}) or {"state": _copy_of(self.__first_state)})
+            sessions[self.__session_id] = {x: own.pop(x) for x in OF_A_SESSION if x in own}
+            own.update(sessions.pop(session_id, {}) or {"state": copy_of(self.__first_state)})
             fields_of(self.state)["id"] = session_id
         self.__session_id = session_id
 
@@ -469,12 +458,6 @@ class Conversational:
         index = len(get_conversation_messages(self)) - 1
         about = {"role": role, "content": content, "message_index": index}
         announce(self, events.ConversationMessageAddedEvent, session_id=id_of(self.state), **about)
-
-
-def _copy_of(state: Any) -> Any:
-    made = copy.copy(state)
-    fields_of(made).update(StateDraft(dict(fields_of(state))).value)
-    return made
 
 
 def with_conversation(marks: Marks) -> Marks:

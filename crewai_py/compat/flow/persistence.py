@@ -102,11 +102,11 @@ def marked_store(target: object) -> FlowPersistence | None:
     return mark.store if (mark := mark_of(target)) else None
 
 
-def stored_state(flow: Any, id: object) -> dict[str, Any] | None:
+def store_of(flow: Any) -> Any:
+    """The one that its saved states are read from, if any."""
     kind = flow._flow_class
     of_steps = (marked_store(getattr(kind, name)) for name in marks_of(kind))
-    store = first_store(flow.persistence, marked_store(kind), *of_steps)
-    return None if store is None else store.load_state(str(id))
+    return first_store(flow.persistence, marked_store(kind), *of_steps)
 
 
 def _mark_for(flow: Any, name: str) -> Any:

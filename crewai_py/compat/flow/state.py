@@ -18,10 +18,18 @@ from crewai_py.compat.keywords import no_effect
 from crewai_py.compat.plain_data import plain_data
 from crewai_py.errors import ConfigError
 from crewai_py.flow.containers import is_model
-from crewai_py.flow.state import updated, validated
+from crewai_py.flow.state import StateDraft, updated, validated
 from crewai_py.schema import InvalidValue, Shape
 
 _SHAPE = "__crewai_state_shape__"
+OF_A_SESSION = (
+    "state",
+    "human_feedback_history",
+    "last_human_feedback",
+    "pending_feedback",
+    "input_history",
+)
+"""The attributes of a flow that hold what one session's person has said."""
 
 
 class FlowState(Fields):
@@ -77,11 +85,26 @@ def with_defaults(kind: Any, defaults: Mapping[str, Any]) -> Any:
     return kind.model_construct(**defaults)
 
 
+def copy_of(state: Any) -> Any:
+    made = copy.copy(state)
+    fields_of(made).update(StateDraft(dict(fields_of(state))).value)
+    return made
+
+
+def load(state: Any, saved: Mapping[str, Any]) -> None:
+    """A key that is not among the `saved` was deleted, so a dict does not keep it."""
+    if isinstance(state, dict):
+        state.clear()
+    merge(state, saved)
+
+
 def merge(state: Any, values: Mapping[str, Any]) -> None:
     """Values for a model are validated, and those that it has no field for are left out."""
     if isinstance(state, dict):
         state.update(values)
         return
+    by_alias = {alias: name for name, alias in _aliases(type(state)).items()}
+    values = {by_alias.get(name, name): value for name, value in values.items()}
     takes_any = getattr(state, "model_config", {}).get("extra") == "allow"
     names = {*vars(state), *getattr(type(state), "model_fields", ())}
     known = {name: value for name, value in values.items() if takes_any or name in names}
@@ -116,7 +139,8 @@ def _validate_into(state: Any, values: dict[str, Any]) -> None:
     kind = type(state)
     # `outline: Outline = None` is a common field, whose own default would be refused.
     empty = [n for n, f in kind.model_fields.items() if f.default is None and values[n] is None]
-    given = {name: value for name, value in values.items() if name not in empty}
+    aliases = _aliases(kind)
+    given = {aliases.get(name, name): value for name, value in values.items() if name not in empty}
     try:
         valid = validated(kind, kind.model_validate, given)
     except ValueError as error:
@@ -125,6 +149,12 @@ def _validate_into(state: Any, values: dict[str, Any]) -> None:
         (vars(state) if name in kind.model_fields else state.model_extra)[name] = getattr(
             valid, name
         )
+
+
+def _aliases(kind: Any) -> dict[str, str]:
+    """By a field's name, the one under which a model reads it."""
+    fields = kind.model_fields if is_model(kind) else {}
+    return {n: f.validation_alias for n, f in fields.items() if isinstance(f.validation_alias, str)}
 
 
 def id_of(state: Any) -> str:
