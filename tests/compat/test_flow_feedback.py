@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from crewai import CheckpointConfig
 from crewai.flow import (
     Flow,
     HumanFeedbackPending,
@@ -269,3 +270,46 @@ def test_a_resume_does_not_ask_again():
             first.kickoff(run_id="1")
         again = Order(journal=journal, input_provider=provider(lambda: "6"))
         assert again.kickoff(run_id="1") == "5"
+
+
+def order(ran):
+    class Order(Flow):
+        is_online: bool = True
+
+        @start()
+        @human_feedback("Buy?", provider=Later())
+        def quote(self):
+            ran.append("quote")
+            self.state["count"] = 1
+
+        @listen(quote)
+        def charge(self):
+            ran.append("charge")
+
+        @listen(charge)
+        def ship(self):
+            if not self.is_online:
+                raise ConnectionError
+            return self.state["count"], self.last_human_feedback.feedback
+
+    return Order
+
+
+def test_a_checkpoint_from_after_the_feedback_is_restored():
+    kind = order(ran := [])
+    id = kind(checkpoint=True).kickoff().context.flow_id
+    with pytest.raises(ConnectionError):
+        kind.from_pending(id, checkpoint=True, is_online=False).resume("Yes.")
+    restored = kind.from_checkpoint(CheckpointConfig(restore_from=".checkpoints"))
+    assert (restored.kickoff(), ran) == ((1, "Yes."), ["quote", "charge"])
+
+
+@pytest.mark.parametrize("path", ["runs.db", "other.db"])
+def test_a_resume_keeps_edits_of_the_state_and_repeats_nothing_in_any_journal(path):
+    kind = order(ran := [])
+    with SQLiteJournal("runs.db") as journal:
+        id = kind(journal=journal).kickoff().context.flow_id
+    with SQLiteJournal(path) as journal:
+        flow = kind.from_pending(id, journal=journal)
+        flow.state["count"] = 2
+        assert (flow.resume("Two."), ran) == ((2, "Two."), ["quote", "charge"])

@@ -53,6 +53,7 @@ from crewai_py.compat.hooks import Execution
 from crewai_py.compat.interception import HookAborted
 from crewai_py.compat.keywords import Extensible, added_fields, take_defaults, warn_if_idle
 from crewai_py.compat.outputs import UsageMetrics
+from crewai_py.compat.plain_data import state_data
 from crewai_py.compat.translation import TRIGGER_INPUT
 from crewai_py.errors import RunPaused
 from crewai_py.flow.state import declared_type
@@ -420,18 +421,16 @@ class Flow(Conversational, Extensible, Generic[State]):
         return run_blocking(self.resume_async(feedback, **options))
 
     async def resume_async(self, feedback: str = "", **options: Any) -> Any:
-        """Go on with a person's words. With the journal that the flow had, it is the same run."""
+        """Go on with a person's words. With its journal or checkpoints, it is the same run."""
         if (request := self.pending_feedback) is None:
             raise ConfigValueError("No pending feedback context. Get the flow with from_pending().")
         expect(isinstance(feedback, str), "resume(feedback=)", "a text", feedback)
-        if (
-            request.execution_uuid
-            and request.finished
-            and (options.get("journal") or self.__journal)
-        ):
-            options["run_id"] = request.execution_uuid
-            request = dataclasses.replace(request, finished=[])  # The journal has them.
-        return await self._flow_kickoff(None, answer=Answer(request, feedback), **options)
+        store = self.persistence
+        paused = None if store is None else store.load_pending_feedback(request.flow_id)
+        now = state_data(self.state)
+        edited = [name for name in now if paused and now[name] != paused[0].get(name)]
+        edits = {name: each for name, each in fields_of(self.state).items() if name in edited}
+        return await self._flow_kickoff(None, answer=Answer(request, feedback, edits), **options)
 
     # Projects' tests patch these two, to stand in for the person and the model.
 

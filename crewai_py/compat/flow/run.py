@@ -40,13 +40,15 @@ from crewai_py.compat.flow.graph import (
 from crewai_py.compat.flow.order import NotRecorded, OrderedRun, current_call
 from crewai_py.compat.flow.pending import HumanFeedbackPending, PendingFeedbackContext
 from crewai_py.compat.flow.persistence import default_flow_persistence, is_persisted, save_after
+from crewai_py.compat.flow.state import fields_of
 from crewai_py.compat.hooks import after_flow_step, before_flow_step
 from crewai_py.compat.keywords import warn_once
 from crewai_py.compat.plain_data import state_data
 from crewai_py.compat.translation import TRIGGER_INPUT
-from crewai_py.errors import ConfigError, LimitExceeded, RunPaused
+from crewai_py.errors import ConfigError, LimitExceeded, RunNotFound, RunPaused
 from crewai_py.flow.containers import is_container
 from crewai_py.flow.graph import Graph, Mark
+from crewai_py.journal import Journal
 from crewai_py.outputs import Output, Usage
 from crewai_py.run.calling import call_function, enclosing_step, is_async, running_step
 from crewai_py.run.start import run_config
@@ -62,6 +64,8 @@ class Answer:
 
     request: PendingFeedbackContext
     feedback: str
+    edits: dict[str, Any]
+    """What the project has changed in the state since the pause."""
 
 
 class TooManyCalls(LimitExceeded, RecursionError):
@@ -89,10 +93,7 @@ class FlowRunner:
                 self._core, Graph(kind), self._core._settings, self._core._holder
             )
         self._core.runner = self
-        if answer and answer.request.finished:
-            self._run.go_on_after(
-                (core_name(name), result) for name, result in answer.request.finished
-            )
+        self._edits = answer.edits if answer else {}
 
     @property
     def usage(self) -> Usage:
@@ -104,6 +105,8 @@ class FlowRunner:
         """The last step's result, or the `HumanFeedbackPending` that has paused the flow."""
         self._inputs, outer = inputs, running_step()
         self._is_recorded = bool(options.get("journal") or (outer and outer.is_recorded))
+        if self._answer:
+            options = self._going_on(self._answer.request, options)
         held = inputs if self._is_recorded and not self._has_own_state else None
         try:
             with familiar_errors():
@@ -129,6 +132,17 @@ class FlowRunner:
                 "that step. Undo the change to its steps; it is still paused."
             )
         return self._flow._flow_outputs[-1] if self._flow._flow_outputs else None
+
+    def _going_on(self, request: PendingFeedbackContext, options: Any) -> Any:
+        """The options for the paused run, if the journal has it, or else for one that follows."""
+        journal, run_id = options.get("journal"), request.execution_uuid
+        if isinstance(journal, Journal) and run_id and request.finished:
+            with contextlib.suppress(RunNotFound):
+                return {**options, "run_id": journal.run(run_id).run_id}
+        self._edits = {}  # A new run starts from the flow's own state.
+        if request.finished:
+            self._run.go_on_after((core_name(name), result) for name, result in request.finished)
+        return options
 
     async def restore(self, inputs: Mapping[str, Any], log: Any) -> None:
         """Give the flow its state after the steps that `log` holds, and run no other."""
@@ -172,6 +186,8 @@ class FlowRunner:
             raise NotRecorded
         self._root = next(each for each in _step().lineage() if each.kind == "flow")
         self._load()
+        fields_of(self._flow.state).update(self._edits)
+        self._edits = {}
         self._has_own_state, method = False, name.removesuffix(UNREVIEWED)
         with setting({current_flow_method_name: method}), self._reporting_errors(method):
             if self._answer and self._answer.request.method_name == name:
