@@ -16,7 +16,7 @@ from typing import Any, Self
 from crewai_py import project
 from crewai_py._util.checks import as_list, expect, suggestion
 from crewai_py._util.text import placeholders
-from crewai_py.compat import checkpoints, streaming
+from crewai_py.compat import checkpoints
 from crewai_py.compat.agent import Agent
 from crewai_py.compat.bus import announced
 from crewai_py.compat.console import review_on_stdin
@@ -41,10 +41,12 @@ from crewai_py.compat.storage import (
     save_kickoff,
     training_path,
 )
+from crewai_py.compat.streaming import CrewStreamingOutput, token_queue
 from crewai_py.compat.task import Task
 from crewai_py.compat.templates import OWN_INPUTS, names_in, template_of
 from crewai_py.compat.translation import members_of
 from crewai_py.crew import Crew as CoreCrew
+from crewai_py.engine.crew import CrewRun
 from crewai_py.errors import ConfigError
 from crewai_py.outputs import Usage
 from crewai_py.project.base import crew_method
@@ -158,10 +160,10 @@ class Crew(CrewSettings, Identified, Dumpable, checkpoints.Restorable):
     def _stream(self, inputs: Inputs | None, given: dict[str, Any]) -> Any:
         async def kickoff() -> Any:
             with self._started(inputs, given) as (run, options):
-                stream = run.crew.kickoff_stream(run.execution.inputs, **options)
-                return run.result(await streaming.relayed(stream))
+                config = run.crew._config(run.execution.inputs, options)
+                return run.result(await CrewRun(run.crew._compile, config).run(token_queue()))
 
-        return streaming.CrewStreamingOutput.of(self, kickoff)
+        return CrewStreamingOutput.of(self, kickoff)
 
     @contextlib.contextmanager
     def _started(
@@ -197,7 +199,7 @@ class Crew(CrewSettings, Identified, Dumpable, checkpoints.Restorable):
         kickoffs = (getattr(crew, method)(inputs=row, **own) for crew, row, own in runs)
         results = await asyncio.gather(*kickoffs)
         if self.stream:
-            return streaming.CrewStreamingOutput.of_each(results)
+            return CrewStreamingOutput.of_each(results)
         self._add_usage(crew for crew, _, _ in runs)
         return results
 

@@ -32,7 +32,6 @@ from crewai_py.run.events import Event, EventQueue
 from crewai_py.run.stream import RunStream
 
 T = TypeVar("T")
-R = TypeVar("R", bound=RunOutput)
 Work = Callable[[], Awaitable[Any]]
 Convert = Callable[[Any], Any]
 """From an event of the bus to what the reader gets, or to None."""
@@ -211,16 +210,6 @@ def token_queue() -> Any:
     return _tokens.get()
 
 
-async def relayed(stream: RunStream[R]) -> R:
-    """The result of a stream of the core's, whose tokens go to the stream that this is in."""
-    async with stream:
-        async for event in stream:
-            if tokens := _tokens.get():
-                tokens.put(event)
-                await tokens.room()
-    return stream.result
-
-
 def streaming_model(llm: Any) -> Any:
     """In a stream, a copy of a project's model whose direct calls send their tokens."""
     if (
@@ -360,7 +349,7 @@ class CrewStreamingOutput(_ChunkStream):
 
     @classmethod
     def of(cls, crew: Any, kickoff: Work) -> Self:
-        """`kickoff` has to await `relayed(...)` in place of the core's `kickoff_async`."""
+        """`kickoff` has to give the core's run the `token_queue()`."""
         return cls._of(kickoff, _Chunks(crew))
 
     @classmethod

@@ -404,3 +404,10 @@ def test_rows_share_a_memory_as_in_crewai_and_owners_do_not():
     team.kickoff_for_each([{"n": 1}, {"n": 2}], owner="ann")
     team.kickoff({"n": 3}, owner="bob")
     assert ["4921" in request.text for request in llm.requests] == [False, True, False]
+
+
+def test_a_streamed_crew_that_fails_raises_and_logs_nothing(caplog):
+    stream = crew(task(agent(script("Draft.")), callback=lambda _: 1 / 0), stream=True).kickoff()
+    with pytest.raises(Exception, match="ZeroDivisionError"):
+        list(stream)
+    assert (stream.get_full_text(), caplog.text) == ("Draft.", "")
