@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
+from crewai_py._util.frozen import changed
 from crewai_py.compat import events
 from crewai_py.compat.defaults import context_of
 from crewai_py.compat.hooks import POST_STEP_CHECK, Originals
@@ -69,8 +70,23 @@ class _BusListener(OwnEvents):
             "save": self._save,
             "connect": self._connection,
         }.get(kind)
+        content = event.content or {}
+        if kind == "delegation" and ending == "started":
+            self._send_as_tool(event, ending, content)
+        if translate:
+            self._send(event, translate(event, ending, content))
+        if kind == "delegation" and ending in ("completed", "failed"):
+            self._send_as_tool(event, ending, content)
+
+    def _send_as_tool(self, event: Event, ending: str, content: Mapping[str, Any]) -> None:
+        """To CrewAI, a delegation is the asker's use of a tool."""
+        if "tool" in content:
+            use = changed(event, name=content["tool"], agent=content["asker"])
+            self._send(use, self._tool(use, ending, content))
+
+    def _send(self, event: Event, made: _Sent) -> None:
         task, agent = self._originals.tasks.get(event.task), self._agent(event)
-        for sent in translate(event, ending, event.content or {}) if translate else ():
+        for sent in made:
             sent.attribute_to(task, agent)
             sent.agent_role = event.agent  # With the inputs filled in.
             source = task if sent.type.startswith(("task_", "llm_guardrail_")) else None

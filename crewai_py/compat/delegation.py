@@ -7,6 +7,8 @@ from typing import Annotated
 
 from crewai_py._util.json import Json
 from crewai_py.engine.delegation import Delegate
+from crewai_py.engine.history import TaskPrompt
+from crewai_py.engine.spec import AgentSpec
 
 MANAGER = {
     "role": "Crew Manager",
@@ -20,26 +22,36 @@ _Role = Annotated[str, "The coworker's role."]
 _Context = Annotated[str, "All that they need to know for it."]
 
 
-class _DelegateWork(Delegate):
+class _ToCoworker(Delegate):
+    asked: str
+    """The argument that has the request."""
+
+    def prompt_in(self, arguments: Json) -> TaskPrompt:
+        """A manager cannot pass on the kickoff's files, so the coworker is given them."""
+        return TaskPrompt(str(arguments[self.asked]), documents=self.crew.documents)
+
+    def event_content(self, asker: AgentSpec, arguments: Json) -> Json:
+        """With what the events of a tool's use have."""
+        call = {"tool": self.name, "arguments": arguments, "asker": asker.role}
+        return super().event_content(asker, arguments) | call
+
+
+class _DelegateWork(_ToCoworker):
+    asked = "task"
     name = "delegate_work_to_coworker"
     description = "Have a coworker do a task. They know only what you tell them. Coworkers:\n"
 
     def run(self, task: str, context: _Context = "", coworker: _Role = "") -> None:  # type: ignore[override]
         """Only its signature is used."""
 
-    def request_in(self, arguments: Json) -> str:
-        return str(arguments["task"])
 
-
-class _AskQuestion(Delegate):
+class _AskQuestion(_ToCoworker):
+    asked = "question"
     name = "ask_question_to_coworker"
     description = "Ask a coworker a question. They know only what you tell them. Coworkers:\n"
 
     def run(self, question: str, context: _Context = "", coworker: _Role = "") -> None:  # type: ignore[override]
         """Only its signature is used."""
-
-    def request_in(self, arguments: Json) -> str:
-        return str(arguments["question"])
 
 
 def delegation_tools(only: Sequence[str] = ()) -> list[Delegate]:

@@ -72,8 +72,11 @@ class Delegate(EngineTool):
     ) -> None:
         """Only its signature is used."""
 
-    def request_in(self, arguments: Json) -> str:
-        return str(arguments["request"])
+    def prompt_in(self, arguments: Json) -> TaskPrompt:
+        return TaskPrompt(str(arguments["request"]))
+
+    def event_content(self, asker: AgentSpec, arguments: Json) -> Json:
+        return {"request": self.prompt_in(arguments).description}
 
     def _may_overlap(self, arguments: Any) -> bool:
         """If every tool that the request may lead to does."""
@@ -100,9 +103,9 @@ class Delegate(EngineTool):
             told = no_such_coworker(role, self.coworkers, agent.prompts)
             return Outcome(told, failed=True)
         context = [(agent.role, arguments["context"])] if arguments.get("context") else []
-        prompt = TaskPrompt(self.request_in(arguments), context=context)
+        prompt = changed(self.prompt_in(arguments), context=context)
         delegation = coworker.delegation(step)
-        delegation.content["request"] = prompt.description
+        delegation.content.update(self.event_content(agent, arguments))
         cache = self.branches[step.key] = self.tool_cache.branch()
         work = functools.partial(self._work, coworker, prompt, cache)
         try:

@@ -1,10 +1,18 @@
 import pytest
 from crewai import Process
-from crewai.events import AgentExecutionCompletedEvent, AgentExecutionStartedEvent, crewai_event_bus
+from crewai.events import (
+    AgentExecutionCompletedEvent,
+    AgentExecutionStartedEvent,
+    ToolUsageErrorEvent,
+    ToolUsageFinishedEvent,
+    ToolUsageStartedEvent,
+    crewai_event_bus,
+)
 from crewai.hooks import before_llm_call
 from crewai.tools import tool
+from crewai_files import TextFile
 
-from crewai_py import Hooks, RunPaused
+from crewai_py import Hooks, ModelError, RunPaused
 from crewai_py.journal import SQLiteJournal
 from crewai_py.testing import MockLLM, ToolCall
 from tests.compat.helpers import agent, crew, script, task, told
@@ -103,3 +111,24 @@ def test_a_manager_is_not_lent_tools_that_their_agents_hooks_guard():
     poet = agent(script(), "Poet", tools=[rhyme], hooks=Hooks(before_tool=lambda _: False))
     crew(task(poet), manager_llm=llm, **MANAGED).kickoff()
     assert [each.name for each in llm.requests[0].tools] == TOOLS
+
+
+@pytest.mark.parametrize("answer", ["A verse.", ModelError("Down.")])
+def test_a_delegation_is_heard_as_the_askers_use_of_a_tool(answer):
+    heard = []
+    for kind in (ToolUsageStartedEvent, ToolUsageFinishedEvent, ToolUsageErrorEvent):
+        crewai_event_bus.on(kind)(lambda _, event: heard.append(event))
+    llm = script(delegate("Write.", "Poet"), "Here.")
+    poet = agent(script(answer), "Poet", max_retry_limit=0)
+    crew(task(poet), manager_llm=llm, **MANAGED).kickoff()
+    assert [(x.tool_name, x.agent_role, x.tool_args["task"]) for x in heard] == [
+        (TOOLS[0], "Crew Manager", "Write.")
+    ] * 2
+    assert heard[1].output == answer if isinstance(answer, str) else "Down." in heard[1].error
+
+
+def test_a_coworker_is_given_the_files_of_the_kickoff():
+    llm, clerk = script(delegate("Add it up.", "Clerk"), "40."), script("40.")
+    team = crew(task(agent(clerk)), manager_llm=llm, **MANAGED)
+    team.kickoff(input_files={"bill": TextFile(source=b"Lamp: 40")})
+    assert "Lamp: 40" in clerk.requests[0].text
