@@ -10,6 +10,8 @@ import json
 import re
 import typing
 import warnings
+import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -19,11 +21,14 @@ from crewai_py.compat.tool_failure import ToolFailure, ToolFailurePolicy, ToolFa
 from crewai_py.compat.tools import Adapter, adapted, json_schema, snake_case
 from crewai_py.errors import ConfigError
 from crewai_py.run.blocking import run_blocking
+from crewai_py.run.calling import running_step
+from crewai_py.run.step import Step
 from crewai_py.schema import InvalidValue, to_json
 from crewai_py.tools import Tool as CoreTool
 from crewai_py.tools.base import Signature
 
 _FORMATTED = re.compile(r"\ATool Name:.*\nTool Arguments:.*\nTool Description:\s*", re.DOTALL)
+_calls: weakref.WeakKeyDictionary[Step, Counter[int]] = weakref.WeakKeyDictionary()
 _counting = fork_safe_lock()
 
 
@@ -267,14 +272,31 @@ def _is_spent(tool: BaseTool) -> bool:
 
 
 def _count_call(tool: BaseTool) -> ToolFailure | None:
+    calls = _calls_in_task() if _is_limited_by_task(tool) else None
     with _counting:
+        if calls is not None:
+            tool.current_usage_count = calls[id(tool)]
         if _is_spent(tool):
             told = f"Tool '{tool.name}' has reached its usage limit of {tool.max_usage_count}."
             return ToolFailure(message=told, reason=ToolFailureReason.USAGE_LIMIT)
         tool.current_usage_count += 1
+        if calls is not None:
+            calls[id(tool)] += 1
         if isinstance(tool, CrewStructuredTool) and tool.original:
             tool.original.current_usage_count += 1
     return None
+
+
+def _is_limited_by_task(tool: BaseTool) -> bool:
+    """As in CrewAI, each task starts the count again, but for that of a structured tool."""
+    return tool.max_usage_count is not None and not isinstance(tool, CrewStructuredTool)
+
+
+def _calls_in_task() -> Counter[int] | None:
+    """By a tool's id, in the task or the delegation that is under way."""
+    step = running_step()
+    work = (x for x in (step.lineage() if step else ()) if x.kind in ("task", "delegation"))
+    return _calls.setdefault(task, Counter()) if (task := next(work, None)) else None
 
 
 def _schema_of(tool: BaseTool) -> dict[str, Any]:

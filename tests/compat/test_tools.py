@@ -106,6 +106,13 @@ def test_max_usage_count():
     assert first == "2" and "usage limit" in second
 
 
+def test_max_usage_count_holds_for_each_task_of_each_row():
+    calls = [ToolCall("scale_a_number", {"number": n}) for n in (1, 2)]
+    who = agent(script(*[*calls, "Done."] * 4), tools=[Scale(max_usage_count=1)])
+    for result in crew(task(who), task(who)).kickoff_for_each([{}, {}]):
+        assert ["usage limit" in each for each in told(result)] == [False, True] * 2
+
+
 def test_reading_a_file(tmp_path):
     Path("a.txt").write_text("one\ntwo\nthree\n")
     (secret := tmp_path / "secret.txt").write_text("Outside.")
