@@ -23,6 +23,7 @@ from crewai_py.compat.console import review_on_stdin
 from crewai_py.compat.defaults import UNNAMED, context_of, show_rate
 from crewai_py.compat.delegation import NATIVE_KEYWORDS
 from crewai_py.compat.dumps import Dumpable
+from crewai_py.compat.edits import without_old_edits
 from crewai_py.compat.errors import NothingToReset, familiar_errors, refusals
 from crewai_py.compat.files import core_files, files_among, with_flows_files
 from crewai_py.compat.hooks import Execution
@@ -173,6 +174,7 @@ class Crew(CrewSettings, Identified, Dumpable, checkpoints.Restorable):
         config = options.pop("from_checkpoint", None) or self.checkpoint
         inputs, options = _with_files(inputs, {"journal": self.journal, **options})
         with (
+            without_old_edits(self),
             checkpoints.recording(config, "crew", inputs, options, self) as given,
             self._running(given.inputs, given.options) as run,
         ):

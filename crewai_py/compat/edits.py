@@ -1,16 +1,20 @@
 """What a project's callbacks change of its tasks and agents after the kickoff has begun.
 
 A resume does not call the `before_kickoff` callbacks again. So the texts that they have edited are
-kept among the run's inputs, and are then written back.
+kept among the run's inputs, and are then written back. The next kickoff calls the callbacks again,
+so it starts from the texts as they were before.
 """
 
 from __future__ import annotations
 
+import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from crewai_py._util.frozen import changed
 from crewai_py._util.json import Json
+from crewai_py._util.threads import fork_safe_lock
 from crewai_py.compat.errors import ConfigValueError
 from crewai_py.compat.templates import Filled, template_of
 from crewai_py.engine.history import TaskPrompt
@@ -21,6 +25,10 @@ EDITS = "_edits"
 
 _PROMPT_TEXTS = ("description", "expected_output")
 _TEXTS = {"tasks": (*_PROMPT_TEXTS, "output_file"), "agents": ("role", "goal", "backstory")}
+
+_under_way: Counter[int] = Counter()
+"""By a crew's id, its kickoffs."""
+_counting = fork_safe_lock()
 
 
 def texts_of(crew: Any) -> Json:
@@ -45,6 +53,34 @@ def restore_edits(edits: Json, crew: Any) -> None:
     for place, owner, name in _places(crew):
         if place in edits:
             setattr(owner, name, edits[place])
+
+
+def note_edits(edits: Json, texts: Json, crew: Any) -> None:
+    """For `without_old_edits`. `texts` are from before them."""
+    noted = {
+        place: (crew._old_edits.get(place, [texts[place]])[0], edits[place])
+        for place in edits.keys() & texts.keys()
+    }
+    crew._old_edits = {**crew._old_edits, **noted}
+
+
+@contextlib.contextmanager
+def without_old_edits(crew: Any) -> Iterator[None]:
+    """For a kickoff. Edits stay while another kickoff reads them, or if they were edited since."""
+    with _counting:
+        if crew._old_edits and not _under_way[id(crew)]:
+            now, old, crew._old_edits = texts_of(crew), crew._old_edits, {}
+            for place, owner, name in _places(crew):
+                if place in old and now.get(place) == old[place][1]:
+                    setattr(owner, name, old[place][0])
+        _under_way[id(crew)] += 1
+    try:
+        yield
+    finally:
+        with _counting:
+            _under_way[id(crew)] -= 1
+            if not _under_way[id(crew)]:
+                del _under_way[id(crew)]
 
 
 def _places(crew: Any) -> Iterator[tuple[str, Any, str]]:

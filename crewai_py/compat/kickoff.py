@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from crewai_py._util.checks import as_list
@@ -14,7 +15,7 @@ from crewai_py.compat.bus import bus_listeners
 from crewai_py.compat.console import review_on_stdin
 from crewai_py.compat.defaults import rate_of
 from crewai_py.compat.delegation import delegation_tools
-from crewai_py.compat.edits import EDITS, edits_since, restore_edits, texts_of
+from crewai_py.compat.edits import EDITS, edits_since, note_edits, restore_edits, texts_of
 from crewai_py.compat.errors import familiar_errors
 from crewai_py.compat.hooks import Execution, core_hooks
 from crewai_py.compat.interception import Hook, Point, hooks_at
@@ -74,6 +75,8 @@ class CrewSettings(CoreCrew, Extensible):
     _called: Sequence[Any] = ()
     """Agents and tasks whose own `execute_` method has started this run, and so is not called."""
     _project_hooks: Sequence[Hook] = ()
+    _old_edits: Mapping[str, tuple[Any, Any]] = MappingProxyType({})
+    """By place, a text before and after the `before_kickoff` callbacks of earlier kickoffs."""
 
 
 class Kickoff:
@@ -93,8 +96,9 @@ class Kickoff:
         known = inputs if isinstance(inputs, Mapping) and inputs else stored.inputs
         self._given, self._began_natively = given, stored.began_natively
         self._done, self._is_one_run, self._is_resumed = done, is_one_run, stored.exists
-        restore_edits(stored.filled.get(EDITS, {}), given)
         self._texts = texts_of(given)
+        restore_edits(edits := stored.filled.get(EDITS, {}), given)
+        note_edits(edits, self._texts, given)
         self._has_started = True
         """False while the event of its start is due, which only `running` asks for."""
         may_get_inputs = known or given.before_kickoff_callbacks or not is_one_run
@@ -255,6 +259,7 @@ class Kickoff:
             translation.start_again(inputs)
             vars(self.crew).update(vars(self._plain_crew()))
         edits = edits_since(self._texts, self._given)
+        note_edits(edits, self._texts, self._given)
         self._show(inputs)
         return translation.templates.completed(inputs) | ({EDITS: edits} if edits else {})
 

@@ -123,3 +123,21 @@ def test_a_resume_that_lacks_a_task_which_a_callback_added_is_refused():
             kickoff(script("One."))
         with pytest.raises(ValueError, match="left this run with 2 tasks"):
             kickoff(script("Two."))
+
+
+def test_what_a_callback_adds_before_one_kickoff_does_not_reach_the_next():
+    def prepare(inputs):
+        if note := inputs.get("note"):
+            one.description += f" {note}"
+        if "Brief." not in one.agent.goal:
+            one.agent.goal += " Brief."
+
+    llm = script(*["Sent."] * 4)
+    team = crew(one := task(agent(llm), "Write to {name}."), before_kickoff_callbacks=[prepare])
+    rows = [{"name": "Ann", "note": "Owes 5."}, {"name": "Bob", "note": "Paid."}, {"name": "Cy"}]
+    asked = [team.kickoff(row).tasks_output[0].description for row in rows]
+    assert asked == ["Write to Ann. Owes 5.", "Write to Bob. Paid.", "Write to Cy."]
+    one.agent.goal = "Sell."
+    team.kickoff(rows[2])
+    assert [each.text.count("Brief.") for each in llm.requests] == [1] * 4
+    assert one.agent.goal == "Sell. Brief."
