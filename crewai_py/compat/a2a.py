@@ -16,7 +16,7 @@ from crewai_py import net
 from crewai_py._util.checks import as_list, expect
 from crewai_py.a2a import A2AError, RemoteAgent
 from crewai_py.compat.keywords import no_effect, warn_if_idle, warn_once
-from crewai_py.compat.tools import adapted, snake_case
+from crewai_py.compat.tools import adapted, core_tools, snake_case
 from crewai_py.errors import ConfigError
 from crewai_py.run.blocking import run_blocking
 from crewai_py.tools import Tool
@@ -212,4 +212,4 @@ def remote_tools(given: Any) -> list[Tool]:
             if config.fail_fast:
                 raise
             warn_once(f"A remote agent is left out. {error}")
-    return tools
+    return core_tools(tools)  # Two cards may have one name.

@@ -70,11 +70,13 @@ class Translation:
         self._called = getattr(crew, "_called", ())
         self._agents: dict[CoreAgent, CoreAgent] = {}
         self._tasks: dict[CoreTask, CoreTask] = {}
+        self._remote: dict[CoreAgent, list[CoreTool]] = {}
 
     def start_again(self, inputs: Mapping[str, Any]) -> None:
         """Forget what was made, since a callback may have edited the project's objects."""
         self.trigger = inputs.get(TRIGGER_INPUT)
         originals = self.originals
+        self._remote.clear()
         for made in (self._agents, self._tasks, originals.agents, originals.tasks, originals.tools):
             made.clear()
         self.templates.names.clear()
@@ -162,7 +164,7 @@ class Translation:
         crew = self.originals.crew
         changes = {
             "llm": self.model(given.llm, getattr(given, "max_retry_limit", 0)),
-            "tools": [*self._tools(given.tools, given), *_remote_tools(given)],
+            "tools": [*self._tools(given.tools, given), *self._remote_tools(given)],
             "verbose": False,
             "max_rpm": rate_of(given),
             "mcps": core_mcps(given.mcps, given),
@@ -193,6 +195,15 @@ class Translation:
         self.originals.add_tools(tools)
         return tools
 
+    def _remote_tools(self, agent: CoreAgent | None) -> list[CoreTool]:
+        if not (agent and (given := getattr(agent, "a2a", None))):
+            return []
+        from crewai_py.compat.a2a import remote_tools
+
+        if agent not in self._remote:
+            self._remote[agent] = remote_tools(given)
+        return self._remote[agent]
+
     def _new_task(
         self,
         given: CoreTask,
@@ -221,7 +232,7 @@ class Translation:
         if path and not getattr(given, "create_directory", True):
             _expect_folder(template_of(os.fspath(path)))
         is_inherited = given.tools == getattr(given, "_agents_tools", None)
-        own_tools = None if is_inherited else given.tools
+        tools = self._tools(None if is_inherited else given.tools, given.agent)
         files, urls = core_files(given.input_files)
         self.name_files(given.input_files)
         changes = {
@@ -230,7 +241,7 @@ class Translation:
             "expected_output": expected,
             "agent": given.agent and self.agent(given.agent),
             "context": links,
-            "tools": self._tools(own_tools, given.agent) or None,
+            "tools": [*tools, *self._remote_tools(given.agent)] if tools else None,
             "guardrail": None,
             "guardrails": [*map(self.guardrail, rules), *after_task(self.originals)],
             "condition": self._condition(given, previous, done),
@@ -320,14 +331,6 @@ def with_limit(guardrails: Any, retries: int) -> list[Guardrail]:
 def _expect_folder(path: str) -> None:
     if "{" not in str(folder := Path(path).parent) and not folder.is_dir():
         raise ConfigError(f"The folder {folder} does not exist, and create_directory is False.")
-
-
-def _remote_tools(agent: CoreAgent) -> list[CoreTool]:
-    if not (given := getattr(agent, "a2a", None)):
-        return []
-    from crewai_py.compat.a2a import remote_tools
-
-    return remote_tools(given)
 
 
 def given_as(function: Any, convert: Callable[[Any], Any]) -> Any:

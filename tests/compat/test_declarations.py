@@ -267,6 +267,17 @@ def test_an_agent_asks_the_remote_agents_of_its_a2a(kind):
     assert "s3cret" not in repr(auth)
 
 
+def test_remote_agents_of_one_name_stay_beside_a_tasks_own_tools():
+    def serving(answer):
+        return A2AApp(crewai_py.Agent("Translator", llm=MockLLM([answer]))).serving()
+
+    llm = script(ToolCall("ask_translator_2", {"request": "Hello."}), "Done.")
+    with serving("Bonjour.") as french, serving("Hola.") as spanish:
+        who = agent(llm, a2a=[A2AClientConfig(endpoint=url) for url in (french, spanish)])
+        result = crew(task(who, tools=[crewai_py.tool(lambda: 7, name="count")])).kickoff()
+    assert (told(result)[-1], len(llm.requests[0].tools)) == ("Hola.", 3)
+
+
 def test_a_remote_agent_that_is_down_fails_the_kickoff_unless_it_is_optional():
     with serve(lambda _: Response(404)) as down:
         with pytest.raises(A2AError):
