@@ -15,7 +15,7 @@ from crewai_py.compat.checkpoints import Fork, Restorable, recording
 from crewai_py.compat.defaults import show_rate
 from crewai_py.compat.dumps import Dumpable
 from crewai_py.compat.errors import familiar_errors, refusals
-from crewai_py.compat.files import core_files, with_flows_files
+from crewai_py.compat.files import core_files, with_flows_files, with_their_files
 from crewai_py.compat.hooks import Execution, core_hooks
 from crewai_py.compat.identity import Identified, key_of
 from crewai_py.compat.keywords import (
@@ -226,13 +226,14 @@ class Agent(CoreAgent, Extensible, Identified, Dumpable, Restorable):
 
     async def _answer(self, messages: Prompt, options: dict[str, Any]) -> CrewOutput:
         translation = Translation(None, options.get("inputs") or None)
+        asked = with_their_files(messages)
         config = options.pop("from_checkpoint", None) or self.checkpoint
         with (
             familiar_errors(),
             recording(config, "crew", options.get("inputs"), options, self) as given,
         ):
             agent, options = self._core_agent(given.options | {"inputs": given.inputs}, translation)
-            result = LiteAgentOutput.of(await agent.kickoff_async(messages, **options))
+            result = LiteAgentOutput.of(await agent.kickoff_async(asked, **options))
         result.tool_failures = translation.originals.failures.records(result.tool_traces)
         self.last_tool_failures, self.last_messages = list(result.tool_failures), result.messages
         return result
@@ -243,7 +244,7 @@ class Agent(CoreAgent, Extensible, Identified, Dumpable, Restorable):
     def kickoff_stream(self, messages: Prompt, **options: Any) -> Any:
         inputs = options["inputs"] = Execution(options.get("inputs"), agent=self).start()
         agent, options = self._core_agent(options, Translation(None, inputs or None))
-        return agent.kickoff_stream(messages, **options)
+        return agent.kickoff_stream(with_their_files(messages), **options)
 
     def _core_agent(
         self, options: dict[str, Any], translation: Translation

@@ -12,8 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from crewai_py._util.checks import expect
+from crewai_py._util.text import render
 from crewai_py.compat.errors import refusals
 from crewai_py.compat.flow.context import flow_input_files
+from crewai_py.compat.keywords import warn_once
+from crewai_py.engine.prompts import DEFAULT_PROMPTS
 from crewai_py.errors import ConfigError
 from crewai_py.llm.messages import Document
 
@@ -188,6 +191,40 @@ def core_files(given: Any) -> tuple[Any, list[str]]:
         else:
             files[name] = each._for_core(name) if isinstance(each, File) else each
     return files, urls
+
+
+def with_their_files(messages: Any, *, as_text: bool = False) -> Any:
+    """The `files` of each message, as parts of its content. A model by itself needs `as_text`."""
+    if not isinstance(messages, list | tuple):
+        return messages
+    return [
+        _with_parts(each, as_text) if isinstance(each, Mapping) and each.get("files") else each
+        for each in messages
+    ]
+
+
+def _with_parts(message: Mapping[str, Any], as_text: bool) -> dict[str, Any]:
+    from crewai_py.engine.files import text_of
+
+    given, content = message["files"], message.get("content") or ""
+    # A message may come from a browser, so no text in it is read as a path.
+    named = given.items() if isinstance(given, Mapping) else ()
+    files, urls = core_files({name: each for name, each in named if isinstance(each, File)})
+    if not named or len(files) + len(urls) < len(named):
+        warn_once("A message's file is left out. Give its files as a dict of crewai_files.File.")
+    parts = [*content] if isinstance(content, list) else [{"type": "text", "text": content}]
+    for file in (Document.load(source, name) for name, source in files.items()):
+        if file.is_image:
+            urls.append(file.as_url)
+        elif as_text and not file.is_pdf:
+            text = render(DEFAULT_PROMPTS.file, name=file.name, text=text_of(file))
+            parts.append({"type": "text", "text": f"\n\n{text}"})
+        else:
+            parts.append(
+                {"type": "file", "file": {"filename": file.name, "file_data": file.as_url}}
+            )
+    parts += [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return {**{key: each for key, each in message.items() if key != "files"}, "content": parts}
 
 
 def with_flows_files(given: Any) -> Any:

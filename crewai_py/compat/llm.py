@@ -12,6 +12,7 @@ from typing import Any
 from crewai_py import llm as core
 from crewai_py.compat.base_llm import BaseLLM
 from crewai_py.compat.errors import ConfigValueError
+from crewai_py.compat.files import with_their_files
 from crewai_py.compat.keywords import added_fields, take_defaults, warn_if_idle
 from crewai_py.compat.model_calls import ProjectModel, call_objects, current_call
 from crewai_py.engine.structured import read_structured
@@ -325,7 +326,8 @@ class _DirectCall:
 
     async def send(self) -> core.Reply:
         schema = self._shape.schema if self._shape else None
-        request = core.Request(as_messages(self._messages), self._tools, output_schema=schema)
+        messages = as_messages(with_their_files(self._messages, as_text=True))
+        request = core.Request(messages, self._tools, output_schema=schema)
         try:
             text = await call_directly(self._llm._core_client(), self._complete, request)
         except OutputError as cut_off:  # Projects use a low max_tokens to get a short text.

@@ -144,7 +144,7 @@ def texts_in(history: MessageHistory) -> list[str]:
     for message in (*history.prompt.past.read_whole(), *history.added):
         for document in (each for each in message.documents if not each.is_image):
             with contextlib.suppress(ConfigError):
-                texts.append(_text_of(document))
+                texts.append(text_of(document))
     return texts
 
 
@@ -158,7 +158,7 @@ def _needs_reading(message: Message, agent: AgentSpec) -> bool:
 
 def _text_for(agent: AgentSpec, document: Document) -> str:
     try:
-        return _text_of(document)
+        return text_of(document)
     except ConfigError as error:
         if not document.is_pdf:
             raise
@@ -167,7 +167,7 @@ def _text_for(agent: AgentSpec, document: Document) -> str:
 
 
 @functools.lru_cache(maxsize=2)  # A conversation needs the same text for each of its turns.
-def _text_of(document: Document) -> str:
+def text_of(document: Document) -> str:
     from crewai_py.knowledge.readers import READERS, read_document
 
     # A name such as "main.py" or "v1.2" says nothing, and then the content decides.

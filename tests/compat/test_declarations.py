@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from crewai import Crew, PlanningConfig
+from crewai import LLM, Crew, PlanningConfig
 from crewai.a2a import A2AClientConfig
 from crewai.a2a.auth import APIKeyAuth, BearerTokenAuth, OAuth2ClientCredentials
 from crewai.hooks import HookAborted, InterceptionPoint, on
@@ -335,3 +335,28 @@ def test_a_hook_at_the_start_stops_a_stream_too():
 
     with pytest.raises(HookAborted):
         crew(task(agent(script()))).kickoff_stream()
+
+
+def test_an_agent_and_a_model_read_the_files_of_a_message():
+    files = {"bill": TextFile(source=b"Lamp: 40"), "photo": ImageFile(source=PNG)}
+    asked = [{"role": "user", "content": "Add it up.", "files": files}]
+    later = [{"role": "assistant", "content": "40."}, {"role": "user", "content": "Sure?"}]
+    llm = script("40.", "Yes.")
+    agent(llm).kickoff(asked)
+    agent(llm).kickoff([*asked, *later])
+    for request in llm.requests:
+        assert "Lamp: 40" in request.text and sum(len(x.images) for x in request.messages) == 1
+    reply = {"choices": [{"message": {"content": "40."}, "finish_reason": "stop"}]}
+    with serve(lambda _: Response(json=reply)) as server:
+        assert LLM(model="openai/any", base_url=server.url).call(asked) == "40."
+    sent = json.dumps(server.requests[0].json)
+    assert "Lamp: 40" in sent and "data:image/png" in sent
+
+
+def test_a_text_among_the_files_of_a_message_is_not_read_as_a_path():
+    Path("private.txt").write_text("Secret.")
+    with pytest.warns(UserWarning, match="left out"):
+        result = agent(echo()).kickoff(
+            [{"role": "user", "content": "Hi.", "files": {"a": "private.txt"}}]
+        )
+    assert "Secret." not in result.raw
