@@ -198,6 +198,10 @@ class LiteAgentOutput(CrewOutput):
         self.usage_metrics = super().usage_metrics if is_counted else usage_metrics
         self._messages = functools.partial(list, messages)
 
+    def _data(self) -> dict[str, Any]:
+        own = ("agent_role", "usage_metrics", "messages")
+        return super()._data() | {name: to_json(getattr(self, name)) for name in own}
+
 
 class TextOutput(str):
     """For a project from the time when a kickoff returned text. It has the result's attributes."""

@@ -218,3 +218,9 @@ def test_listeners_hear_the_inputs_as_a_hook_has_redacted_them():
     on(InterceptionPoint.INPUT)(lambda context: {"key": "****"})
     crew(task(agent(script("Done.")))).kickoff({"key": "sk-mine"})
     assert heard == [{"key": "****"}]
+
+
+def test_the_dump_of_an_agents_result_has_its_role_usage_and_messages():
+    data = agent(script("Seven.")).kickoff("How many?").model_dump()
+    assert (data["agent_role"], data["usage_metrics"]["successful_requests"]) == ("Clerk", 1)
+    assert data["messages"][-1]["content"] == "Seven."
