@@ -299,12 +299,13 @@ class Crew(CrewSettings, Identified, Dumpable, checkpoints.Restorable):
     def _runs(
         self, inputs: Iterable[Inputs], key: Any = None, **options: Any
     ) -> list[tuple[Self, Inputs, dict[str, Any]]]:
-        """Each row with a crew and options of its own. Its key names its run in a journal."""
+        """Each row with a crew and options of its own. Its key, or its place, names its run."""
         rows = self._rows(inputs)
         with familiar_errors():
             keys = _keys_of(rows, key) if key is not None else []
-        if keys and (run_id := options.get("run_id")):
-            owns = [options | {"run_id": f"{run_id}-{each}"} for each in keys]
+        if run_id := options.get("run_id"):
+            ends = [f"-{x}" for x in keys] or [f"-{at}" if at else "" for at in range(len(rows))]
+            owns = [options | {"run_id": f"{run_id}{end}"} for end in ends]
         else:
             owns = [options] * len(rows)
         return [(self._unfilled_copy(), row, own) for row, own in zip(rows, owns, strict=True)]

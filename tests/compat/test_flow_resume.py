@@ -319,3 +319,15 @@ def test_steps_that_the_first_release_left_half_done_side_by_side_go_on():
         day = nested_chores(ran := [])(journal=journal, reviewer=lambda request: True)
         day.kickoff(run_id="1")
     assert ran == ["serve"]
+
+
+def test_rows_with_no_key_are_runs_of_their_own_and_resume():
+    def kickoff(*answers):
+        team = crew(task(agent(script(*answers)), "Count {item}."), journal=journal)
+        rows = [{"item": item} for item in ("lamps", "lamps", "rugs")]
+        return [each.raw for each in team.kickoff_for_each(rows, run_id="stock")]
+
+    with SQLiteJournal("runs.db") as journal:
+        with pytest.raises(AssertionError):
+            kickoff("One.", "Two.")
+        assert kickoff("Three.") == ["One.", "Two.", "Three."]
