@@ -11,7 +11,7 @@ import json
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from crewai_py import project
 from crewai_py._util.checks import as_list, expect, suggestion
@@ -161,7 +161,7 @@ class Crew(CrewSettings, Identified, Dumpable, checkpoints.Restorable):
     def _stream(self, inputs: Inputs | None, given: dict[str, Any]) -> Any:
         async def kickoff() -> Any:
             with self._started(inputs, given) as (run, options):
-                config = run.crew._config(run.execution.inputs, options)
+                config = run.crew._config(run.execution.inputs, cast(Any, options))
                 return run.result(await CrewRun(run.crew._compile, config).run(token_queue()))
 
         return CrewStreamingOutput.of(self, kickoff)

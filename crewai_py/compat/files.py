@@ -6,7 +6,7 @@ import asyncio
 import functools
 import mimetypes
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -233,6 +233,23 @@ def with_flows_files(given: Any) -> Any:
     return (
         {**inherited, **(given or {})} if inherited and isinstance(given, Mapping | None) else given
     )
+
+
+def stored_files(given: Any) -> dict[str, list[str]]:
+    """By name, each file's URL, which holds its bytes unless it is an image's, and its own name."""
+    stored = {}
+    for key, each in given.items():
+        files, urls = core_files({key: each})
+        file = None if urls else Document.load(files[key], key)
+        stored[key] = [file.as_url, file.name] if file else [urls[0], ""]
+    return stored
+
+
+def files_from(stored: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    return {
+        key: File(FileBytes(Document.from_url(url, name).data, name)) if name else ImageFile(url)
+        for key, (url, name) in stored.items()
+    }
 
 
 def files_among(inputs: Any) -> dict[str, File]:

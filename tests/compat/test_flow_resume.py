@@ -15,6 +15,7 @@ from crewai.events import CheckpointCompletedEvent, crewai_event_bus
 from crewai.flow import Flow, FlowState, and_, listen, or_, router, start
 from crewai.state import SqliteProvider
 from crewai.tools import tool
+from crewai_files import TextFile
 
 from crewai_py import Agent, Crew, CrewError, ModelError, RunDiverged, Task
 from crewai_py import flow as native
@@ -331,3 +332,21 @@ def test_rows_with_no_key_are_runs_of_their_own_and_resume():
         with pytest.raises(AssertionError):
             kickoff("One.", "Two.")
         assert kickoff("Three.") == ["One.", "Two.", "Three."]
+
+
+def test_a_resumed_flow_has_the_files_of_its_kickoff():
+    class Bills(Flow):
+        @start()
+        def add_up(self):
+            who = agent(llm)
+            return crew(task(who, "Read {bill}."), task(who)).kickoff().raw
+
+    Path("bill.txt").write_text("Lamp: 40")
+    with SQLiteJournal("runs.db") as journal:
+        llm = script("Read.")
+        with pytest.raises(AssertionError):
+            Bills(journal=journal).kickoff(input_files={"bill": TextFile("bill.txt")}, run_id="r")
+        Path("bill.txt").unlink()
+        llm = script("40.")
+        assert Bills(journal=journal).kickoff(run_id="r") == "40."
+    assert "Lamp: 40" in llm.requests[0].text

@@ -24,8 +24,15 @@ from typing import Any
 from crewai_py._util.frozen import changed
 from crewai_py.compat import events, streaming
 from crewai_py.compat.errors import familiar_errors
+from crewai_py.compat.files import files_from, stored_files
 from crewai_py.compat.flow import feedback
-from crewai_py.compat.flow.context import announce, current_flow_method_name, name_of, setting
+from crewai_py.compat.flow.context import (
+    announce,
+    current_flow_method_name,
+    flow_input_files,
+    name_of,
+    setting,
+)
 from crewai_py.compat.flow.feedback import HumanFeedbackResult
 from crewai_py.compat.flow.graph import (
     UNREVIEWED,
@@ -82,6 +89,7 @@ class FlowRunner:
         self._pending: HumanFeedbackPending | None = None
         self._root: Step | None = None
         self._inputs: Mapping[str, Any] = {}
+        self._files: Mapping[str, Any] = {}
         self.last_step = ""
         """The method that finished last."""
         self._methods = marks
@@ -105,6 +113,9 @@ class FlowRunner:
         """The last step's result, or the `HumanFeedbackPending` that has paused the flow."""
         self._inputs, outer = inputs, running_step()
         self._is_recorded = bool(options.get("journal") or (outer and outer.is_recorded))
+        if self._is_recorded and (files := flow_input_files.get()):
+            with familiar_errors():
+                self._files = stored_files(files)
         if self._answer:
             options = self._going_on(self._answer.request, options)
         held = inputs if self._is_recorded and not self._has_own_state else None
@@ -179,6 +190,8 @@ class FlowRunner:
     def begin(self) -> None:
         if self._is_recorded:
             self._store()
+            if self._files:
+                self._core.state[_KEPT]["files"] = self._files
 
     async def step(self, name: str, argument: Any) -> Any:
         """`name` is that of a method, or of the work of one whose result is then reviewed."""
@@ -189,7 +202,8 @@ class FlowRunner:
         fields_of(self._flow.state).update(self._edits)
         self._edits = {}
         self._has_own_state, method = False, name.removesuffix(UNREVIEWED)
-        with setting({current_flow_method_name: method}), self._reporting_errors(method):
+        variables: Any = {current_flow_method_name: method, flow_input_files: self._input_files()}
+        with setting(variables), self._reporting_errors(method):
             if self._answer and self._answer.request.method_name == name:
                 result = await self._resume(name, self._answer)
             elif name + UNREVIEWED in self._marks:
@@ -310,6 +324,11 @@ class FlowRunner:
         kept["outputs"], kept["feedback"] = flow._flow_outputs, flow.human_feedback_history
         if flow._flow_declared:
             kept["results"], kept["time"] = flow._flow_results, flow._flow_time
+
+    def _input_files(self) -> Any:
+        """A recorded run has its own copy of the kickoff's, so a resume need not be given them."""
+        stored = self._files or self._core.state.get(_KEPT, {}).get("files")
+        return files_from(stored) if stored else flow_input_files.get()
 
     def _load(self) -> None:
         if self._has_own_state or _KEPT not in self._core.state:
