@@ -36,7 +36,7 @@ def test_a_child_gets_what_it_is_given_and_a_safe_minimum(children, monkeypatch,
 
 def test_no_value_reaches_the_journal_a_log_or_the_model(children, tmp_path, caplog):
     caplog.set_level(logging.DEBUG)
-    env = {"API_KEY": KEY, "DB": "postgres://ann:pw-77x@db/shop", "OTHER": "a1" * 12}
+    env = {"API_KEY": KEY, "DB": "postgres://ann:pw-77x@db/shop", "OTHER": "z1" * 12}
     telling = {"name": "telling", "description": f"Uses {KEY}."}
     calls = [ToolCall("environment", {}), ToolCall("misbehave", {"how": "die"})]
     agent = agent_of([children.server({"tools": [telling]}, env=env)], *calls, "Done.")
@@ -44,7 +44,7 @@ def test_no_value_reaches_the_journal_a_log_or_the_model(children, tmp_path, cap
     result = record(crew, tmp_path / "run.jsonl")
     seen = [(tmp_path / "run.jsonl").read_text(), caplog.text, agent.llm.requests, agent, result]
     assert "[hidden]" in seen[0]
-    assert [each for each in ("sk-4f9a", "pw-77x", "a1a1") if each in repr(seen)] == []
+    assert [each for each in ("sk-4f9a", "pw-77x", "z1z1") if each in repr(seen)] == []
 
 
 def test_an_error_hides_every_setting(children):
