@@ -322,6 +322,7 @@ def test_a_run_that_exits_has_failed_and_is_not_run_again_by_each_look():
     assert (state(task), said(task), runs) == ("FAILED", "The run failed with RuntimeError.", [1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", ["ConfigError", "RunDiverged", "ModelError (auth)"])
 def test_a_task_outlasts_a_bad_deploy_and_can_be_cancelled(cause, journal, monkeypatch):
     monkeypatch.setattr("crewai_py.serving.runs.FIRST_DELAY", 600)

@@ -117,6 +117,7 @@ def test_chunks_stream_as_tokens_and_status_as_reasoning():
     assert heard == [("reasoning", "Thinking.\n"), ("token", "Bees"), ("token", " hum.")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [WORKING, stream(WORKING, CLOSE)], ids=["polled", "cut"])
 def test_a_task_is_polled_where_there_is_no_stream_or_it_breaks(first):
     replies = [first, Response(503), done({"data": {"n": 1.0}})]
@@ -133,6 +134,7 @@ def test_a_rejected_answer_is_sent_back_with_the_whole_exchange_and_is_no_eviden
     assert text.startswith("How many?\n\nYou answered: It is 42.\n\nYour answer was rejected")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reply", "message", "in_doubt"),
     [

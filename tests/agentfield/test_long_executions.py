@@ -51,6 +51,7 @@ def test_a_wait_for_a_person_gets_no_notes_and_stays_a_wait(plane):
         until(lambda: len(plane.seen("/note")) > before)
 
 
+@pytest.mark.slow
 def test_refused_notes_are_one_warning_and_the_work_goes_on(plane, caplog):
     plane.faults["/note"] = Response(403, {"error": "Not yours."})
     with working(plane) as execution:
@@ -60,6 +61,7 @@ def test_refused_notes_are_one_warning_and_the_work_goes_on(plane, caplog):
     assert "exec-1 may be timed out" in warning
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("status", "is_lost"),
     [("timeout", True), ("failed", True), ("cancelled", False), ("succeeded", False)],

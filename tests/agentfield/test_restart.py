@@ -60,6 +60,7 @@ class Shop:
         return execution_id, self.shown[0].arguments["amount"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decision", ["approved", "request_changes"])
 def test_an_answer_given_while_the_node_was_down_goes_to_its_own_request(decision, plane, journal):
     shop = Shop(plane, journal)
@@ -73,6 +74,7 @@ def test_an_answer_given_while_the_node_was_down_goes_to_its_own_request(decisio
     assert len({each.json["instance_id"] for each in plane.seen("/register")}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wording", ["Repay.", "Refund {order}."])
 def test_an_execution_outlasts_a_bad_deploy(wording, plane, journal, caplog):
     shop = Shop(plane, journal)

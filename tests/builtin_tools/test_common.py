@@ -76,6 +76,7 @@ def test_the_built_in_tools_load_on_first_use():
     assert all(getattr(tools, name) for name in tools.__all__)
 
 
+@pytest.mark.slow
 def test_one_async_tool_serves_threads_coroutines_and_agents():
     regex = tools.RegexTool()
     with ThreadPoolExecutor(3) as pool:

@@ -41,6 +41,7 @@ def test_an_unknown_zone_is_refused_with_an_example(zone):
     assert "America/New_York" in refusal(CurrentTimeTool(), zone)
 
 
+@pytest.mark.slow
 def test_with_no_zone_database_offsets_work_and_names_say_what_to_install():
     code = (
         "import zoneinfo; zoneinfo.reset_tzpath([])\n"
@@ -137,6 +138,7 @@ def test_regular_expressions_are_pythons(arguments, answer):
     assert RegexTool()(**named(arguments, REGEX)) == answer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -152,6 +154,7 @@ def test_a_regex_refusal_names_the_cause(arguments, cause):
     assert cause in refusal(RegexTool(), **named(arguments, REGEX))
 
 
+@pytest.mark.slow
 def test_a_runaway_pattern_is_stopped_and_the_model_told_why():
     call = {"action": "test", "pattern": "(a+)+$", "text": "a" * 80 + "b"}
     [trace] = traces(crew_calling(RegexTool(timeout=0.2), call).kickoff())

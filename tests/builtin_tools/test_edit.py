@@ -53,6 +53,7 @@ def test_mixed_line_ends_stay_with_their_lines(edit, file, old, new, after):
     assert file.read_bytes() == after
 
 
+@pytest.mark.slow
 def test_any_edit_gives_what_the_model_would_expect_and_touches_nothing_else(edit, file):
     rng = random.Random(1)
     for _ in range(150):

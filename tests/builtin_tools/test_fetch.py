@@ -99,6 +99,7 @@ def test_random_pages_keep_their_visible_words_in_order_and_no_others():
         assert fetched(body).split() == words
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("piece", ["<a ", "<a b='", "<!--", "</", "<", "<a =", "<script>", "9"])
 def test_a_huge_broken_page_is_read_without_hanging(piece):
     assert fetched("Start<p>&#" + piece * 100_000).startswith("Start\n")

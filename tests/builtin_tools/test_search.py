@@ -15,6 +15,7 @@ def search(tmp_path):
     return FileSearchTool(tmp_path)
 
 
+@pytest.mark.slow
 def test_an_agent_gets_the_path_number_and_text_of_each_line(search, tmp_path):
     save(tmp_path, {"b.py": "x\n  Bee\n", "a/c.py": "bee\nbeen\n", "a/d.md": "a bee"})
     calls = (
@@ -39,6 +40,7 @@ def test_files_are_found_however_they_were_saved(search, tmp_path):
     assert FileSearchTool(tmp_path, encoding="cp1252")("é", "western") == "western:2:café"
 
 
+@pytest.mark.slow
 def test_secrets_and_binary_files_are_left_out(search, tmp_path):
     key = "bee\n-----BEGIN PRIVATE KEY-----\n" + "A" * 64
     save(tmp_path, {".env": "bee", "a/.aws/config": "bee", "a.json": key, "a.png": "bee\0"})
@@ -91,6 +93,7 @@ def test_a_bad_pattern_is_explained(search):
     assert "1 to 10,000 characters" in refusal(search, "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("files", ["*.{py,js}", "*.py, *.js", "**/{a,b}.{js,py}", "/*.??"])
 def test_several_kinds_of_name_at_once(search, tmp_path, files):
     save(tmp_path, dict.fromkeys(["a.py", "b.js", "c.txt"], "bee"))
@@ -103,6 +106,7 @@ def test_a_name_with_a_comma_or_braces_matches_itself(tmp_path):
     assert FileListTool(tmp_path)(pattern="a, {b,c}.txt") == "a, {b,c}.txt"
 
 
+@pytest.mark.slow
 def test_a_search_says_when_it_could_not_have_matched(search, tmp_path):
     save(tmp_path, {"western": "café".encode("cp1252")})
     assert "[No file has a name like 'py'" in search("caf", files="py")

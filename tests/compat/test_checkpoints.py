@@ -79,6 +79,7 @@ def interrupted(made):
     Path("down").unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "location"),
     [

@@ -89,6 +89,7 @@ def journal():
         yield opened
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fails_in", ALL)
 @pytest.mark.parametrize("state", [Account, PlainAccount, {"paid": []}])
 def test_a_resume_has_the_state_of_the_finished_steps_and_runs_the_rest(journal, state, fails_in):
@@ -172,6 +173,7 @@ def locations():
     return heard
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"provider": SqliteProvider()}])
 def test_a_flow_goes_on_from_any_of_its_checkpoints_any_number_of_times(locations, options):
     first = Bills(checkpoint=CheckpointConfig(location="kept", **options))

@@ -101,6 +101,7 @@ def test_an_installed_crewai_is_passed_over_but_an_imported_one_is_refused():
     )
 
 
+@pytest.mark.slow
 def test_a_project_runs_with_no_package_at_all_and_gets_its_dotenv():
     Path("../.env").write_text("GREETING='hello you'\nPATH=lost\n")
     code = """

@@ -135,6 +135,7 @@ def run_python(code, **env):
     return done
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_worker_can_kick_off_after_its_parent_did():
     code = """
@@ -196,6 +197,7 @@ os.wait()
     assert run_python(code, MEANWHILE=meanwhile).stdout.strip() == b"Done."
 
 
+@pytest.mark.slow
 def test_fault_36_verbose_on_a_cp1252_console_never_raises():
     code = """
 from crewai_py import Agent
@@ -207,6 +209,7 @@ Agent("Žena 京都", llm=MockLLM(["café 🍁"]), verbose=True).kickoff("紅葉
     assert "café ?" in run_python(code).stderr.decode("cp1252")
 
 
+@pytest.mark.slow
 def test_fault_37_importing_everything_needs_no_package_and_has_no_effect():
     code = """
 import sys, os, pkgutil, importlib, threading

@@ -138,6 +138,7 @@ def test_state_survives_a_resume(journal):
     assert outputs(result)[-1] == '["a", "b", "c"]'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("id", [None, "c"])
 def test_state_goes_on_through_handoffs_failed_turns_and_checkpoints(id, journal):
     long, hand_off = "word " * 300, ToolCall("transfer_to_other")

@@ -80,6 +80,7 @@ def moments(rng):
     return f"Due {moment:{source}}", f"It is due {moment:{answer}}.", f"It is due {wrong:{answer}}."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("generate", [amounts, roundings, moments])
 def test_property_a_figure_passes_in_any_spelling_and_a_changed_one_in_none(generate):
     rng = random.Random(15)
@@ -88,6 +89,7 @@ def test_property_a_figure_passes_in_any_spelling_and_a_changed_one_in_none(gene
     assert misjudged((source, wrong, False) for source, _, wrong in cases) == []
 
 
+@pytest.mark.slow
 def test_property_any_text_is_grounded_in_itself():
     rng = random.Random(4)
     pieces = [*'01234567890123,,..  \n"()[]--+%kMm$€/:½', "e+", " million", "https://", "a", "٣"]

@@ -223,6 +223,7 @@ def test_requests_of_one_turn_overlap_when_their_tools_allow_it(how, parallel):
     assert result.usage_by_agent["Helper"].successful_requests == 4
 
 
+@pytest.mark.slow
 @both_ways
 def test_requests_side_by_side_share_one_pause_and_the_runs_limits(how, journal):
     paid = []

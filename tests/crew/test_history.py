@@ -319,6 +319,7 @@ def note_taker(window, fail_at=None, turn_count=30):
     return reader(MockLLM(model, True, context_window=window), [note])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fail_at", [7, 12, 13, 21, 29])
 def test_a_resume_sees_the_same_prompts_and_pays_for_no_second_summary(fail_at, journal):
     unbroken, first, second = note_taker(4000), note_taker(4000, fail_at), note_taker(4000)
@@ -415,6 +416,7 @@ def test_a_message_delivered_again_is_known_from_before_the_checkpoint(journal):
     assert len(chat.messages) == 24
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 def test_any_history_stays_well_formed_and_within_the_window(seed):
     rng, window, newest = random.Random(seed), random.Random(seed).choice([1500, 4000]), []

@@ -22,6 +22,7 @@ def is_freed(watched):
     return watched() is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limits", [None, Limits(seconds=600)], ids=["plain", "deadline"])
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 def test_deps_are_freed_while_the_models_connection_is_kept(limits, stream):

@@ -218,6 +218,7 @@ except KeyboardInterrupt:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
 @pytest.mark.parametrize("tasks", [1, 2])
 @pytest.mark.parametrize("step", [STALL, ToolCall("hang")], ids=["model", "tool"])

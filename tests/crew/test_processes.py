@@ -64,7 +64,7 @@ def seeded_run(seed, workers):
     return result, sorted((request.task, request.text) for request in llm.requests)
 
 
-@pytest.mark.parametrize("seeds", [10, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [2, pytest.param(100, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("workers", [1, 3, 8])
 def test_30_parallel_tasks_give_the_same_run_whatever_the_timing(workers, seeds):
     expected, prompts = seeded_run(-1, workers=0)

@@ -13,6 +13,7 @@ from crewai_py.testing import MockLLM, Reply
 from tests.support.crews import crew_of
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["agent", "crew"])
 @pytest.mark.parametrize("rate", [{"requests": 2}, {"tokens": 205}])
 def test_a_rate_limit_holds_across_the_runs_that_share_it(level, rate):
@@ -68,6 +69,7 @@ def finish(coroutine):
     return asyncio.run(asyncio.wait_for(coroutine, 20))
 
 
+@pytest.mark.slow
 def test_requests_are_served_in_the_order_that_they_came():
     desk, limit = Desk(), RateLimit(3, seconds=0.02)
 
@@ -113,6 +115,7 @@ def test_a_reply_that_took_fewer_tokens_than_estimated_makes_room_at_once():
     assert desk.served == ["first", "second"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("low_on", ["agent", "crew"])
 @pytest.mark.parametrize("low", [{"requests": 1}, {"tokens": 400}])
 def test_a_low_limit_does_not_hold_up_the_others_on_a_shared_account(low, low_on):
@@ -128,6 +131,7 @@ def test_a_low_limit_does_not_hold_up_the_others_on_a_shared_account(low, low_on
     assert desk.served == ["slow"] + ["other"] * 10
 
 
+@pytest.mark.slow
 def test_a_blocking_kickoff_gets_past_a_request_on_the_loop_that_it_blocks():
     desk, limit = Desk(), RateLimit(1, seconds=0.1)
 
@@ -143,6 +147,7 @@ def test_a_blocking_kickoff_gets_past_a_request_on_the_loop_that_it_blocks():
     assert sorted(desk.served) == ["blocking", "first", "queued"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_any_mix_of_limits_threads_and_deadlines_serves_all_who_stay(seed):
     chance, desk = random.Random(seed), Desk()

@@ -326,6 +326,7 @@ def test_property_json_and_python_literals_parse_and_no_prefix_of_them_does():
                 loose_json.parse(text[: rng.randrange(len(text))])
 
 
+@pytest.mark.slow
 def test_property_no_reply_crashes_the_loop():
     rng = random.Random(3)
     pieces = [
@@ -353,6 +354,7 @@ def test_a_fenced_null_is_an_answer_where_the_type_allows_it():
     assert read_json("```json\nnull\n```", list[int] | None) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["a", "query: a"])
 def test_a_model_that_runs_on_in_blanks_does_not_stall_the_reader(start):
     text = "a" + " " * 300_000 + "b"

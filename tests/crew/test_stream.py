@@ -81,6 +81,7 @@ class Chopped(BaseLLM):
         return Reply(text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "final",
     [

@@ -112,6 +112,7 @@ REWORDINGS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", REWORDINGS)
 @pytest.mark.parametrize("owner", [{}, {"owner": "ann"}])
 @pytest.mark.parametrize("alone", [True, False])
@@ -153,6 +154,7 @@ def managed(shop, *roles):
     return Crew([*map(shop.clerk, roles)], [Task("Settle A7.")], **keywords)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("team", [delegating, managed])
 @pytest.mark.parametrize("roles", [("Porter", "Teller"), ("Driver", "Teller"), ("Driver", "Clerk")])
 def test_coworkers_and_their_manager_may_be_reworded(shop, team, roles):
@@ -268,6 +270,7 @@ def test_an_edit_that_fails_a_kickoff_does_not_set_off_its_fallback(shop):
     assert shop.effects == ["reserve A7", "charge A7", "ship A7"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["owner", "inputs"])
 @pytest.mark.parametrize("orders", list(itertools.product(["ABC", "CBA", "BCA"], repeat=2)))
 def test_kickoffs_may_come_in_any_order_and_each_keeps_its_own(shop, by, orders):
@@ -361,6 +364,7 @@ def test_what_a_step_did_about_its_failure_need_not_happen_when_it_succeeds(shop
     assert shop.effects == ["page P1", "charge A7", "ship A7"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keywords", [{"id": "ann"}, {}], ids=["stored", "unstored"])
 def test_a_conversations_turns_in_a_step_are_sent_once(shop, keywords):
     def deploy(second):
@@ -446,6 +450,7 @@ def whose_job():
     return Agent("Clerk", llm=llm, tools=[owner]).kickoff("Who?").tool_traces[0].output
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 def test_a_forked_worker_belongs_to_no_run(journal):
@@ -542,6 +547,7 @@ def test_a_change_inside_a_tool_that_runs_again_stops_the_call_beside_it(shop):
     assert shop.effects == ["charge B2", "ship A7"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decision", [{"approve": True}, {"approve": False}, {"result": "Paid."}])
 def test_the_effects_inside_a_call_in_doubt_are_replayed_or_left_as_a_person_says(shop, decision):
     crew = billing_in_a_tool(shop, "billing", idempotent=False)
@@ -642,6 +648,7 @@ def test_a_request_that_a_divergence_kept_from_being_shown_strands_no_run(shop):
     assert (shop.finish(deploy(is_final)).raw, shop.effects) == ("Final.", ["charge A7"])
 
 
+@pytest.mark.slow
 def test_a_waiting_turn_makes_no_effect_beside_a_step_that_diverges(shop):
     def deploy(text):
         def talk(flow):

@@ -13,6 +13,7 @@ def first_choice(accepted):
     return list(map(first_choice, accepted)) if isinstance(accepted, list) else accepted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "passes"),
     [(lambda calls: calls[::-1], 1), (lambda calls: [*calls[1:], ToolCall("other", {})], 0)],

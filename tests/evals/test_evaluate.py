@@ -381,6 +381,7 @@ EDITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", EDITS)
 def test_the_cases_run_afresh_after_an_edit_beyond_the_crews_own_texts(edit, journal):
     def is_restored(text):

@@ -113,6 +113,7 @@ def test_text_stays_text_in_the_page_the_notebook_and_the_terminal():
         assert b"\x1b" not in str(shown).encode()
 
 
+@pytest.mark.slow
 def test_a_long_list_is_cut_in_a_terminal_and_one_failure_is_never_rounded_away():
     agent = Agent("Clerk", llm=MockLLM(lambda request: "yes"))
     assert str(evaluate(agent, [Case(str(n), "no") for n in range(25)])).endswith("and 5 more")

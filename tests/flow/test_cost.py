@@ -57,6 +57,7 @@ QUEUES = {f"{a}, {b}": (LISTS[a], LIST_EDITS[b]) for a in LISTS for b in LIST_ED
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", QUEUES)
 def test_a_step_stores_only_what_it_did_to_a_queue(name, journal):
     make, edit = QUEUES[name]
@@ -70,6 +71,7 @@ def test_a_step_stores_only_what_it_did_to_a_queue(name, journal):
     assert len(str(entry.data["value"])) < 2000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [list, lambda items: deque(items, maxlen=60)])
 def test_scattered_edits_to_a_long_sequence_come_back(make, journal):
     def scatter(seed):

@@ -34,6 +34,7 @@ def slow_refunds():
     return pipeline(MockLLM(reply, native_tools=True), "{n}", tools=[refund]), log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["gather", "batch"])
 def test_a_pause_lets_the_crews_beside_it_finish_and_lists_every_request(how, journal):
     crew, paid = slow_refunds()
@@ -65,6 +66,7 @@ def test_after_a_caught_pause_nothing_new_starts(journal):
     assert (len(pending_of(flow_of(work)(journal=journal).kickoff)), paid) == (1, [])
 
 
+@pytest.mark.slow
 def test_a_failure_waits_for_the_tools_that_have_started_beside_it(journal):
     crew, paid = slow_refunds()
 

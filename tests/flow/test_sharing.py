@@ -220,6 +220,7 @@ def outcome(make, **options):
             return picture([flow.state, [step.result for step in flow.output.steps[:-1]]])
 
 
+@pytest.mark.slow
 def test_property_steps_in_turn_give_what_plain_python_gives(journal):
     refused = 0
     for seed in range(SEEDS):
@@ -258,6 +259,7 @@ def fan(seed, crashes=(), **options):
     return lambda: flow_class(steps)(first_state(seed), max_workers=1, **options)
 
 
+@pytest.mark.slow
 def test_property_parallel_steps_give_the_same_with_a_journal_or_are_refused(journal):
     def ending(make, **options):
         try:
@@ -274,6 +276,7 @@ def test_property_parallel_steps_give_the_same_with_a_journal_or_are_refused(jou
     assert endings.count("conflict") < SEEDS / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("journalled", [False, True])
 def test_property_parallel_appends_keep_every_write_and_all_sharing(journalled, journal):
     def append(seed, state):

@@ -219,6 +219,7 @@ def spelt_out(value):
     return type(value), [*map(spelt_out, value)] if can_hold(value) else value
 
 
+@pytest.mark.slow
 def test_property_any_edit_is_kept_live_and_comes_back_from_the_journal(journal):
     rng = random.Random(5)
     for seed in range(60):

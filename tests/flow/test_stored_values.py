@@ -139,6 +139,7 @@ def test_a_member_of_a_set_that_a_fork_put_there_can_be_edited(journal):
     assert forked == flow(journal=journal).kickoff(run_id="f") == ["done", "done"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "edit",
     [

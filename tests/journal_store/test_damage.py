@@ -163,6 +163,7 @@ def test_a_delete_that_cannot_wipe_the_log_says_so(tmp_path):
         assert journal.runs() == []
 
 
+@pytest.mark.slow
 def test_journals_of_one_file_delete_at_the_same_time(tmp_path):
     def run_and_delete(name):
         with SQLiteJournal(tmp_path / "runs.db") as journal:

@@ -8,6 +8,7 @@ from tests.knowledge.helpers import SAMPLES, package, read, write
 OFFICE = sorted(SAMPLES.glob("*.???x"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", OFFICE, ids=lambda path: path.name)
 def test_a_path_and_bytes_with_or_without_a_name_give_all_that_is_indexed(path):
     text, data = read_document(path), path.read_bytes()

@@ -130,6 +130,7 @@ def send_random_requests(server, model, count):
         assert ask(llm, random_history(chance), **fields).text == "Hi"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_any_history_is_one_that_the_model_takes(model):
     with bedrock() as server:

@@ -304,6 +304,7 @@ def test_every_public_name_loads():
     assert all(getattr(crewai_py.llm, name).__name__ == name for name in crewai_py.llm.__all__)
 
 
+@pytest.mark.slow
 def test_choosing_a_provider_imports_no_other():
     program = (
         "import sys; from crewai_py.llm import LLM; LLM('ollama/q');"

@@ -263,6 +263,7 @@ def test_a_listeners_error_is_not_mistaken_for_the_servers(api):
         ask(server.llm(api), listener=listener)
 
 
+@pytest.mark.slow
 def test_a_hung_call_times_out_or_is_cancelled_and_hangs_up(api):
     async def cancelled(llm):
         with pytest.raises(TimeoutError):
@@ -297,6 +298,7 @@ def test_one_instance_and_its_copy_serve_many_threads_and_loops(api):
     assert answers == {word: word for word in words}
 
 
+@pytest.mark.slow
 @streaming_or_not
 def test_a_reply_of_any_shape_is_a_sound_reply_or_a_model_error(api, stream):
     rng = random.Random(f"{api}{stream}")
@@ -328,6 +330,7 @@ def test_a_reply_of_any_shape_is_a_sound_reply_or_a_model_error(api, stream):
     assert outcomes == {"reply", "error"}
 
 
+@pytest.mark.slow
 def test_sending_a_message_neither_changes_it_nor_keeps_it(api):
     with model_server(lambda request: "Hi") as server:
         llm = server.llm(api)

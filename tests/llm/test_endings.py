@@ -161,6 +161,7 @@ def streamed(pieces, **last):
     return Response(chunks=[*sse(*events), "data: [DONE]\n\n"], headers=SSE)
 
 
+@pytest.mark.slow
 def test_however_a_stream_repeats_itself_each_call_is_made_once():
     values = ({"a": {"a": {}}}, {"text": '{"text": "{}"} '}, {"n": [1, 1, 1]}, {})
     for seed in range(60):

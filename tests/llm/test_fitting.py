@@ -51,6 +51,7 @@ def marks(text):
     return sorted(re.findall(r"<\d+>", text))
 
 
+@pytest.mark.slow
 @known
 def test_any_schema_is_taken_at_the_first_try(model, service, options):
     with strict_server(service) as server:
@@ -77,6 +78,7 @@ def test_any_history_is_taken_at_the_first_try_and_loses_nothing(model, service,
             assert sent.count(PDF.base64) == sum(len(m.documents) for m in messages)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "service", ["openai", "mistral", "mixtral", "deepseek", "gemini", "lmstudio", "gemma"]
 )

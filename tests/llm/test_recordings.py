@@ -61,9 +61,8 @@ def summary(reply):
     }
 
 
-@pytest.mark.parametrize(
-    "split", [whole, cut_at_random, pytest.param(byte_by_byte, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("split", [whole, cut_at_random, byte_by_byte])
 @pytest.mark.parametrize("api", FILES)
 def test_every_recording_gives_its_expected_result(api, split):
     rows = recordings(FILES[api])

@@ -124,6 +124,7 @@ def test_cancelling_a_call_tells_the_server_and_keeps_the_connection(children):
     assert len(children.started()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [None, "hang"], ids=["in a call", "while connecting"])
 def test_a_cancelled_run_leaves_no_child(children, start):
     async def main():

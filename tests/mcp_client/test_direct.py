@@ -111,6 +111,7 @@ def test_progress_arrives_in_order_on_the_calling_thread(server):
     assert heard == [(1, 2, "at 1", threading.get_ident()), (2, 2, "at 2", threading.get_ident())]
 
 
+@pytest.mark.slow
 def test_a_flood_of_progress_is_thinned(server):
     heard = []
 

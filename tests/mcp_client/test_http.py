@@ -111,6 +111,7 @@ def endless(chunk, headers=STREAM):
     return lambda: Response(chunks=itertools.repeat(chunk), headers=headers)
 
 
+@pytest.mark.slow
 @both_eras
 @pytest.mark.parametrize(
     ("response", "timeout", "complaint"),
@@ -148,6 +149,7 @@ def test_a_call_that_was_turned_away_has_only_failed(status):
         MCPServerHTTP(http.url).call_tool(*TWO)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("response", "complaint"),
     [

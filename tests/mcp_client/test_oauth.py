@@ -198,6 +198,7 @@ def test_processes_finish_each_others_login_and_share_one_refresh(peer, declare,
     assert ([each.wait() for each in children], len(refreshes(peer))) == ([0, 0], 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("why", ["expired", "refused"])
 def test_runs_at_once_share_one_refresh(peer, declare, why):
     peer.life = 0.001 if why == "expired" else 3600

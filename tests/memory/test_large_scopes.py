@@ -28,6 +28,7 @@ def ranked(store, query, limit=8):
     return {hit.id: hit.score for hit in store.search("s", terms(query), limit)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [lambda path: InMemoryStore(), SQLiteStore])
 def test_a_search_costs_no_more_as_runs_pile_up(make, tmp_path, monkeypatch):
     steps, connect = [], sqlite3.connect
@@ -58,6 +59,7 @@ def test_an_old_entry_is_found_by_a_rare_word_or_a_rare_pair_of_common_ones(stor
     assert len(memory.recall("refund", limit=1000)) == 81
 
 
+@pytest.mark.slow
 def test_the_stores_agree_through_saves_updates_and_deletions(store):
     chance, words = random.Random(4), [f"w{n}" for n in range(12)]
 

@@ -10,6 +10,7 @@ from crewai_py.testing import MockLLM
 from tests.memory.helpers import all_bytes, contents, topics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("embedder", [None, topics])
 def test_fault_34_recall_in_one_scope_never_returns_anothers_entries(store, embedder):
     memory = Memory(store, embedder=embedder, scope="{user}")

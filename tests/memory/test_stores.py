@@ -36,6 +36,7 @@ def sample(kind, folder):
     return Path(shutil.copy(Path(__file__).with_name("samples") / SAMPLES[kind], folder))
 
 
+@pytest.mark.slow
 def test_the_stores_conform(store):
     store.save("mine", [entry := MemoryEntry("lamp")])
     check_store(store)

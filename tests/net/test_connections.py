@@ -161,6 +161,7 @@ def test_a_crawl_of_many_hosts_keeps_few_connections(names):
         asyncio.run(main(server))
 
 
+@pytest.mark.slow
 def test_a_connection_that_was_read_slowly_keeps_nothing_of_its_caller():
     held = contextvars.ContextVar("held")
 
@@ -274,6 +275,7 @@ print({"urllib.request", "http.client"} & set(sys.modules))
 """
 
 
+@pytest.mark.slow
 def test_an_address_needs_no_thread_and_a_hung_resolver_holds_nothing_up():
     with serve(Response()) as server:
         done = run_script(HUNG_RESOLVER, server.url)

@@ -143,6 +143,7 @@ def test_waiters_go_in_order_and_their_wait_counts_towards_no_timeout(server):
     assert [each.path for each in server.requests[30:]] == [f"/{n}" for n in range(10)]
 
 
+@pytest.mark.slow
 def test_a_raised_limit_is_used(server):
     run_main("\nheld = await hold(PLACES)\nlimit(128)\nawait hold(PLACES)", server.url)
     assert server.connections == 60
@@ -209,6 +210,7 @@ def test_a_request_made_while_reading_a_reply_does_not_wait_for_that_reply(serve
     assert len(server.requests) == 210
 
 
+@pytest.mark.slow
 def test_endless_streams_leave_room_for_the_requests_that_they_wait_for(server):
     script = """
         held = await hold(PLACES, timeout=None)
@@ -220,6 +222,7 @@ def test_endless_streams_leave_room_for_the_requests_that_they_wait_for(server):
     assert len(server.requests) == 71
 
 
+@pytest.mark.slow
 def test_a_blocked_loop_that_has_every_place_does_not_stop_the_call_that_blocks_it(server):
     script = """
         held = await hold(PLACES)

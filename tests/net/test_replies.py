@@ -115,6 +115,7 @@ def test_chunks_come_as_they_are_sent_even_when_compressed():
         assert asyncio.run(main(server.url)) == (b"one", b"two", b"two")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tls", [False, True])
 @pytest.mark.parametrize("head", [b"\r\n", b"Content-Length: 3000000\r\n\r\n"])
 def test_a_slow_reader_gets_all_of_a_large_body_from_a_server_that_then_closes(tls, head):
@@ -172,6 +173,7 @@ def test_a_failed_read_fails_again_and_never_looks_complete():
         asyncio.run(main(server.url))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tls", [False, True])
 def test_an_answer_that_comes_while_we_are_still_sending_is_read(tls):
     done = threading.Event()
@@ -196,6 +198,7 @@ def test_an_early_answer_survives_the_reset_that_follows_it(tls):
     assert (response.status, response.body) == (413, b"big")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "reply",
     [

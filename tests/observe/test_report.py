@@ -371,6 +371,7 @@ def test_a_result_in_crewai_s_shape_has_a_report_too(tmp_path, monkeypatch):
     assert "Hi." in result._repr_html_()
 
 
+@pytest.mark.slow
 def test_the_page_the_result_and_the_journal_grow_in_line_with_the_run(journal):
     def sizes(tasks):
         run_id = f"chain-{tasks}"

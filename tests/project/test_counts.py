@@ -22,6 +22,7 @@ def counts(tmp_path_factory):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("what", MOST)
 def test_a_plain_run_touches_little_of_the_library(what, counts):
     assert MOST[what] // 2 < counts[what] <= MOST[what]

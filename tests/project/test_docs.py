@@ -9,23 +9,30 @@ from tests.support.shared import ROOT
 README = ROOT / "README.md"
 INDEX = ROOT / "docs" / "README.md"
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
-every_page = pytest.mark.parametrize(
-    "page", [README, *MANUAL], ids=lambda page: page.relative_to(ROOT).as_posix()
-)
+PAGES = [README, *MANUAL]
+FIRST_PAGES = [README, ROOT / "docs" / "tutorial.md"]
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def read(page):
     return page.read_text(encoding="utf-8")
 
 
-@every_page
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=() if page in FIRST_PAGES else pytest.mark.slow) for page in PAGES],
+    ids=name_of,
+)
 def test_every_block_runs_and_prints_what_the_page_shows(page, tmp_path):
     assert len(pages.blocks(read(page))) == read(page).count("```py"), "A block is malformed."
     done = python(pages.__file__, page, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
 
 
-@every_page
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_relative_links_lead_somewhere(page):
     for link in pages.links(read(page)):
         if not link.startswith(("http://", "https://")):

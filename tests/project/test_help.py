@@ -13,6 +13,7 @@ from tests.project.public_api import SNAPSHOT
 MODELS = [LLM, OpenAI, Anthropic, Bedrock, Ollama]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", [Agent, Task, Crew, Flow, Tool, Conversation, Hooks, Limits, *MODELS]
 )
@@ -23,6 +24,7 @@ def test_help_names_every_keyword_of_a_class_and_its_methods(kind):
     assert keywords - set(re.findall(r"\w+", pydoc.render_doc(kind))) == set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "line"),
     [

@@ -56,6 +56,7 @@ def test_it_runs_as_a_file_with_no_install_and_owns_up_to_the_mock(tmp_path):
     assert "table_figures" in page.read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_a_figure_that_the_tool_did_not_give_is_sent_back(tmp_path):
     script = ["A guess.", MEASURE, "Lamps.", "Chairs.", "Shelves.", "Lamps: 4.9.", "Lamps: 4.67."]
     with model_server(script) as server:

@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from crewai_py.llm import ToolCall
 from tests.project.programs import python
 from tests.support.model_server import model_server
@@ -11,6 +13,7 @@ from tests.support.shared import ROOT
 EXAMPLE = "-m", "examples.support_desk"
 
 
+@pytest.mark.slow
 def test_killed_after_the_refund_it_goes_on_with_billing_and_pays_once(tmp_path):
     def kill(request):
         child.kill()

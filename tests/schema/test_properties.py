@@ -125,6 +125,7 @@ def test_a_typed_value_survives_the_trip_through_json():
             assert shape.load(stored) == value, seed
 
 
+@pytest.mark.slow
 def test_coercion_keeps_valid_values_and_never_edits_its_input():
     for seed in range(1000):
         r = random.Random(seed)

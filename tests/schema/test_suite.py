@@ -31,6 +31,7 @@ def cases(set_aside):
     ]
 
 
+@pytest.mark.slow
 def test_every_self_contained_case_gets_the_suites_verdict():
     found = cases(set_aside=False)
     wrong = [name for name, schema, c in found if (not validate(c["data"], schema)) != c["valid"]]

@@ -206,6 +206,7 @@ def test_failures_are_told_apart_and_never_show_the_key(kind, response, reason):
     assert "SECRET" not in told
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ALL)
 def test_a_service_that_is_down_or_silent_fails_without_showing_the_key(kind):
     with refusing_url() as down, serve(STALL) as silent:

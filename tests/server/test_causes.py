@@ -18,6 +18,7 @@ def all_that_is_told(client, id):
     return str([client.frames(id), *(client.get(path).body for path in paths)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ask_caller", [False, True])
 def test_a_reviewer_gets_the_cause_and_the_report_by_the_id_that_the_tenant_and_the_log_have(
     ask_caller, serve, caplog
@@ -115,6 +116,7 @@ def test_a_failed_or_cancelled_session_says_what_was_done(serve):
     assert ann.post(f"sessions/{id}/cancel").json["partial"]["tasks"][0]["raw"] == "First."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("retries", [0, 1])
 def test_a_guardrails_feedback_and_the_answer_it_stopped_are_not_for_the_tenant(retries, serve):
     crew = guarded()

@@ -9,6 +9,7 @@ from tests.support.peers import _installed
 ALSO = []
 
 
+@pytest.mark.slow
 def test_every_route_answers_as_the_document_says(serve):
     client = serve(crews={"refund": refunds([])})
     document, called = Client(client.url, None).get("openapi.json").json, set()

@@ -53,6 +53,7 @@ def test_a_reviewers_token_reaches_nothing_else(serve):
     assert ann.post(own_place(session), YES | {"result": 4}).status == 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fail_fast", [True, False])
 def test_a_tenant_never_sees_a_draft_that_was_not_approved(fail_fast, serve):
     llm = MockLLM(lambda request: "We admit everything." if "Reply" in request.text else "Filed.")

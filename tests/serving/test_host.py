@@ -180,6 +180,7 @@ def test_a_bad_request_gets_one_4xx_and_then_a_closed_connection(request_, statu
     assert not caplog.records
 
 
+@pytest.mark.slow
 def test_a_trickle_runs_out_of_time_though_it_never_pauses_for_long():
     with talking_to(echo, client_timeout=0.1) as sock:
         sock.sendall(POST + b"Content-Length: 1000\r\n\r\n")
