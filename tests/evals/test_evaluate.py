@@ -1,6 +1,7 @@
 """Targets, budgets and resumes."""
 
 import asyncio
+import time
 from dataclasses import dataclass
 
 import pytest
@@ -161,10 +162,17 @@ def test_a_resume_pays_for_nothing_twice_and_gives_the_same_figures(journal):
     fresh = evaluate(geographer(atlas()), CASES, checks=Judge(judge))
     assert (report.token_usage, report.judge_usage) == (fresh.token_usage, fresh.judge_usage)
     assert all(each.restored for each in report.results)
-    assert sum(each.seconds for each in report.results) > 0  # A journal keeps milliseconds.
     assert "Name the capital of Peru." in report.html
     journal.delete("capitals")
     assert journal.runs() == []
+
+
+def test_a_restored_run_has_the_time_that_it_first_took(journal):
+    crew = geographer(MockLLM(lambda request: time.sleep(0.05) or "Paris"), journal=journal)
+    evaluate(crew, CASES[:1], run_id="x")
+    [again] = evaluate(crew, CASES[:1], run_id="x").results
+    assert again.restored
+    assert again.seconds >= 0.02  # Less than the sleep, since Windows's clock is coarse.
 
 
 def test_cases_may_be_reordered_and_added_and_the_checks_changed(journal):
