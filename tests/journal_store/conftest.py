@@ -16,9 +16,11 @@ def sqlite(tmp_path):
 
 def pytest_generate_tests(metafunc):
     """Slow tests make do with one Postgres driver, unless they name their own kinds."""
-    marks = {mark.name for mark in metafunc.definition.iter_markers()}
-    if "journal" in metafunc.fixturenames and not {"slow", "parametrize"} <= marks:
-        kinds = on_servers("psycopg", "redis") if "slow" in marks else on_servers(*KINDS)
+    test = metafunc.definition
+    names_its_own = any("journal" in mark.args[0] for mark in test.iter_markers("parametrize"))
+    if "journal" in metafunc.fixturenames and not names_its_own:
+        is_slow = test.get_closest_marker("slow")
+        kinds = on_servers("psycopg", "redis") if is_slow else on_servers(*KINDS)
         metafunc.parametrize("journal", ["sqlite", *kinds], indirect=True)
 
 

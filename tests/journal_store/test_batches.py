@@ -65,7 +65,6 @@ def test_the_budget_remembers_what_was_spent(journal):
     assert [run(6), run(6)] == [(3, False, 6)] * 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("amounts", [(9, 1, 2, 3), (2, 1, 3), (1, 3), (1, 2, 4, 3)])
 def test_changed_or_shifted_rows_are_refused_before_any_work(journal, amounts):
     paid, seen = [], []
@@ -92,7 +91,6 @@ def orders(*numbers):
     return [{"id": number, "say": f"refund {number}"} for number in numbers]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("first", [None, "id"])
 def test_with_a_key_rows_may_move_come_and_go(journal, first):
     chance, paid, given = random.Random(1), [], {1, 2, 3}

@@ -233,7 +233,6 @@ def test_a_head_hash_holds_as_its_run_grows_and_for_no_other_run(journal):
         journal.verify("other", head=earlier)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("odd", ODD, ids=range(len(ODD)))
 def test_any_text_can_be_an_id_an_owner_a_name_or_content(journal, odd):
     say(journal, "hi", "a")
