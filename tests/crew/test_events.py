@@ -171,9 +171,9 @@ def test_the_redacting_filter_masks_keys_and_cuts_nothing():
     logger.addFilter(RedactingFilter(["hunter2"]))
     secrets = (
         "sk-ab12cd34ef56gh78ij90kl",
-        "Bearer abc",
-        "?key=abc&page=1",
-        '"api_key": "abc"',
+        "Bearer xyz",
+        "?key=xyz&page=1",
+        '"api_key": "xyz"',
         "hunter2",
     )
 
@@ -187,7 +187,7 @@ def test_the_redacting_filter_masks_keys_and_cuts_nothing():
     crew_of(script, [fail], logger=logger).kickoff()
     log = stream.getvalue()
     assert "OSError: [redacted] Bearer [redacted] ?key=[redacted]&page=1" in log
-    assert not any(secret in log for secret in ("sk-ab", "abc", "hunter2"))
+    assert not any(secret in log for secret in ("sk-ab", "xyz", "hunter2"))
     assert "word internationalisation_done" in log
 
 
