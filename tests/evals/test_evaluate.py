@@ -1,7 +1,6 @@
 """Targets, budgets and resumes."""
 
 import asyncio
-import time
 from dataclasses import dataclass
 
 import pytest
@@ -28,6 +27,7 @@ from crewai_py.llm import Fallback
 from crewai_py.memory import Memory
 from crewai_py.testing import MockLLM, ToolCall
 from tests.evals.helpers import CAPITALS, CASES, atlas, geographer, grade, statuses
+from tests.observe.report_runs import after
 from tests.support.model_server import model_server
 
 
@@ -154,7 +154,8 @@ def test_progress_counts_the_passes(capsys):
 
 
 def test_a_resume_pays_for_nothing_twice_and_gives_the_same_figures(journal):
-    llm, judge = atlas(), MockLLM(lambda request: grade(9))
+    llm = MockLLM([after(0.02, city) for city in CAPITALS.values()])
+    judge = MockLLM(lambda request: grade(9))
     options = {"checks": Judge(judge), "journal": journal, "run_id": "capitals", "concurrency": 1}
     for calls, passed in ((3, 1), (3, 1), (6, 3), (8, 4), (8, 4)):
         report = evaluate(geographer(llm), CASES, limits=Limits(model_calls=calls), **options)
@@ -162,17 +163,10 @@ def test_a_resume_pays_for_nothing_twice_and_gives_the_same_figures(journal):
     fresh = evaluate(geographer(atlas()), CASES, checks=Judge(judge))
     assert (report.token_usage, report.judge_usage) == (fresh.token_usage, fresh.judge_usage)
     assert all(each.restored for each in report.results)
+    assert sum(each.seconds for each in report.results) >= 0.02  # Windows's clock is coarse.
     assert "Name the capital of Peru." in report.html
     journal.delete("capitals")
     assert journal.runs() == []
-
-
-def test_a_restored_run_has_the_time_that_it_first_took(journal):
-    crew = geographer(MockLLM(lambda request: time.sleep(0.05) or "Paris"), journal=journal)
-    evaluate(crew, CASES[:1], run_id="x")
-    [again] = evaluate(crew, CASES[:1], run_id="x").results
-    assert again.restored
-    assert again.seconds >= 0.02  # Less than the sleep, since Windows's clock is coarse.
 
 
 def test_cases_may_be_reordered_and_added_and_the_checks_changed(journal):

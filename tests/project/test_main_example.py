@@ -78,7 +78,7 @@ def test_an_answer_that_stays_ungrounded_is_left_out_with_a_note(tmp_path):
     with model_server(script) as server:
         report(tmp_path, server=server)
     body, notes = saved(tmp_path).split("## Notes")
-    assert "87 dollars" not in body
+    assert "87" not in body
     assert "Desk lamp was left out" in notes
 
 

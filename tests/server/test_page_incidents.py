@@ -224,8 +224,7 @@ def test_yesterdays_run_has_its_time_and_its_whole_inputs_by_name(serve, browser
 @pytest.mark.parametrize("kind", ["sqlite", "postgres", "redis"])
 def test_the_page_outlasts_a_restart_and_shows_another_workers_runs(kind, browser, tmp_path):
     """The run is refused by its provider, once a reviewer has let it go on."""
-    place = new_place(kind, tmp_path)
-    refusal = error(400, f"{MARKUP} is not allowed on db7.internal")
+    place, refusal = new_place(kind, tmp_path), error(400, f"{MARKUP} is not allowed on pg7")
 
     def worker(journal, crew):
         return create_app(journal, TOKENS, {"refund": crew}, reviewers=REVIEWERS)
@@ -252,9 +251,9 @@ def test_the_page_outlasts_a_restart_and_shows_another_workers_runs(kind, browse
                 shows(browser, "#outcome", "ModelError (bad_request)")
                 shows(browser, "#decisions", "approved by rex")
                 assert steps(browser) == {"Refund": "completed", "Reply": "failed"}
-                assert not re.search(r"db7\.internal|Trying again", browser.text("#run"))
+                assert not re.search("pg7|Trying again", browser.text("#run"))
                 as_reviewer(browser, client, browser.text("#run-id code"))
-                shows(browser, "#outcome", f"{MARKUP} is not allowed on db7.internal")
+                shows(browser, "#outcome", f"{MARKUP} is not allowed on pg7")
                 assert browser.run("return document.images.length") == 0
 
 
